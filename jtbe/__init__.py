@@ -1,0 +1,39 @@
+"""Table-batched embeddings for JAX: many tables in one lookup, and a fused sparse update."""
+
+from jtbe import optim
+from jtbe._autodiff import commit
+from jtbe._hashing import hash_ids
+from jtbe._in_place import assert_in_place
+from jtbe._init import init
+from jtbe._inputs import Batch, Jagged
+from jtbe._nnx import EmbeddingBag
+from jtbe._ops import lookup, update, vjp
+from jtbe._pytrees import apply_gradients, dense_params
+from jtbe._sparse import SparseGrad
+from jtbe._specs import FeatureSpec, TableSpec
+from jtbe._tables import Tables
+from jtbe._train import sparse_value_and_grad, value_and_grad
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batch",
+    "EmbeddingBag",
+    "FeatureSpec",
+    "Jagged",
+    "SparseGrad",
+    "TableSpec",
+    "Tables",
+    "apply_gradients",
+    "assert_in_place",
+    "commit",
+    "dense_params",
+    "hash_ids",
+    "init",
+    "lookup",
+    "optim",
+    "sparse_value_and_grad",
+    "update",
+    "value_and_grad",
+    "vjp",
+]

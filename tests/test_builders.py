@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jtbe._inputs import Batch, Jagged
+from jtbe import Batch, Jagged
 from jtbe._ragged import narrow
 
 EXAMPLES, WIDTH = 6, 5

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 import xxhash
 
-from jtbe._hashing import hash_ids
+from jtbe import hash_ids
 
 ROWS = 2**31 - 1
 BIG = 2**62 + 1  # float64 cannot hold it

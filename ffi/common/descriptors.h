@@ -1,0 +1,246 @@
+// What Python tells a kernel, and how a kernel turns that into checked pointers.
+// jtbe/_descriptors.py holds the Python side of each layout.
+#pragma once
+
+#include <cstdint>
+
+// Always inlined: the CPU kernels are compiled once per instruction set, and the linker must not
+// pick an AVX2 copy of a shared function for the baseline.
+#ifdef __CUDACC__
+#define JTBE_INLINE __host__ __device__ __forceinline__
+#else
+#define JTBE_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace jtbe {
+
+inline constexpr int32_t kPadding = -1;
+inline constexpr int kMaxSlots = 2;
+
+template <class T>
+JTBE_INLINE constexpr T Min(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+JTBE_INLINE constexpr T Max(T a, T b) {
+  return a < b ? b : a;
+}
+// A NaN passes through.
+template <class T>
+JTBE_INLINE constexpr T Clamp(T x, T low, T high) {
+  return Min(Max(x, low), high);
+}
+template <class T>
+JTBE_INLINE constexpr T CeilDiv(T a, T b) {
+  return a / b + (a % b != 0);
+}
+// The number of bits that hold every value from 0 to `largest`.
+JTBE_INLINE constexpr int BitWidth(uint64_t largest) {
+  int bits = 0;
+  for (; largest != 0; largest >>= 1) ++bits;
+  return bits;
+}
+
+enum class Pooling : int32_t { kSum, kMean, kSqrtN, kNone };
+enum class Bounds : int32_t { kIgnore, kWarn, kError };
+enum class Optimizer : int32_t { kFrozen, kSgd, kAdagrad, kRowwiseAdagrad, kAdam };
+
+// One row of the `tables` operand: where a table lies.
+struct Table {
+  int32_t stack;  // Negative if the call does not hold the table: its ids are only checked.
+  int32_t first_row;
+  int32_t rows;
+};
+
+// One row of the `segments` operand: consecutive bags that read one table.
+struct Segment {
+  int32_t part;
+  int32_t table;
+  int32_t label;  // The line of the `labels` attribute that names it in reports.
+  Pooling pooling;
+  int32_t shard;
+  int32_t first_bag;
+  int32_t bags;
+  int32_t bag_length;  // For a part without offsets.
+  // Bag i (or position i, if unpooled) is at base + i * stride in the part's data. The base comes
+  // in halves because JAX has no 64-bit arrays by default.
+  int32_t stride;
+  uint32_t base_low;
+  uint32_t base_high;
+};
+
+// Tables of one dim and optimizer, in one [rows, dim] array.
+struct Stack {
+  float* weights;
+  float* slots[kMaxSlots];
+  int32_t rows;
+  int32_t dim;
+  Optimizer optimizer;
+};
+
+// One input, such as a Batch or an entry of a dict, with its output or cotangent.
+struct Part {
+  const int32_t* ids;      // [shards, capacity]
+  const int32_t* offsets;  // [shards, bags + 1], or null
+  const float* weights;    // Like ids, or null.
+  float* weight_grads;     // Like ids, or null.
+  float* data;             // The output or the cotangent. Null if the ids are only checked.
+  int64_t data_size;
+  int32_t shards;
+  int32_t capacity;
+  int32_t bags;
+};
+
+struct Range {
+  int32_t begin;
+  int32_t end;
+  JTBE_INLINE int32_t size() const { return end - begin; }
+};
+
+// A segment in pointers. An unpooled segment becomes one bag per position, so kernels see only
+// bags.
+struct Span {
+  const int32_t* ids;
+  const int32_t* offsets;  // Null if every bag has `bag_length` positions, from `first`.
+  const float* weights;
+  float* weight_grads;
+  float* data;
+  const float* table;  // Null if the ids are only checked.
+  Range live;          // The positions that belong to its bags.
+  int32_t first;
+  int32_t bag_length;
+  int32_t bags;
+  int32_t stride;
+  int32_t rows;
+  int32_t dim;
+  Pooling pooling;
+  int32_t table_index;
+  int32_t label;
+
+  JTBE_INLINE int32_t Start(int32_t bag) const {
+    return offsets ? offsets[bag] : Clamp(first + bag * bag_length, live.begin, live.end);
+  }
+  JTBE_INLINE Range Bag(int32_t bag) const { return {Start(bag), Start(bag + 1)}; }
+  JTBE_INLINE bool Holds(int32_t id) const {
+    return static_cast<uint32_t>(id) < static_cast<uint32_t>(rows);
+  }
+  JTBE_INLINE bool IsBad(int32_t id) const {
+    return static_cast<uint32_t>(id) + 1 > static_cast<uint32_t>(rows);
+  }
+  JTBE_INLINE bool Averages() const {
+    return pooling == Pooling::kMean || pooling == Pooling::kSqrtN;
+  }
+  JTBE_INLINE const float* Row(int32_t id) const { return table + int64_t{id} * dim; }
+  JTBE_INLINE float* Data(int32_t bag) const { return data + int64_t{bag} * stride; }
+};
+
+// What a bag's sum is multiplied by. `length` counts every id but padding.
+JTBE_INLINE float PoolingScale(Pooling pooling, int32_t length) {
+  if (length <= 1) return 1.0f;
+  if (pooling == Pooling::kMean) return 1.0f / static_cast<float>(length);
+  if (pooling == Pooling::kSqrtN) return 1.0f / __builtin_sqrtf(static_cast<float>(length));
+  return 1.0f;
+}
+
+// The operands of one call, as arrays that host and device can both read.
+struct Operands {
+  const Segment* segments;
+  const Table* tables;
+  const Stack* stacks;
+  const Part* parts;
+  int32_t num_segments;
+  int32_t num_tables;
+  int32_t num_stacks;
+  int32_t num_parts;
+  int32_t num_labels;
+};
+
+JTBE_INLINE bool Within(int64_t first, int64_t count, int64_t size) {
+  return first >= 0 && count >= 0 && first + count <= size;
+}
+
+JTBE_INLINE bool IsValid(const Operands& in, const Table& table) {
+  if (table.rows < 0 || table.stack >= in.num_stacks) return false;
+  return table.stack < 0 || Within(table.first_row, table.rows, in.stacks[table.stack].rows);
+}
+
+// Whether the segment's table and bags exist. Resolve() checks the rest.
+JTBE_INLINE bool IsValid(const Operands& in, const Segment& s) {
+  if (!Within(s.part, 1, in.num_parts) || !Within(s.table, 1, in.num_tables) ||
+      !Within(s.label, 1, in.num_labels) || s.pooling < Pooling::kSum ||
+      s.pooling > Pooling::kNone || !IsValid(in, in.tables[s.table])) {
+    return false;
+  }
+  const Part& part = in.parts[s.part];
+  if (!Within(s.shard, 1, part.shards)) return false;
+  if (part.offsets) return Within(s.first_bag, s.bags, part.bags);
+  return s.first_bag == 0 && s.bags >= 0 && s.bag_length >= 0 &&
+         int64_t{s.bags} * s.bag_length <= part.capacity;
+}
+
+// The index in its part's offsets of the segment's first offset.
+JTBE_INLINE int64_t FirstOffset(const Part& part, const Segment& s) {
+  return s.shard * (int64_t{part.bags} + 1) + s.first_bag;
+}
+
+// Turns a valid segment into a span, or returns false if that would leave the part's data. The
+// offsets must be in order. With `cover`, an unpooled span at either end of its shard also takes
+// the inert positions there, as empty bags, so that a lookup writes all of its output.
+JTBE_INLINE bool Resolve(const Operands& in, const Segment& s, bool cover, Span& span) {
+  const Part& part = in.parts[s.part];
+  const Table& table = in.tables[s.table];
+  const int64_t first_id = int64_t{s.shard} * part.capacity;
+  span = {};
+  span.ids = part.ids + first_id;
+  span.weights = part.weights ? part.weights + first_id : nullptr;
+  span.weight_grads = part.weight_grads ? part.weight_grads + first_id : nullptr;
+  span.offsets = part.offsets ? part.offsets + FirstOffset(part, s) : nullptr;
+  span.live =
+      span.offsets ? Range{span.offsets[0], span.offsets[s.bags]} : Range{0, s.bags * s.bag_length};
+  span.bag_length = s.bag_length;
+  span.bags = s.bags;
+  span.stride = s.stride;
+  span.rows = table.rows;
+  span.pooling = s.pooling;
+  span.table_index = s.table;
+  span.label = s.label;
+  if (s.pooling == Pooling::kNone) {
+    const bool is_last = !part.offsets || s.first_bag + s.bags == part.bags;
+    span.first = cover && s.first_bag == 0 ? 0 : span.live.begin;
+    span.bags = (cover && is_last ? part.capacity : span.live.end) - span.first;
+    span.bag_length = 1;
+    span.offsets = nullptr;
+  }
+  if (table.stack < 0 || !part.data || span.bags == 0) return true;
+
+  const Stack& stack = in.stacks[table.stack];
+  if (s.stride < stack.dim || s.base_high >> 28 != 0) return false;
+  const int64_t base = (int64_t{s.base_high} << 32 | s.base_low) + int64_t{span.first} * s.stride;
+  if (!Within(base, int64_t{span.bags - 1} * s.stride + stack.dim, part.data_size)) return false;
+  span.data = part.data + base;
+  span.dim = stack.dim;
+  span.table = stack.weights + int64_t{table.first_row} * stack.dim;
+  return true;
+}
+
+// Offsets are repaired to their running maximum within [0, capacity], which keeps bags disjoint.
+JTBE_INLINE int32_t RepairOffset(int32_t offset, int32_t previous, int32_t capacity) {
+  return Clamp(offset, previous, capacity);
+}
+
+struct RepairedOffsets {
+  int32_t count;
+  int32_t first;  // As it was given.
+};
+
+// Which of a segment's offsets were repaired. An offset belongs to the bag that it ends.
+JTBE_INLINE RepairedOffsets FindRepairs(const int32_t* given, const Part& part, const Segment& s) {
+  RepairedOffsets repairs{};
+  const int64_t start = FirstOffset(part, s);
+  for (int64_t i = start + s.bags; i >= start + (s.first_bag != 0); --i) {
+    if (given[i] != part.offsets[i]) repairs = {repairs.count + 1, given[i]};
+  }
+  return repairs;
+}
+
+}  // namespace jtbe

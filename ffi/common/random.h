@@ -1,0 +1,66 @@
+// A counter-based generator: a value depends on the seed, the row and the column alone, so not on
+// threads, devices or where a table lies in its stack.
+#pragma once
+
+#include "common/descriptors.h"
+
+namespace jtbe {
+
+// A bijection in which every input bit affects every output bit: MurmurHash3's 32-bit finalizer.
+JTBE_INLINE uint32_t Mix(uint32_t x) {
+  x = (x ^ x >> 16) * 0x85EBCA6Bu;
+  x = (x ^ x >> 13) * 0xC2B2AE35u;
+  return x ^ x >> 16;
+}
+
+class RowRandom {
+ public:
+  // Two keys, because with one the rows would be shifted windows on a single sequence.
+  JTBE_INLINE RowRandom(const uint32_t (&seed)[2], uint32_t row)
+      : inner_(Mix(Mix(row ^ seed[0]) + seed[1])), outer_(Mix(inner_ ^ seed[0]) + row) {}
+
+  // Uniform in (-1, 1), and exact in float32, so that every backend gives the same bits.
+  JTBE_INLINE float Signed(uint32_t column) const {
+    const uint32_t bits = Mix(Mix(inner_ + column * 0x9E3779B9u) ^ outer_);
+    return static_cast<float>((static_cast<int32_t>(bits) >> 7) | 1) * 0x1p-24f;
+  }
+
+ private:
+  uint32_t inner_;
+  uint32_t outer_;
+};
+
+// One row of the fill handler's operand. Its rows, up to the next one's, become uniform in
+// (-scale, scale), or zero.
+struct Fill {
+  int32_t first_row;
+  float scale;
+  uint32_t seed[2];
+};
+
+// The fill that holds `row`. There is at least one.
+JTBE_INLINE const Fill& FindFill(const Fill* fills, int32_t count, int32_t row) {
+  int32_t low = 0;
+  for (int32_t high = count; high - low > 1;) {
+    const int32_t middle = low + (high - low) / 2;
+    (fills[middle].first_row <= row ? low : high) = middle;
+  }
+  return fills[low];
+}
+
+// Writes every `step`th column of a row, from `first`.
+JTBE_INLINE void FillRow(const Fill& fill, int32_t row, int32_t dim, int32_t first, int32_t step,
+                         float* out) {
+  const RowRandom random(fill.seed,
+                         static_cast<uint32_t>(row) - static_cast<uint32_t>(fill.first_row));
+  const float scale = fill.scale;
+  if (scale == 0.0f) {
+    for (int32_t column = first; column < dim; column += step) out[column] = 0.0f;
+  } else {
+    for (int32_t column = first; column < dim; column += step) {
+      out[column] = scale * random.Signed(column);
+    }
+  }
+}
+
+}  // namespace jtbe

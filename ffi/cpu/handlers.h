@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "xla/ffi/api/ffi.h"
+
+namespace jtbe::cpu {
+
+XLA_FFI_DECLARE_HANDLER_SYMBOL(JtbeCpuLookup);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(JtbeCpuWeightGrad);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(JtbeCpuUpdate);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(JtbeCpuFill);
+
+// The instruction sets that this processor runs, best first. The first is used unless another is
+// selected.
+std::vector<std::string> InstructionSets();
+void SelectInstructionSet(const std::string& name);
+
+// Receives each warning about bad input, on the thread that found it.
+void SetWarningSink(void (*sink)(const std::string& message));
+
+}  // namespace jtbe::cpu

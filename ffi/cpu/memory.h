@@ -1,0 +1,93 @@
+// Huge pages and reusable scratch memory.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+#include <mutex>
+#include <new>
+#include <vector>
+
+#include "common/descriptors.h"
+
+namespace jtbe::cpu {
+
+// Call before the first write. Random reads of a table then miss the TLB less, and a fresh output
+// takes one page fault in place of 512. It is only advice, so failure changes nothing.
+inline void AdviseHugePages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const auto address = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t begin = CeilDiv(address, kHugePage) * kHugePage;
+  const uintptr_t end = (address + bytes) / kHugePage * kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+// An uninitialised array that keeps its memory between calls. Workspace from XLA would be mapped
+// and faulted in anew on every step.
+template <class T>
+class Scratch {
+ public:
+  // The contents are lost.
+  T* Reserve(int64_t count) {
+    if (count > capacity_) {
+      constexpr int64_t kLine = 64;
+      const int64_t capacity = count + count / 4;
+      const int64_t bytes = CeilDiv<int64_t>(capacity * sizeof(T), kLine) * kLine;
+      capacity_ = 0;
+      data_.reset();
+      data_.reset(static_cast<T*>(std::aligned_alloc(kLine, bytes)));
+      if (!data_) throw std::bad_alloc();
+      AdviseHugePages(data_.get(), bytes);
+      capacity_ = capacity;
+    }
+    return data_.get();
+  }
+
+ private:
+  struct Free {
+    void operator()(T* data) const { std::free(data); }
+  };
+  std::unique_ptr<T, Free> data_;
+  int64_t capacity_ = 0;
+};
+
+// Borrows a T from a process-wide pool, which holds as many as were ever in use at once.
+template <class T>
+class Borrowed {
+ public:
+  Borrowed() {
+    const std::lock_guard lock(pool().mutex);
+    if (pool().idle.empty()) {
+      // Reserved here so that giving back cannot throw.
+      pool().idle.reserve(++pool().size);
+      item_ = std::make_unique<T>();
+    } else {
+      item_ = std::move(pool().idle.back());
+      pool().idle.pop_back();
+    }
+  }
+  ~Borrowed() {
+    const std::lock_guard lock(pool().mutex);
+    pool().idle.push_back(std::move(item_));
+  }
+  T& operator*() const { return *item_; }
+
+ private:
+  struct Pool {
+    std::mutex mutex;
+    std::vector<std::unique_ptr<T>> idle;
+    size_t size = 0;
+  };
+  static Pool& pool() {
+    static Pool* pool = new Pool;  // Never destroyed: a call may be running at exit.
+    return *pool;
+  }
+
+  std::unique_ptr<T> item_;
+};
+
+}  // namespace jtbe::cpu

@@ -1,0 +1,78 @@
+// A parallel loop on XLA's thread pool.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <mutex>
+
+#include "common/descriptors.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jtbe::cpu {
+
+class Threads {
+ public:
+  // `cost` is the job's size in floats moved. Waking a thread takes as long as moving some 50,000,
+  // so a small job runs inline.
+  Threads(xla::ffi::ThreadPool& pool, int64_t cost)
+      : pool_(pool),
+        count_(cost < 2 * kCostPerThread
+                   ? 1
+                   : Clamp<int64_t>(pool.num_threads(), 1, cost / kCostPerThread)) {}
+
+  int64_t count() const { return count_; }
+
+  // Calls task(i) for each i, started in order. The caller works too, and waits only for tasks that
+  // are running, so a busy pool cannot deadlock it.
+  template <class F>
+  void For(int64_t tasks, const F& task) const {
+    if (count_ == 1 || tasks <= 1) {
+      for (int64_t i = 0; i < tasks; ++i) task(i);
+      return;
+    }
+    // Shared, because a helper may start after the loop is over. It then finds no task.
+    const auto loop = std::make_shared<Loop>();
+    const auto work = [loop, tasks, task = &task] {
+      for (int64_t i; (i = loop->next++) < tasks;) {
+        try {
+          (*task)(i);
+        } catch (...) {
+          const std::lock_guard lock(loop->mutex);
+          loop->error = std::current_exception();
+        }
+        if (++loop->done == tasks) {
+          const std::lock_guard lock(loop->mutex);
+          loop->finished.notify_one();
+        }
+      }
+    };
+    for (int64_t i = 1; i < Min(count_, tasks); ++i) pool_.Schedule([work] { work(); });
+    work();
+    // The last task is usually about to end, and sleeping would take longer.
+    for (int spins = 0; spins < kSpins && loop->done != tasks; ++spins) {
+    }
+    std::unique_lock lock(loop->mutex);
+    loop->finished.wait(lock, [&] { return loop->done == tasks; });
+    if (loop->error) std::rethrow_exception(loop->error);
+  }
+
+ private:
+  static constexpr int64_t kCostPerThread = 1 << 17;
+  static constexpr int kSpins = 200'000;
+
+  struct Loop {
+    std::atomic<int64_t> next{0};
+    alignas(64) std::atomic<int64_t> done{0};
+    std::mutex mutex;
+    std::condition_variable finished;
+    std::exception_ptr error;
+  };
+
+  xla::ffi::ThreadPool& pool_;
+  const int64_t count_;
+};
+
+}  // namespace jtbe::cpu

@@ -1,0 +1,107 @@
+#include "cpu/plan.h"
+
+#include <algorithm>
+
+namespace jtbe::cpu {
+namespace {
+
+// Some 100 microseconds: small enough to balance threads, large enough to hide a piece's cold
+// start.
+constexpr int64_t kPieceCost = 1 << 19;
+
+bool InOrder(const Part& part) {
+  int32_t bad = 0;
+  for (int64_t shard = 0; shard < part.shards; ++shard) {
+    const int32_t* offsets = part.offsets + shard * (part.bags + 1);
+    bad |= offsets[0] < 0 || offsets[part.bags] > part.capacity;
+    for (int32_t i = 0; i < part.bags; ++i) bad |= offsets[i] > offsets[i + 1];
+  }
+  return !bad;
+}
+
+std::vector<int32_t> Repair(const Part& part) {
+  std::vector<int32_t> repaired(int64_t{part.shards} * (part.bags + 1));
+  for (size_t i = 0; i < repaired.size(); ++i) {
+    const int32_t previous = i % (part.bags + 1) == 0 ? 0 : repaired[i - 1];
+    repaired[i] = RepairOffset(part.offsets[i], previous, part.capacity);
+  }
+  return repaired;
+}
+
+}  // namespace
+
+Plan::Plan(Call& call) : call_(call) {
+  const Operands& in = call.in;
+  if (call.faults) std::fill_n(call.faults, int64_t{in.num_tables} * kFaultKinds, 0);
+  const std::vector<Part> given = call.parts;
+  for (Part& part : call.parts) {
+    if (part.offsets && !InOrder(part)) part.offsets = repaired_.emplace_back(Repair(part)).data();
+  }
+  spans_.resize(in.num_segments);
+  int64_t ids = 0;
+  for (int32_t i = 0; i < in.num_segments; ++i) {
+    const Segment& segment = in.segments[i];
+    Span& span = spans_[i];
+    Require(IsValid(in, segment) && Resolve(in, segment, call.op == Op::kLookup, span),
+            "a segment leaves its buffers");
+    Require(span.table || span.bags == 0 || call.op == Op::kUpdate, "a segment has no table");
+    ids += span.live.size();
+    Require(ids <= call.num_ids, "segments overlap");
+    const Part& part = in.parts[segment.part];
+    if (part.offsets != given[segment.part].offsets) {
+      const RepairedOffsets repairs = FindRepairs(given[segment.part].offsets, part, segment);
+      if (repairs.count > 0) {
+        Count(span, FaultKind::kOffset, repairs.count);
+        offset_faults_.push_back({FaultKind::kOffset, span.label, repairs.first});
+      }
+    }
+    Cut(span);
+  }
+}
+
+void Plan::Count(const Span& span, FaultKind kind, int32_t count) const {
+  if (call_.faults) call_.faults[span.table_index * kFaultKinds + static_cast<int>(kind)] += count;
+}
+
+void Plan::Cut(const Span& span) {
+  for (int32_t begin = 0; begin < span.bags;) {
+    // The most bags that stay within the cost, and at least one.
+    int32_t low = begin + 1, high = span.bags;
+    if (Piece{&span, {begin, high}}.cost() <= kPieceCost * 3 / 2) low = high;
+    while (low < high) {
+      const int32_t middle = high - (high - low) / 2;
+      if (Piece{&span, {begin, middle}}.cost() <= kPieceCost) {
+        low = middle;
+      } else {
+        high = middle - 1;
+      }
+    }
+    cost_ += pieces_.emplace_back(Piece{&span, {begin, low}}).cost();
+    begin = low;
+  }
+}
+
+std::vector<Fault> Plan::FindFaults(const Threads& threads) const {
+  std::vector<int32_t> counts(pieces_.size());
+  threads.For(pieces_.size(), [&](int64_t i) {
+    const Span& span = *pieces_[i].span;
+    const Range positions = pieces_[i].positions();
+    int32_t count = 0;
+    for (int32_t p = positions.begin; p < positions.end; ++p) count += span.IsBad(span.ids[p]);
+    counts[i] = count;
+  });
+  // Offsets first: bad ones hand ids to the wrong table.
+  std::vector<Fault> faults = offset_faults_;
+  for (size_t i = 0; i < pieces_.size(); ++i) {
+    if (counts[i] == 0) continue;
+    const Span& span = *pieces_[i].span;
+    Count(span, FaultKind::kId, counts[i]);
+    if (i > 0 && counts[i - 1] > 0 && pieces_[i - 1].span == &span) continue;
+    int32_t p = pieces_[i].positions().begin;
+    while (!span.IsBad(span.ids[p])) ++p;
+    faults.push_back({FaultKind::kId, span.label, span.ids[p]});
+  }
+  return faults;
+}
+
+}  // namespace jtbe::cpu

@@ -1,0 +1,167 @@
+"""The lookup's differentiation rule, and the guard on the tables that it returns."""
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+
+from jtbe import _steps
+from jtbe._parts import Part
+from jtbe._tables import Tables, require_tables
+
+STALE = (
+    "this gradient was taken from other tables than these, so applying it would undo the changes "
+    "between them. Apply each gradient before taking the next. To make one step of several "
+    "batches, add their gradients from jtbe.vjp or jtbe.sparse_value_and_grad."
+)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tap:
+    """Zeros that a lookup ignores, and whose cotangents carry its own out of differentiation."""
+
+    outputs: tuple[Any, ...]
+    token: Any
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Perturbed:
+    tables: bool
+    weights: tuple[bool, ...]
+    sentinel: bool
+    tap: bool
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def read(
+    used: set[int] | None, tables: Tables, parts: Sequence[Part], tap: Tap | None, sentinel: Any
+) -> tuple[Any, ...]:
+    """Returns each part's output.
+
+    Args:
+      used: receives the index of each part that the loss depends on, if there is a tap.
+      sentinel: a dense parameter of the module that owns the tables, or None.
+    """
+    return _steps.read(tables, parts)[1]
+
+
+def _any_perturbed(tree: Any) -> bool:
+    return any(leaf.perturbed for leaf in jax.tree.leaves(tree))
+
+
+def _forward(used: Any, tables: Any, parts: Any, tap: Any, sentinel: Any) -> tuple[Any, Any]:
+    perturbed = _Perturbed(
+        tables=_any_perturbed(tables),
+        weights=tuple(_any_perturbed(part.weights) for part in parts),
+        sentinel=_any_perturbed(sentinel),
+        tap=_any_perturbed(tap),
+    )
+    tables, parts = custom_vjp_primal_tree_values((tables, parts))
+    token, outputs = _steps.read(tables, parts)
+    # A residual that leaves a cond or a scan can be copied, so keep the tables only if needed.
+    needed = perturbed.tables or any(perturbed.weights)
+    return outputs, (perturbed, token, (tables, parts) if needed else (None, None))
+
+
+def _backward(used: Any, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
+    perturbed, token, (tables, parts) = residuals
+    cotangents = tuple(None if isinstance(y, SymbolicZero) else y for y in cotangents)
+    live = [i for i, y in enumerate(cotangents) if y is not None]
+    if perturbed.sentinel and live and not perturbed.tables:
+        raise TypeError(
+            "this gradient would leave the EmbeddingBag's tables untrained. Use "
+            "jtbe.value_and_grad in place of nnx.grad or nnx.value_and_grad. To train the rest of "
+            "the model only, give the tables jtbe.optim.frozen() or stop_gradient their output."
+        )
+
+    part_grads = None
+    if weighted := [i for i in live if perturbed.weights[i]]:
+        last_read, grads = _steps.weight_grads(
+            tables, [parts[i] for i in weighted], [cotangents[i] for i in weighted]
+        )
+        token = token + last_read
+        by_index = dict(zip(weighted, grads, strict=True))
+        part_grads = tuple(
+            dataclasses.replace(part, ids=None, offsets=None, weights=by_index.get(i))
+            for i, part in enumerate(parts)
+        )
+
+    updated = None
+    if perturbed.tables:
+        updated = _steps.step(tables, parts, cotangents, token)
+        _issue(tables, updated)
+    tap = None
+    if perturbed.tap:
+        used.update(live)
+        tap = Tap(cotangents, token)
+    return updated, part_grads, tap, None
+
+
+read.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+class _Receipt(NamedTuple):
+    """What one backward pass took and returned, without keeping either alive."""
+
+    given: list[weakref.ref[Any]]
+    returned: list[weakref.ref[Any]]
+
+
+# By the id of the returned step counter, which every update makes anew.
+_receipts: dict[int, _Receipt] = {}
+
+
+def _refs(tables: Tables) -> list[weakref.ref[Any]]:
+    return [weakref.ref(leaf) for leaf in jax.tree.leaves(tables)]
+
+
+def _issue(given: Tables, returned: Tables) -> None:
+    _receipts[id(returned.step)] = _Receipt(_refs(given), _refs(returned))
+    weakref.finalize(returned.step, _receipts.pop, id(returned.step), None)
+
+
+def _same_arrays(refs: Sequence[weakref.ref[Any]], tables: Tables) -> bool:
+    leaves = jax.tree.leaves(tables)
+    return len(refs) == len(leaves) and all(
+        ref() is leaf for ref, leaf in zip(refs, leaves, strict=True)
+    )
+
+
+def commit(tables: Tables, cotangent: Tables) -> Tables:
+    """Returns the tables that `jax.grad` updated, after checking that nothing else touched them.
+
+    A lookup's backward pass takes the optimizer step, and returns the new tables where a dense
+    gradient would be. That is right only for a loss with exactly one lookup of them. Anything that
+    sums, zeroes or scales that "gradient" would corrupt the tables, so this refuses it.
+
+    Example:
+      >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
+      >>> def loss(tables):
+      ...     return jtbe.lookup(tables, {"item": jnp.array([3, 7])})["item"].sum()
+      >>> tables = jtbe.commit(tables, jax.grad(loss)(tables))
+    """
+    require_tables(tables)
+    if not isinstance(cotangent, Tables):
+        raise TypeError(
+            f"commit takes the gradient with respect to the tables, not {type(cotangent).__name__}."
+        )
+    receipt = _receipts.get(id(cotangent.step))
+    if receipt is None or not _same_arrays(receipt.returned, cotangent):
+        raise ValueError(
+            "this gradient is not what one lookup's backward pass returned, and would corrupt the "
+            "tables. That happens if they are looked up twice or not at all; under stop_gradient, "
+            "cond, scan, vmap, remat or an inner jit; if the loss uses their leaves; or if optax or "
+            "a jit boundary comes between jax.grad and commit. Use jtbe.value_and_grad, which "
+            "handles these, and keep the tables away from optax."
+        )
+    # JAX replaces NumPy leaves, as a restore may leave them, so those cannot be recognised.
+    on_device = all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tables))
+    if on_device and not _same_arrays(receipt.given, tables):
+        raise ValueError(STALE)
+    return cotangent

@@ -1,0 +1,32 @@
+"""Argument checks whose errors say what to do."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+
+def known(kind: str, name: Any, choices: Collection[Any]) -> None:
+    """Raises unless `name` is one of `choices`."""
+    if (name is None or isinstance(name, str)) and name in choices:
+        return
+    close = difflib.get_close_matches(str(name), [c for c in choices if isinstance(c, str)], n=1)
+    if close:
+        hint = f"Did you mean {close[0]!r}?"
+    else:
+        listed = [repr(choice) for choice in choices]
+        hint = f"Choose from {', '.join(listed[:10])}{', ...' if listed[10:] else '.'}"
+    raise ValueError(f"unknown {kind} {name!r}. {hint}")
+
+
+def number(value: Any, name: str, *, positive: bool = False, below: float = math.inf) -> float:
+    """Returns a static, finite, non-negative number as a float."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a Python or NumPy number, not {value!r}.")
+    result = float(value)
+    if not 0 <= result < below or (positive and result == 0):
+        low = "above 0" if positive else "0 or more"
+        high = "finite" if below == math.inf else f"below {below:g}"
+        raise ValueError(f"{name} must be {low} and {high}, not {value!r}.")
+    return result

@@ -1,0 +1,44 @@
+"""Exact 72-bit counters, as three float32 digits of 24 bits on the last axis, lowest first.
+
+Floats, because `jax.grad` refuses integer leaves and drops their cotangents, and a cotangent is how
+an update comes back from it. The digits also need no x64.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_BITS = 24
+_MASK = (1 << _BITS) - 1
+
+
+def zeros(*shape: int) -> jax.Array:
+    return jnp.zeros((*shape, 3), jnp.float32)
+
+
+def encode(value: int) -> jax.Array:
+    return jnp.array([value >> (_BITS * i) & _MASK for i in range(3)], jnp.float32)
+
+
+def decode(counter: Any) -> Any:
+    """Python ints, on the host."""
+    digits = np.asarray(counter).astype(np.int64).astype(object)
+    return sum(digits[..., i] * (1 << (_BITS * i)) for i in range(3))
+
+
+def add(counter: jax.Array, count: Any) -> jax.Array:
+    """Adds a non-negative int32."""
+    digits = counter.astype(jnp.int32)
+    low = digits[..., 0] + (count & _MASK)
+    middle = digits[..., 1] + (count >> _BITS) + (low >> _BITS)
+    high = digits[..., 2] + (middle >> _BITS)
+    return jnp.stack([low & _MASK, middle & _MASK, high], axis=-1).astype(jnp.float32)
+
+
+def saturated(counter: jax.Array) -> jax.Array:
+    """The value as an int32, which stops at its largest, as optax's counts do."""
+    digits = counter.astype(jnp.int32)
+    fits = (digits[..., 2] == 0) & (digits[..., 1] < 1 << (31 - _BITS))
+    return jnp.where(fits, digits[..., 1] << _BITS | digits[..., 0], np.iinfo(np.int32).max)

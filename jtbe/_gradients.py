@@ -1,0 +1,73 @@
+"""Differentiates a function of dense parameters and tables, whatever holds them."""
+
+import contextvars
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jtbe import _sites, _sparse
+from jtbe._sites import Probe, View
+from jtbe._sparse import SparseGrad
+from jtbe._tables import Tables, require_tables
+
+_tracing = contextvars.ContextVar("tracing", default=False)
+
+
+def differentiate(
+    loss: Callable[[Any, Sequence[View]], tuple[Any, Any]], params: Any, tables: Sequence[Tables]
+) -> tuple[Any, Any, Any, list[SparseGrad]]:
+    """Returns the value and aux of `loss(params, views)`, and the dense and sparse gradients."""
+    if _tracing.get():
+        raise ValueError(
+            "jtbe.value_and_grad cannot be nested in another's loss. Call them one after the other."
+        )
+    if not tables:
+        raise ValueError(
+            "the first argument of the loss holds no jtbe.Tables or EmbeddingBag, so none would be "
+            "trained. Pass them in it, as in {'tables': tables, 'dense': params}."
+        )
+    for collection in tables:
+        require_tables(collection)
+    views = [View(collection.layout, i) for i, collection in enumerate(tables)]
+    reset = _tracing.set(True)
+    try:
+        program, shapes = jax.make_jaxpr(lambda p: loss(p, views), return_shape=True)(params)
+    finally:
+        _tracing.reset(reset)
+    sites = _sites.find(program)
+    used: list[set[int]] = [set() for _ in sites]
+
+    def tapped(params: Any, taps: Any) -> tuple[Any, Any]:
+        probes = [Probe(tables[site.view.index], used[i], taps[i]) for i, site in enumerate(sites)]
+        outputs, found = _sites.replay(program, jax.tree.leaves(params), probes)
+        value, aux = jax.tree.structure(shapes).unflatten(outputs)
+        return value, (aux, found)
+
+    (value, (aux, found)), (grads, taps) = jax.value_and_grad(tapped, (0, 1), has_aux=True)(
+        params, [site.tap() for site in sites]
+    )
+
+    # The update must wait for every read, or XLA would copy the tables to keep the old values.
+    token = _after(value, aux, grads, [tap.token for tap in taps])
+    sparse = []
+    for view in views:
+        own = [i for i, site in enumerate(sites) if site.view.index == view.index]
+        parts = [part for i in own for part in found[i]]
+        cotangents = [
+            y if j in used[i] else None for i in own for j, y in enumerate(taps[i].outputs)
+        ]
+        sparse.append(_sparse.make(view.layout, parts, cotangents, token))
+    return value, aux, grads, sparse
+
+
+@jax.jit
+def _after(*trees: Any) -> jax.Array:
+    """A number that cannot be computed before these arrays."""
+    firsts = [
+        (jnp.ravel(leaf)[:1] == 0)
+        for leaf in jax.tree.leaves(trees)
+        if not jnp.issubdtype(leaf.dtype, jax.dtypes.extended)
+    ]
+    return jnp.concatenate(firsts).sum(dtype=jnp.float32)

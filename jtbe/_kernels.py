@@ -1,0 +1,130 @@
+"""The four kernels as JAX primitives, so that the backend is chosen when a program is lowered."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from jtbe import _backends, _faults
+from jtbe._layout import Layout
+from jtbe._native import Stacks
+from jtbe._parts import MAX_IDS, Part
+
+
+def float32(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def batch_first(arrays: Sequence[Any], axes: Sequence[int | None], size: int) -> list[Any]:
+    """Gives every array a leading axis for vmap's."""
+    return [
+        jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(arrays, axes, strict=True)
+    ]
+
+
+def batch_size(arrays: Sequence[Any], axes: Sequence[int | None]) -> int:
+    return next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
+
+
+class _Kernel:
+    """A backend's method as a primitive on pytrees. `shapes` has its arguments, and its results."""
+
+    def __init__(self, shapes: Callable[..., Any]) -> None:
+        self._name = shapes.__name__
+        self._shapes = shapes
+        self._primitive = primitive = Primitive(f"jtbe_{self._name}")
+        primitive.multiple_results = True
+        primitive.def_abstract_eval(self._abstract_eval)
+        primitive.def_impl(self._run_now)
+        mlir.register_lowering(primitive, self._lower)
+        batching.primitive_batchers[primitive] = self._batch
+
+    def __call__(self, layout: Layout, *args: Any, **static: Any) -> Any:
+        leaves, tree = jax.tree.flatten(args)
+        results = self._primitive.bind(*leaves, layout=layout, tree=tree, **static)
+        return jax.tree.structure(self._shapes(layout, *args, **static)).unflatten(results)
+
+    def _abstract_eval(self, *avals: Any, layout: Layout, tree: Any, **static: Any) -> list[Any]:
+        results = jax.tree.leaves(self._shapes(layout, *tree.unflatten(avals), **static))
+        return [jax.core.ShapedArray(result.shape, result.dtype) for result in results]
+
+    def _run_now(self, *leaves: Any, **params: Any) -> Any:
+        # Callers are jitted, so only jax.disable_jit leads here.
+        with jax.disable_jit(False):
+            return jax.jit(functools.partial(self._primitive.bind, **params))(*leaves)
+
+    def _lower(self, ctx: Any, *operands: Any, layout: Layout, tree: Any, **static: Any) -> Any:
+        (platform,) = ctx.platforms or ctx.module_context.platforms
+        method = getattr(_backends.select(layout.backend, platform), self._name)
+
+        def run(*leaves: Any) -> list[Any]:
+            return jax.tree.leaves(method(layout, *tree.unflatten(leaves), **static))
+
+        return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+
+    def _batch(self, leaves: Any, axes: Any, *, tree: Any, **params: Any) -> tuple[Any, list[Any]]:
+        bind = functools.partial(self._primitive.bind, tree=tree, **params)
+        size = batch_size(leaves, axes)
+        shared = tree.children()[0].num_leaves
+        if any(axis is not None for axis in axes[:shared]):
+            # Each member of an ensemble has tables of its own.
+            results = jax.lax.map(lambda xs: bind(*xs), batch_first(leaves, axes, size))
+            return results, [0] * len(results)
+        if self._name == "update":
+            raise ValueError(
+                "an update under vmap would give each example its own copy of the tables. Use "
+                "jtbe.value_and_grad outside the vmap, which takes one step for all of them."
+            )
+        # One call serves, with vmap's axis as one more axis of shards. The token has none.
+        results = bind(*leaves[:shared], *batch_first(leaves[shared:], axes[shared:], size))
+        return results, [None] + [0] * (len(results) - 1)
+
+
+def _check_size(parts: Sequence[Part]) -> None:
+    ids = sum(part.ids.size for part in parts)
+    bags = sum(part.offsets.size for part in parts if part.offsets is not None)
+    if max(ids, bags) > MAX_IDS:
+        raise ValueError(
+            f"one call takes at most {MAX_IDS:,} ids and as many bags, not {max(ids, bags):,}. "
+            "Use a smaller batch."
+        )
+
+
+@_Kernel
+def lookup(layout: Layout, stacks: Stacks, parts: Sequence[Part]) -> Any:
+    """A token, and each part's output. An update that takes the token runs after this read."""
+    _check_size(parts)
+    return float32(1), tuple(float32(*part.output_shape(layout)) for part in parts)
+
+
+@_Kernel
+def weight_grad(
+    layout: Layout, stacks: Stacks, parts: Sequence[Part], cotangents: Sequence[Any]
+) -> Any:
+    """A token, and the gradient of each part's per-id weights."""
+    return float32(1), tuple(float32(*part.ids.shape) for part in parts)
+
+
+@_Kernel
+def update(
+    layout: Layout,
+    stacks: Stacks,
+    parts: Sequence[Part],
+    cotangents: Sequence[Any],
+    hyper: Any,
+    token: Any,
+) -> Any:
+    """Each table's counts of faults, and the new stacks. A part with no cotangent is only checked."""
+    _check_size(parts)
+    return jax.ShapeDtypeStruct((len(layout.tables), len(_faults.KINDS)), jnp.int32), stacks
+
+
+@_Kernel
+def fill(layout: Layout, fills: Any, *, shape: tuple[int, ...]) -> Any:
+    """A new array, from rows of Fill in ffi/common/random.h."""
+    return float32(*shape)

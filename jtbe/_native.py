@@ -1,0 +1,127 @@
+"""A backend made of XLA FFI handlers. ffi/common/call.h describes the calls."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jtbe import _descriptors, _faults
+from jtbe._layout import BOUNDS, Layout
+from jtbe._optimizer import SLOTS
+from jtbe._parts import Part
+
+Stacks = Mapping[str, Mapping[str, Any]]
+
+_TOKEN = jax.ShapeDtypeStruct((1,), jnp.float32)
+
+
+def _like(array: Any, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, dtype)
+
+
+class NativeBackend:
+    """Registers a module's handlers for a platform, and builds calls to them."""
+
+    def __init__(self, name: str, handlers: Mapping[str, Any], platform: str) -> None:
+        self.name = name
+        for op, handler in handlers.items():
+            jax.ffi.register_ffi_target(f"jtbe_{name}_{op}", handler, platform=platform)
+
+    def target(self, op: str, bounds: str) -> str:
+        return f"jtbe_{self.name}_{op}"
+
+    def prepare(
+        self, op: str, layout: Layout, stacks: Stacks, parts: Sequence[Part], segments: np.ndarray
+    ) -> tuple[int, dict[str, Any]]:
+        """The bytes of workspace that a call needs, and any attributes of this backend's own."""
+        return 0, {}
+
+    def _call(
+        self,
+        op: str,
+        layout: Layout,
+        bounds: str,
+        extras: Sequence[Any],
+        stacks: Stacks,
+        parts: Sequence[Part],
+        cotangents: Sequence[Any],
+        results: Sequence[Any],
+    ) -> Sequence[Any]:
+        segments, labels = _descriptors.segments(layout, parts)
+        operands = [segments, _descriptors.tables(layout, stacks), *extras]
+        state = [
+            stacks[key][name]
+            for key in stacks
+            for name in layout.stacks[key].shapes()
+            if name in stacks[key]
+        ]
+        aliases = {len(operands) + i: 2 + i for i in range(len(state)) if op == "update"}
+        operands += state
+        flags = []
+        for part, cotangent in zip(parts, cotangents, strict=True):
+            optional = (part.offsets, part.weights, cotangent)
+            flags.append(sum(1 << i for i, array in enumerate(optional) if array is not None))
+            operands += [part.ids, *(array for array in optional if array is not None)]
+        size, attributes = self.prepare(op, layout, stacks, parts, segments)
+        # Two axes, because one cannot pass 2**31 without x64.
+        workspace = jax.ShapeDtypeStruct((-(-size // 256), 256), jnp.uint8)
+        call: Callable[..., Any] = jax.ffi.ffi_call(
+            self.target(op, bounds),
+            [results[0], workspace, *results[1:]],
+            input_output_aliases=aliases,
+        )
+        kinds = [list(SLOTS).index(layout.stacks[key].kind) for key in stacks]
+        first, _, *rest = call(
+            *operands,
+            optimizers=np.array(kinds, np.int32),
+            flags=np.array(flags, np.int32),
+            bounds=np.int32(BOUNDS.index(bounds)),
+            labels=labels,
+            **attributes,
+        )
+        return first, rest
+
+    def lookup(self, layout: Layout, stacks: Stacks, parts: Sequence[Part]) -> Sequence[Any]:
+        outputs = [jax.ShapeDtypeStruct(part.output_shape(layout), jnp.float32) for part in parts]
+        none = [None] * len(parts)
+        return self._call(
+            "lookup", layout, layout.bounds, [], stacks, parts, none, [_TOKEN, *outputs]
+        )
+
+    def weight_grad(
+        self, layout: Layout, stacks: Stacks, parts: Sequence[Part], cotangents: Sequence[Any]
+    ) -> Sequence[Any]:
+        results = [_TOKEN, *(_like(part.ids) for part in parts)]
+        hyper = [_descriptors.fixed_hyper(layout)]
+        # The lookup has reported any bad input.
+        return self._call(
+            "weight_grad", layout, "ignore", hyper, stacks, parts, cotangents, results
+        )
+
+    def update(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        parts: Sequence[Part],
+        cotangents: Sequence[Any],
+        hyper: Any,
+        token: Any,
+    ) -> Sequence[Any]:
+        names = [(key, name) for key in stacks for name in layout.stacks[key].shapes()]
+        results = [
+            jax.ShapeDtypeStruct((len(layout.tables), len(_faults.KINDS)), jnp.int32),
+            *(_like(stacks[key][name]) for key, name in names),
+        ]
+        faults, arrays = self._call(
+            "update", layout, layout.bounds, [hyper, token], stacks, parts, cotangents, results
+        )
+        updated: dict[str, dict[str, Any]] = {key: {} for key in stacks}
+        for (key, name), array in zip(names, arrays, strict=True):
+            updated[key][name] = array
+        return faults, updated
+
+    def fill(self, layout: Layout, fills: Any, *, shape: tuple[int, ...]) -> Any:
+        result = jax.ShapeDtypeStruct(shape, jnp.float32)
+        return jax.ffi.ffi_call(self.target("fill", "ignore"), result)(fills)

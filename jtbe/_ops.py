@@ -1,0 +1,87 @@
+"""The functional core: `lookup`, `vjp` and `update`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jtbe import _autodiff, _parts, _sites, _sparse, _steps
+from jtbe._parts import Inputs
+from jtbe._sites import View
+from jtbe._sparse import SparseGrad
+from jtbe._tables import Tables, require_tables
+
+
+def guarded_lookup(tables: Tables | View, inputs: Inputs, sentinel: Any) -> Any:
+    """A lookup that refuses a gradient which reaches `sentinel` but not the tables."""
+    if not isinstance(tables, View):
+        require_tables(tables)
+    parts = _parts.to_parts(tables.layout, inputs)
+    if not parts:
+        return {}
+    if isinstance(tables, View):
+        outputs = _sites.mark(tables, parts)
+    else:
+        outputs = _autodiff.read(None, tables, parts, None, sentinel)
+    return _parts.to_output(tables.layout, inputs, parts, outputs)
+
+
+def lookup(tables: Tables, inputs: Inputs) -> Any:
+    """Looks up and pools any of the features, in one kernel. The output has the form of the input.
+
+    Args:
+      inputs: a `Batch`, which gives one array, or a dict by feature, which gives a dict. An entry
+        is an int array `[B]` (one id an example), an int array `[..., L]` padded with -1, or a
+        `Jagged`.
+
+    Example:
+      >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
+      >>> jtbe.lookup(tables, {"item": jnp.array([[3, 7], [5, -1]])})["item"].shape
+      (2, 8)
+    """
+    return guarded_lookup(tables, inputs, None)
+
+
+def _require_outside_loss(tables: Any, name: str) -> None:
+    if isinstance(tables, View):
+        raise TypeError(
+            f"jtbe.{name} cannot be used inside jtbe.value_and_grad, which takes the step itself. "
+            "Use jtbe.lookup there."
+        )
+    require_tables(tables)
+
+
+def vjp(tables: Tables, inputs: Inputs) -> tuple[Any, Callable[[Any], SparseGrad]]:
+    """Returns a lookup's output, and a function from its cotangent to a `SparseGrad`.
+
+    The cotangent has the output's form. In a dict, None leaves that feature out of the step.
+
+    Example:
+      >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
+      >>> out, pullback = jtbe.vjp(tables, {"item": jnp.array([3, 7])})
+      >>> cotangent = jax.grad(lambda out: jnp.square(out["item"]).sum())(out)
+      >>> tables = jtbe.update(tables, pullback(cotangent))
+    """
+    _require_outside_loss(tables, "vjp")
+    layout = tables.layout
+    parts = _parts.to_parts(layout, inputs)
+    token, outputs = _steps.read(tables, parts)
+
+    def pullback(cotangent: Any) -> SparseGrad:
+        cotangents = _parts.from_cotangent(layout, inputs, parts, cotangent)
+        return _sparse.make(layout, parts, cotangents, token)
+
+    return _parts.to_output(layout, inputs, parts, outputs), pullback
+
+
+def update(tables: Tables, grad: SparseGrad) -> Tables:
+    """Takes one optimizer step on the rows that `grad` names, with duplicates summed.
+
+    It works in place in a jitted function that donates the tables, and copies them otherwise.
+    """
+    _require_outside_loss(tables, "update")
+    if not isinstance(grad, SparseGrad):
+        raise TypeError(
+            f"update takes a SparseGrad from jtbe.vjp, not {type(grad).__name__}. For the result "
+            "of jax.grad, use jtbe.commit."
+        )
+    _sparse.require_same_tables(tables.layout, grad.layout)
+    return _steps.step(tables, grad.parts, grad.cotangents, grad.token)

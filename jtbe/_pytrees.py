@@ -1,0 +1,109 @@
+"""Training plain pytrees that hold `Tables`, with optax on the rest."""
+
+import dataclasses
+import warnings
+from typing import Any, NoReturn
+
+import jax
+import optax
+
+from jtbe._autodiff import STALE
+from jtbe._tables import Tables
+
+_KEEP_AWAY = (
+    "an already updated table, not a gradient. Pass grads as they are to jtbe.apply_gradients, in "
+    "the same jitted function. To clip, accumulate or skip, use jtbe.sparse_value_and_grad"
+)
+
+
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise TypeError(f"this part of grads is {_KEEP_AWAY}.")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class UpdatedTables:
+    """Stands where a table's gradient would be. No pytree, so that nothing can sum or scale it."""
+
+    before: Tables
+    after: Tables
+
+    def __repr__(self) -> str:
+        # Errors from JAX and optax quote this.
+        return f"<{_KEEP_AWAY}>"
+
+    __array__ = __jax_array__ = __neg__ = __abs__ = __pow__ = astype = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
+    dtype = shape = property(_refuse)
+
+
+def is_tables(node: Any) -> bool:
+    return isinstance(node, Tables)
+
+
+def dense_params(params: Any) -> Any:
+    """Returns `params` with None for each `Tables`: what an optax optimizer is initialised on."""
+    return jax.tree.map(lambda x: None if is_tables(x) else x, params, is_leaf=is_tables)
+
+
+def _check_state(opt_state: Any) -> None:
+    """Refuses wrappers that hold back a step, which the tables would take all the same."""
+    wrappers = {optax.MultiStepsState: "MultiSteps", optax.ApplyIfFiniteState: "apply_if_finite"}
+    for node in jax.tree.leaves(opt_state, is_leaf=lambda node: type(node) in wrappers):
+        if type(node) in wrappers:
+            raise ValueError(
+                f"optax.{wrappers[type(node)]} would hold back the dense parameters' step but not "
+                "the tables'. Use jtbe.sparse_value_and_grad, and call jtbe.update when you choose."
+            )
+
+
+def _new_tables(tables: Tables, grad: Any) -> Tables:
+    if grad is None:
+        return tables
+    if not isinstance(grad, UpdatedTables):
+        raise TypeError(
+            "grads must come from jtbe.value_and_grad. For the tables' part of a result of "
+            "jax.grad, use jtbe.commit."
+        )
+    pairs = zip(jax.tree.leaves(grad.before), jax.tree.leaves(tables), strict=False)
+    if grad.before.layout != tables.layout or any(a is not b for a, b in pairs):
+        raise ValueError(STALE)
+    return grad.after
+
+
+def apply_gradients(tx: Any, params: Any, opt_state: Any, grads: Any) -> tuple[Any, Any]:
+    """Takes the updated tables from `grads`, and runs optax on the other parameters.
+
+    Args:
+      tx: an optax optimizer.
+      params: the pytree that `jtbe.value_and_grad` was called on.
+      opt_state: from `tx.init(jtbe.dense_params(params))`.
+      grads: from `jtbe.value_and_grad`. Those of `jtbe.sparse_value_and_grad` leave the tables as
+        they are.
+
+    Returns:
+      The new `params` and `opt_state`.
+    """
+    leaves, tree = jax.tree.flatten(params, is_leaf=is_tables)
+    given = tree.flatten_up_to(grads)
+    if any(isinstance(grad, UpdatedTables) for grad in given):
+        _check_state(opt_state)
+    pairs = list(zip(leaves, given, strict=True))
+    tables = [_new_tables(leaf, grad) if is_tables(leaf) else None for leaf, grad in pairs]
+    dense_grads = tree.unflatten(None if is_tables(leaf) else grad for leaf, grad in pairs)
+
+    state_leaves, state_tree = jax.tree.flatten(opt_state, is_leaf=is_tables)
+    if any(map(is_tables, state_leaves)):
+        warnings.warn(
+            "opt_state holds unused arrays the size of the tables. To free them, make it with "
+            "tx.init(jtbe.dense_params(params)).",
+            stacklevel=2,
+        )
+    dense = dense_params(params)
+    updates, new_state = tx.update(dense_grads, dense_params(opt_state), dense)
+    dense = optax.apply_updates(dense, updates)
+
+    def merge(tree: Any, rest: Any, held: list[Any]) -> Any:
+        pairs = zip(tree.flatten_up_to(rest), held, strict=True)
+        return tree.unflatten(old if is_tables(old) else new for new, old in pairs)
+
+    return merge(tree, dense, tables), merge(state_tree, new_state, state_leaves)

@@ -1,0 +1,111 @@
+"""`SparseGrad`: a gradient that costs what its ids cost."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax.extend.random import define_prng_impl
+
+from jtbe._layout import Layout
+from jtbe._parts import Part
+
+
+def _unused(*args: Any) -> NoReturn:
+    raise TypeError("this key only guards a SparseGrad, and draws no numbers.")
+
+
+# A tree.map that adds or averages two gradients would add their ids, and train the wrong rows. Keys
+# are the one kind of leaf that refuses arithmetic while tracing, and the error shows this tag.
+_SEAL = define_prng_impl(
+    key_shape=(1,),
+    seed=_unused,
+    split=_unused,
+    random_bits=_unused,
+    fold_in=_unused,
+    name="jtbe_sparse_grad",
+    tag="a SparseGrad holds ids, so do not tree.map over it: use + and * on the SparseGrad itself",
+)
+
+
+def _recast_weights(parts: Sequence[Part], dtype: Any) -> tuple[Part, ...]:
+    return tuple(
+        part
+        if part.weights is None
+        else dataclasses.replace(part, weights=jax.lax.bitcast_convert_type(part.weights, dtype))
+        for part in parts
+    )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class SparseGrad:
+    """The gradient of some lookups, as their ids and cotangents. `jtbe.update` applies it.
+
+    A pytree, but not one to `tree.map` over. `a + b` is the gradient of the sum of two losses, for
+    one update on several lookups or microbatches; `a * 0.5` and `a / 2` scale it.
+    """
+
+    # Per-id weights are held as their bits, so that scaling every float leaf scales a term once.
+    sealed_parts: tuple[Part, ...]
+    cotangents: tuple[Any, ...]
+    token: Any  # From the lookups, which the update must wait for or XLA would copy the tables.
+    seal: Any
+    layout: Layout = dataclasses.field(metadata={"static": True})
+
+    # Makes NumPy scalars defer to __rmul__.
+    __array_ufunc__ = None
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return _recast_weights(self.sealed_parts, jnp.float32)
+
+    def __repr__(self) -> str:
+        features = sorted({feature for part in self.sealed_parts for feature in part.features})
+        return f"SparseGrad(features={features})"
+
+    def __add__(self, other: "SparseGrad") -> "SparseGrad":
+        if not isinstance(other, SparseGrad):
+            return NotImplemented
+        require_same_tables(self.layout, other.layout)
+        return dataclasses.replace(
+            self,
+            sealed_parts=self.sealed_parts + other.sealed_parts,
+            cotangents=self.cotangents + other.cotangents,
+            token=self.token.sum() + other.token.sum(),
+        )
+
+    def __radd__(self, other: Any) -> "SparseGrad":
+        # The zero that sum() starts from.
+        return self if isinstance(other, int) and other == 0 else NotImplemented
+
+    def __mul__(self, factor: Any) -> "SparseGrad":
+        if isinstance(factor, SparseGrad) or jnp.ndim(factor) != 0:
+            raise TypeError(f"a SparseGrad can be scaled by one number, not by {factor!r}.")
+        factor = jnp.asarray(factor, jnp.float32)
+        return dataclasses.replace(
+            self, cotangents=jax.tree.map(lambda y: y * factor, self.cotangents)
+        )
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> "SparseGrad":
+        return self * (1 / divisor)
+
+
+def make(
+    layout: Layout, parts: Sequence[Part], cotangents: Sequence[Any], token: Any
+) -> SparseGrad:
+    seal = jax.random.wrap_key_data(jnp.zeros(1, jnp.uint32), impl=_SEAL)
+    return SparseGrad(_recast_weights(parts, jnp.int32), tuple(cotangents), token, seal, layout)
+
+
+def require_same_tables(layout: Layout, other: Layout) -> None:
+    if layout != other and (
+        list(layout.stacks) != list(other.stacks) or layout.features != other.features
+    ):
+        raise ValueError(
+            f"this gradient is for other tables or features: {other!r}, not {layout!r}. "
+            "Apply each gradient to the tables that were looked up."
+        )

@@ -1,0 +1,91 @@
+"""Descriptions of tables and of the features that read them."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+
+from jtbe import _checks, _optimizer, _ragged
+from jtbe._optimizer import Optimizer
+
+# In the order of the Pooling enum in ffi/common/descriptors.h.
+POOLINGS = ("sum", "mean", "sqrtn", None)
+MAX_DIM = 1 << 20
+
+
+def require_default(name: str, value: Any, default: Any) -> None:
+    if value != default:
+        raise NotImplementedError(f"{name}={value!r} is not supported. Use {name}={default!r}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class TableSpec:
+    """An embedding table.
+
+    Attributes:
+      rows: the number of rows, up to 2**31 - 1. Ids run from 0 to `rows - 1`.
+      dim: the width of a row, from 1 to 2**20.
+      dtype: the stored type, which must be float32.
+      optimizer: one from `jtbe.optim`. It wins over the collection's.
+      initializer: a `jax.nn.initializers` function. It is called on blocks of about a million
+        elements, so one that scales by the row count, such as `glorot_uniform`, sees a block's.
+        The default is uniform in ±1/√dim.
+      stochastic_rounding: how a type narrower than float32 is rounded.
+      sharding, memory, cache: where the table lives. Only the defaults are supported.
+
+    Example:
+      >>> spec = jtbe.TableSpec(1_000_000, 32, initializer=jax.nn.initializers.normal(0.01))
+    """
+
+    rows: int
+    dim: int
+    _: dataclasses.KW_ONLY
+    dtype: Any = jnp.float32
+    optimizer: Optimizer | None = None
+    initializer: Callable[..., Any] | None = None
+    stochastic_rounding: bool = True
+    sharding: Any = None
+    memory: str = "device"
+    cache: Any = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rows", _ragged.count(self.rows, "rows", minimum=1))
+        object.__setattr__(self, "dim", _ragged.count(self.dim, "dim", minimum=1))
+        object.__setattr__(self, "dtype", jnp.dtype(self.dtype))
+        if self.dim > MAX_DIM:
+            raise ValueError(
+                f"dim must be at most {MAX_DIM:,}, not {self.dim:,}. Are rows and dim swapped?"
+            )
+        _optimizer.check(self.optimizer)
+        if self.initializer is not None and not callable(self.initializer):
+            raise TypeError(
+                "initializer must be a function of (key, shape, dtype), not a "
+                f"{type(self.initializer).__name__}. To load an array, use Tables.with_weight."
+            )
+        require_default("dtype", self.dtype.name, "float32")
+        require_default("sharding", self.sharding, None)
+        require_default("memory", self.memory, "device")
+        require_default("cache", self.cache, None)
+
+
+@dataclasses.dataclass(frozen=True)
+class FeatureSpec:
+    """An input that reads a table. Several features may share one.
+
+    Attributes:
+      table: the table's name.
+      pooling: `"sum"`, `"mean"`, `"sqrtn"` (the sum over the root of the length) or `None`, for a
+        row an id. A bag's length counts every id but -1, and never depends on per-id weights.
+
+    Example:
+      >>> features = {"item": "item", "history": jtbe.FeatureSpec("item", pooling="mean")}
+    """
+
+    table: str
+    pooling: str | None = "sum"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.table, str):
+            raise TypeError(f"table must be a table's name, not {self.table!r}.")
+        _checks.known("pooling", self.pooling, POOLINGS)

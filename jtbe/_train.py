@@ -1,0 +1,187 @@
+"""`value_and_grad`, for NNX models and plain pytrees."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jtbe import _gradients, _ops
+from jtbe._pytrees import UpdatedTables, dense_params, is_tables
+from jtbe._sites import View
+from jtbe._sparse import SparseGrad
+from jtbe._tables import Tables
+
+
+def _is_node(value: Any) -> bool:
+    return isinstance(value, nnx.Pytree | nnx.Variable)
+
+
+def _holds_tables(path: Any, value: Any) -> bool:
+    return isinstance(value, nnx.Variable) and isinstance(value.get_raw_value(), Tables | View)
+
+
+def _is_own(path: Any, value: Any) -> bool:
+    """Whether it belongs to the first argument."""
+    return path[0] == 0
+
+
+class _Arguments:
+    """Splits a loss's arguments into dense parameters, tables and the rest, and joins them again.
+
+    NNX objects in any argument are rebuilt inside the trace, and what the loss changes in them, such
+    as batch statistics and RNG counts, is written back.
+    """
+
+    def __init__(self, first: Any, others: Any) -> None:
+        self._first = first
+        nodes = jax.tree.leaves(first, is_leaf=lambda x: _is_node(x) or is_tables(x))
+        self.is_model = any(map(_is_node, nodes))
+        self._others, self._others_tree = jax.tree.flatten(others, is_leaf=_is_node)
+        self._nodes = [first if self.is_model else None, *filter(_is_node, self._others)]
+        self._graph, self._tables, params, self._rest = nnx.split(
+            self._nodes, nnx.All(_is_own, _holds_tables), nnx.All(_is_own, nnx.Param), ...
+        )
+        if self.is_model:
+            for path, node in nnx.iter_graph(first):
+                if is_tables(node):
+                    raise TypeError(
+                        f"the model holds bare jtbe.Tables at {path}, which would not be trained. "
+                        "Use jtbe.EmbeddingBag, or wrap them in an nnx.Variable."
+                    )
+            self.params, holder = params, self._tables
+        else:
+            self.params, holder = dense_params(first), first
+        found = jax.tree.leaves_with_path(holder, is_leaf=is_tables)
+        self.tables = [leaf for _, leaf in found if is_tables(leaf)]
+        if self.is_model:
+            paths = [path[1:] for path, _ in nnx.to_flat_state(self._tables)]
+            self.names = ["/".join(map(str, path)) for path in paths]
+        else:
+            keystr = functools.partial(jax.tree_util.keystr, simple=True, separator="/")
+            self.names = [keystr(path) for path, leaf in found if is_tables(leaf)]
+
+    def _in_place_of_tables(self, holder: Any, values: Sequence[Any], rest: Any = None) -> Any:
+        """`holder` with `values` for its tables, and the other leaves from `rest`."""
+        leaves, tree = jax.tree.flatten(holder, is_leaf=is_tables)
+        others = leaves if rest is None else tree.flatten_up_to(rest)
+        new = iter(values)
+        return tree.unflatten(
+            next(new) if is_tables(a) else b for a, b in zip(leaves, others, strict=True)
+        )
+
+    def call(self, fn: Callable[..., Any], params: Any, views: Sequence[View]) -> tuple[Any, Any]:
+        """Returns what `fn` does, and the NNX state that it changed."""
+        if self.is_model:
+            states = [self._in_place_of_tables(self._tables, views), params]
+        else:
+            states = []
+        nodes = nnx.merge(self._graph, self._rest, *states, copy=True)
+        first = nodes[0] if self.is_model else self._in_place_of_tables(self._first, views, params)
+        rebuilt = iter(nodes[1:])
+        args, kwargs = self._others_tree.unflatten(
+            next(rebuilt) if _is_node(leaf) else leaf for leaf in self._others
+        )
+
+        def snapshot() -> dict[Any, Any]:
+            state = nnx.state(nodes, nnx.Not(_holds_tables))
+            return {path: jax.tree.map(lambda x: x, v) for path, v in nnx.to_flat_state(state)}
+
+        def ids(value: Any) -> list[int]:
+            return list(map(id, jax.tree.leaves(value)))
+
+        before = snapshot()
+        result = fn(first, *args, **kwargs)
+        changed = {
+            path: value
+            for path, value in snapshot().items()
+            if path not in before or ids(value) != ids(before[path])
+        }
+        return result, nnx.from_flat_state(changed)
+
+    def write_back(self, state: Any) -> None:
+        for index in state:
+            nnx.update(self._nodes[index], state[index])
+
+    def dense(self, grads: Any) -> Any:
+        """The gradients in the form that the caller's optimizer takes."""
+        if self.is_model:
+            return grads[0] if 0 in grads else nnx.State({})
+        return grads
+
+    def with_updated(self, grads: Any, updated: Sequence[Tables]) -> Any:
+        if self.is_model:
+            self.write_back(self._in_place_of_tables(self._tables, updated))
+            return grads
+        boxes = [UpdatedTables(*pair) for pair in zip(self.tables, updated, strict=True)]
+        return self._in_place_of_tables(self._first, boxes, grads)
+
+
+def _run(
+    loss_fn: Callable[..., Any], has_aux: bool, arguments: _Arguments
+) -> tuple[Any, Any, list[SparseGrad]]:
+    def loss(params: Any, views: Sequence[View]) -> tuple[Any, Any]:
+        result, changed = arguments.call(loss_fn, params, views)
+        if not has_aux:
+            return result, (None, changed)
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError("with has_aux=True, the loss function must return (loss, aux).")
+        return result[0], (result[1], changed)
+
+    value, (aux, changed), grads, sparse = _gradients.differentiate(
+        loss, arguments.params, arguments.tables
+    )
+    arguments.write_back(changed)
+    return (value, aux) if has_aux else value, arguments.dense(grads), sparse
+
+
+def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
+    """Like `jax.value_and_grad` on the first argument, but its tables also take their step.
+
+    The gradients of all the loss's lookups are gathered into one fused update. The loss is traced,
+    as under `jax.jit`.
+
+    Returns:
+      A function that returns `(value, grads)`, where `value` is `(loss, aux)` if `has_aux`. An NNX
+      model has its tables written back, and `grads` holds its `nnx.Param`s, for a stock
+      `nnx.Optimizer`. For any other pytree, `grads` holds an opaque updated table in place of each
+      `Tables`, for `jtbe.apply_gradients`.
+
+    Example:
+      >>> @nnx.jit(donate_argnums=(0, 1))
+      ... def train_step(model, optimizer, batch):
+      ...     loss, grads = jtbe.value_and_grad(loss_fn)(model, batch)
+      ...     optimizer.update(model, grads)
+      ...     return loss
+    """
+
+    @functools.wraps(loss_fn)
+    def wrapped(first: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        arguments = _Arguments(first, (args, kwargs))
+        value, grads, sparse = _run(loss_fn, has_aux, arguments)
+        updated = [_ops.update(*pair) for pair in zip(arguments.tables, sparse, strict=True)]
+        return value, arguments.with_updated(grads, updated)
+
+    return wrapped
+
+
+def sparse_value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
+    """Like `jtbe.value_and_grad`, but stops before the update, to accumulate, clip or skip it.
+
+    Returns:
+      A function that returns `(value, (grads, sparse))`. `grads` has the dense gradients, with None
+      in place of each `Tables` of a plain pytree. `sparse` is a `SparseGrad` for `jtbe.update`; if
+      the first argument holds several `Tables`, it is a dict of them by path, such as
+      `"user_tower/embed/state"`.
+    """
+
+    @functools.wraps(loss_fn)
+    def wrapped(first: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        arguments = _Arguments(first, (args, kwargs))
+        value, grads, sparse = _run(loss_fn, has_aux, arguments)
+        if len(sparse) == 1:
+            return value, (grads, sparse[0])
+        return value, (grads, dict(zip(arguments.names, sparse, strict=True)))
+
+    return wrapped
