@@ -156,8 +156,8 @@ def commit(tables: Tables, cotangent: Tables) -> Tables:
         raise ValueError(
             "this gradient is not what one lookup's backward pass returned, and would corrupt the "
             "tables. That happens if they are looked up twice or not at all; under stop_gradient, "
-            "cond, scan, vmap, remat or an inner jit; if the loss uses their leaves; or if optax or "
-            "a jit boundary comes between jax.grad and commit. Use jtbe.value_and_grad, which "
+            "cond, scan, vmap, remat or an inner jit; if the loss uses their leaves; or if optax "
+            "or a jit boundary comes between jax.grad and commit. Use jtbe.value_and_grad, which "
             "handles these, and keep the tables away from optax."
         )
     # JAX replaces NumPy leaves, as a restore may leave them, so those cannot be recognised.

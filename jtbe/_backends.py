@@ -25,9 +25,7 @@ def select(name: str, platform: str) -> NativeBackend:
     """The backend for a program that is being lowered for `platform`."""
     wanted = platform if name == "auto" else name
     if wanted not in BACKENDS:
-        raise RuntimeError(
-            f"jtbe has no kernels for platform {platform!r}. Run on the CPU, with JAX_PLATFORMS=cpu."
-        )
+        raise RuntimeError(f"jtbe has no kernels for platform {platform!r}. Set JAX_PLATFORMS=cpu.")
     served, backend = BACKENDS[wanted]
     if served != platform:
         raise RuntimeError(

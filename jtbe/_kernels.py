@@ -37,7 +37,7 @@ class _Kernel:
     def __init__(self, shapes: Callable[..., Any]) -> None:
         self._name = shapes.__name__
         self._shapes = shapes
-        self._primitive = primitive = Primitive(f"jtbe_{self._name}")
+        self.primitive = primitive = Primitive(f"jtbe_{self._name}")
         primitive.multiple_results = True
         primitive.def_abstract_eval(self._abstract_eval)
         primitive.def_impl(self._run_now)
@@ -46,7 +46,7 @@ class _Kernel:
 
     def __call__(self, layout: Layout, *args: Any, **static: Any) -> Any:
         leaves, tree = jax.tree.flatten(args)
-        results = self._primitive.bind(*leaves, layout=layout, tree=tree, **static)
+        results = self.primitive.bind(*leaves, layout=layout, tree=tree, **static)
         return jax.tree.structure(self._shapes(layout, *args, **static)).unflatten(results)
 
     def _abstract_eval(self, *avals: Any, layout: Layout, tree: Any, **static: Any) -> list[Any]:
@@ -56,7 +56,7 @@ class _Kernel:
     def _run_now(self, *leaves: Any, **params: Any) -> Any:
         # Callers are jitted, so only jax.disable_jit leads here.
         with jax.disable_jit(False):
-            return jax.jit(functools.partial(self._primitive.bind, **params))(*leaves)
+            return jax.jit(functools.partial(self.primitive.bind, **params))(*leaves)
 
     def _lower(self, ctx: Any, *operands: Any, layout: Layout, tree: Any, **static: Any) -> Any:
         (platform,) = ctx.platforms or ctx.module_context.platforms
@@ -68,7 +68,7 @@ class _Kernel:
         return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 
     def _batch(self, leaves: Any, axes: Any, *, tree: Any, **params: Any) -> tuple[Any, list[Any]]:
-        bind = functools.partial(self._primitive.bind, tree=tree, **params)
+        bind = functools.partial(self.primitive.bind, tree=tree, **params)
         size = batch_size(leaves, axes)
         shared = tree.children()[0].num_leaves
         if any(axis is not None for axis in axes[:shared]):
@@ -119,7 +119,7 @@ def update(
     hyper: Any,
     token: Any,
 ) -> Any:
-    """Each table's counts of faults, and the new stacks. A part with no cotangent is only checked."""
+    """Counts of faults by table, and the new stacks. A part with no cotangent is only checked."""
     _check_size(parts)
     return jax.ShapeDtypeStruct((len(layout.tables), len(_faults.KINDS)), jnp.int32), stacks
 

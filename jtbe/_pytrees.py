@@ -31,9 +31,13 @@ class UpdatedTables:
         # Errors from JAX and optax quote this.
         return f"<{_KEEP_AWAY}>"
 
-    __array__ = __jax_array__ = __neg__ = __abs__ = __pow__ = astype = _refuse
+    __array__ = __neg__ = __abs__ = __pow__ = astype = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
-    dtype = shape = property(_refuse)
+    dtype = shape = real = conj = property(_refuse)
+
+
+# Where JAX's errors quote only a value's type, this still shows the fix.
+UpdatedTables.__qualname__ += " (pass grads as they are to jtbe.apply_gradients)"
 
 
 def is_tables(node: Any) -> bool:

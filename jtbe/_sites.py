@@ -36,8 +36,8 @@ class View:
         if name.startswith("_") or not (hasattr(Tables, name) or name in Tables.__annotations__):
             raise AttributeError(name)
         raise AttributeError(
-            f"Tables.{name} is not available inside jtbe.value_and_grad, where a gradient can reach "
-            "the tables only through a lookup. Look the rows up, or use it outside the loss."
+            f"Tables.{name} is not available inside jtbe.value_and_grad, where a gradient "
+            "reaches the tables only through a lookup. Look the rows up, or use it outside the loss."
         )
 
 
@@ -183,10 +183,16 @@ def _replay_jit(eqn: Any, args: Sequence[Any], probes: Sequence[Probe]) -> Repla
 
 def _replay_remat(eqn: Any, args: Sequence[Any], probes: Sequence[Probe]) -> Replayed:
     params = eqn.params
+    policy = params["policy"] or jax.checkpoint_policies.nothing_saveable
     prevent_cse = params["prevent_cse"]
+
+    def saveable(primitive: Any, *avals: Any, **settings: Any) -> Any:
+        # To repeat a lookup JAX would save its table, and in a cond or scan that is a copy.
+        return primitive is _kernels.lookup.primitive or policy(primitive, *avals, **settings)
+
     return jax.checkpoint(
         lambda *args: replay(params["jaxpr"], args, probes),
-        policy=params["policy"],
+        policy=saveable,
         prevent_cse=any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse,
     )(*args)
 

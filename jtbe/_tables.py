@@ -173,5 +173,5 @@ def require_tables(tables: Any) -> None:
             if found != (np.float32, shape):
                 raise ValueError(
                     f"the {name} of table {stack.tables[0].name!r} is {found[0]} {found[1]}, not "
-                    f"float32 {shape}. Leave Tables out of any tree.map that casts or stacks leaves."
+                    f"float32 {shape}. Keep Tables out of any tree.map that casts or stacks."
                 )

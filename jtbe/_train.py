@@ -30,8 +30,8 @@ def _is_own(path: Any, value: Any) -> bool:
 class _Arguments:
     """Splits a loss's arguments into dense parameters, tables and the rest, and joins them again.
 
-    NNX objects in any argument are rebuilt inside the trace, and what the loss changes in them, such
-    as batch statistics and RNG counts, is written back.
+    NNX objects in any argument are rebuilt inside the trace, and what the loss changes in them,
+    such as batch statistics and RNG counts, is written back.
     """
 
     def __init__(self, first: Any, others: Any) -> None:
@@ -73,10 +73,7 @@ class _Arguments:
 
     def call(self, fn: Callable[..., Any], params: Any, views: Sequence[View]) -> tuple[Any, Any]:
         """Returns what `fn` does, and the NNX state that it changed."""
-        if self.is_model:
-            states = [self._in_place_of_tables(self._tables, views), params]
-        else:
-            states = []
+        states = [self._in_place_of_tables(self._tables, views), params] if self.is_model else []
         nodes = nnx.merge(self._graph, self._rest, *states, copy=True)
         first = nodes[0] if self.is_model else self._in_place_of_tables(self._first, views, params)
         rebuilt = iter(nodes[1:])

@@ -28,7 +28,6 @@ namespace jtbe {
 
 namespace ffi = xla::ffi;
 
-enum class Op { kLookup, kWeightGrad, kUpdate };
 enum PartFlag : int32_t { kHasOffsets = 1, kHasWeights = 2, kHasCotangent = 4 };
 
 // Leaves room to count past the last id without overflow.

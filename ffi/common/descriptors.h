@@ -2,6 +2,8 @@
 // jtbe/_descriptors.py holds the Python side of each layout.
 #pragma once
 
+#include <math.h>
+
 #include <cstdint>
 
 // Always inlined: the CPU kernels are compiled once per instruction set, and the linker must not
@@ -41,9 +43,29 @@ JTBE_INLINE constexpr int BitWidth(uint64_t largest) {
   return bits;
 }
 
+// The last index in [0, count) whose key is at most `value`, or 0. Keys must not fall.
+template <class Key, class T>
+JTBE_INLINE int32_t FindLast(int32_t count, T value, Key key) {
+  int32_t low = 0;
+  for (int32_t high = count; high - low > 1;) {
+    const int32_t middle = low + (high - low) / 2;
+    if (key(middle) <= value) {
+      low = middle;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
+enum class Op { kLookup, kWeightGrad, kUpdate };
 enum class Pooling : int32_t { kSum, kMean, kSqrtN, kNone };
 enum class Bounds : int32_t { kIgnore, kWarn, kError };
 enum class Optimizer : int32_t { kFrozen, kSgd, kAdagrad, kRowwiseAdagrad, kAdam };
+
+// Also the columns of an update's `faults` result, which has a row a table.
+enum class FaultKind : int32_t { kId, kOffset };
+inline constexpr int kFaultKinds = 2;
 
 // One row of the `tables` operand: where a table lies.
 struct Table {
@@ -138,7 +160,7 @@ struct Span {
 JTBE_INLINE float PoolingScale(Pooling pooling, int32_t length) {
   if (length <= 1) return 1.0f;
   if (pooling == Pooling::kMean) return 1.0f / static_cast<float>(length);
-  if (pooling == Pooling::kSqrtN) return 1.0f / __builtin_sqrtf(static_cast<float>(length));
+  if (pooling == Pooling::kSqrtN) return 1.0f / sqrtf(static_cast<float>(length));
   return 1.0f;
 }
 

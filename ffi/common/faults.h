@@ -1,4 +1,4 @@
-// Reports of bad ids and offsets. Host only, but for the first part.
+// Reports of bad ids and offsets. Host only.
 #pragma once
 
 #include <chrono>
@@ -10,10 +10,6 @@
 #include "common/descriptors.h"
 
 namespace jtbe {
-
-// Also the columns of an update's `faults` result, which has a row a table.
-enum class FaultKind : int32_t { kId, kOffset };
-inline constexpr int kFaultKinds = 2;
 
 struct Fault {
   FaultKind kind;

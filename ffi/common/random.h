@@ -40,12 +40,7 @@ struct Fill {
 
 // The fill that holds `row`. There is at least one.
 JTBE_INLINE const Fill& FindFill(const Fill* fills, int32_t count, int32_t row) {
-  int32_t low = 0;
-  for (int32_t high = count; high - low > 1;) {
-    const int32_t middle = low + (high - low) / 2;
-    (fills[middle].first_row <= row ? low : high) = middle;
-  }
-  return fills[low];
+  return fills[FindLast(count, row, [&](int32_t i) { return fills[i].first_row; })];
 }
 
 // Writes every `step`th column of a row, from `first`.

@@ -65,19 +65,14 @@ void Plan::Count(const Span& span, FaultKind kind, int32_t count) const {
 
 void Plan::Cut(const Span& span) {
   for (int32_t begin = 0; begin < span.bags;) {
-    // The most bags that stay within the cost, and at least one.
-    int32_t low = begin + 1, high = span.bags;
-    if (Piece{&span, {begin, high}}.cost() <= kPieceCost * 3 / 2) low = high;
-    while (low < high) {
-      const int32_t middle = high - (high - low) / 2;
-      if (Piece{&span, {begin, middle}}.cost() <= kPieceCost) {
-        low = middle;
-      } else {
-        high = middle - 1;
-      }
+    const auto piece = [&](int32_t extra) { return Piece{&span, {begin, begin + 1 + extra}}; };
+    // The most bags that stay within the cost, and at least one. A short rest comes along.
+    int32_t extra = span.bags - begin - 1;
+    if (piece(extra).cost() > kPieceCost * 3 / 2) {
+      extra = FindLast(extra + 1, kPieceCost, [&](int32_t i) { return piece(i).cost(); });
     }
-    cost_ += pieces_.emplace_back(Piece{&span, {begin, low}}).cost();
-    begin = low;
+    cost_ += pieces_.emplace_back(piece(extra)).cost();
+    begin += 1 + extra;
   }
 }
 

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Further arguments for pip, such as a version of JAX.
+PIP_ARGS ?=
+# Further arguments for the demo, the tests or the benchmark.
+ARGS ?=
+
+BIN := $(VENV)/bin
+NATIVE := $(shell find ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: demo test lint benchmark install
+
+demo: install
+	$(BIN)/python examples/movielens.py $(ARGS)
+
+test: install
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+benchmark: install
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml CMakeLists.txt $(filter ffi/%,$(NATIVE))
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -e '.[test,lint]' $(PIP_ARGS)
+	touch $@

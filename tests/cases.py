@@ -1,0 +1,196 @@
+"""Random collections and inputs, run through jtbe and the reference side by side."""
+
+import collections
+import dataclasses
+
+import jax
+import numpy as np
+import reference
+from reference import Bag
+
+import jtbe
+
+# Each option of each optimizer appears at a value that changes the result. A large eps keeps the
+# step a smooth function of a gradient that cancels to nearly zero.
+OPTIMIZERS = {
+    "sgd": ("sgd", {}),
+    "sgd_clipped": ("sgd", {"max_gradient": 0.4}),
+    "adagrad": ("adagrad", {"eps": 0.05}),
+    "rowwise": ("rowwise_adagrad", {"eps": 0.05}),
+    "rowwise_l2": ("rowwise_adagrad", {"eps": 0.05, "weight_decay": 0.3, "decay_mode": "l2"}),
+    "rowwise_decoupled": ("rowwise_adagrad", {"eps": 0.05, "weight_decay": 0.3}),
+    "rowwise_max_norm": ("rowwise_adagrad", {"eps": 0.05, "max_norm": 0.6, "max_gradient": 1.5}),
+    "adam": ("adam", {"eps": 0.05}),
+    "adam_decay": ("adam", {"eps": 0.05, "b1": 0.5, "b2": 0.8, "weight_decay": 0.2}),
+    "frozen": ("frozen", {}),
+}
+POOLINGS = ("sum", "mean", "sqrtn", None)
+
+# A bag, where its result lies in the output, and where its ids lie in the values.
+Item = collections.namedtuple("Item", "feature bag output positions")
+
+
+def assert_close(actual, expected, what=""):
+    assert np.shape(actual) == np.shape(expected), what
+    scale = max(1.0, np.abs(expected).max(initial=0))
+    np.testing.assert_allclose(actual, expected, rtol=2e-5, atol=1e-5 * scale, err_msg=what)
+
+
+def constant_tables(rows, optimizer, backend, pooling="sum", name="t", **options):
+    """One table with these rows, read by one feature of the same name."""
+    rows = np.asarray(rows, np.float32).reshape(len(rows), -1)
+    specs = {name: jtbe.TableSpec(*rows.shape)}
+    features = {name: jtbe.FeatureSpec(name, pooling)}
+    tables = jtbe.init(0, specs, features, optimizer=optimizer, backend=backend, **options)
+    return tables.with_weight(name, rows)
+
+
+def step_with(tables, inputs, value=1.0):
+    """One update in which every element of the cotangent is `value`, or broadcast from it."""
+    out, pullback = jtbe.vjp(tables, inputs)
+    cotangent = jax.tree.map(lambda y: np.broadcast_to(np.float32(value), y.shape), out)
+    return jtbe.update(tables, pullback(cotangent))
+
+
+def assert_same_state(a, b):
+    jax.tree.map(np.testing.assert_array_equal, a.state_dict(), b.state_dict())
+
+
+@jax.jit
+def _train(tables, inputs, weights, cotangent):
+    def with_weights(weights):
+        if isinstance(inputs, jtbe.Batch):
+            return dataclasses.replace(inputs, weights=weights)
+        return {
+            name: dataclasses.replace(value, weights=weights[name]) if name in weights else value
+            for name, value in inputs.items()
+        }
+
+    out, pullback = jtbe.vjp(tables, inputs)
+    (weight_grads,) = jax.vjp(lambda w: jtbe.lookup(tables, with_weights(w)), weights)[1](cotangent)
+    return out, weight_grads, jtbe.update(tables, pullback(cotangent))
+
+
+class Case:
+    """`tables` maps names to (rows, dim, key of OPTIMIZERS), `features` to (table, pooling)."""
+
+    def __init__(self, seed, tables, features, backend):
+        self.rng = np.random.default_rng(seed)
+        self.features = features
+        specs, rates = {}, {}
+        for name, (rows, dim, key) in tables.items():
+            kind, options = OPTIMIZERS[key]
+            rates[name] = {} if kind == "frozen" else {"learning_rate": 0.1 + 0.05 * len(specs)}
+            optimizer = getattr(jtbe.optim, kind)(**rates[name], **options)
+            specs[name] = jtbe.TableSpec(rows, dim, optimizer=optimizer)
+        declared = {name: jtbe.FeatureSpec(*spec) for name, spec in features.items()}
+        self.tables = jtbe.init(seed, specs, declared, bounds="ignore", backend=backend)
+        state = self.tables.state_dict()["tables"]
+        self.models = {
+            name: reference.Table(
+                state[name]["weight"], OPTIMIZERS[key][0], **rates[name], **OPTIMIZERS[key][1]
+            )
+            for name, (_, _, key) in tables.items()
+        }
+        self.bad_ids = collections.Counter()
+
+    def model(self, feature):
+        return self.models[self.features[feature][0]]
+
+    def ids(self, feature, shape, odd=0.1, hot=0.3):
+        """Ids with repeats, and a share `odd` of padding and bad ones."""
+        rows = len(self.model(feature).weight)
+        ids = self.rng.integers(0, rows, shape)
+        ids = np.where(self.rng.random(shape) < hot, rows - 1, ids)
+        strays = self.rng.choice([-1, -1, -1, -2, rows, 2**31 - 1, -(2**31)], shape)
+        return np.where(self.rng.random(shape) < odd, strays, ids).astype(np.int32)
+
+    def dense(self, feature, shape):
+        """An int array, its items, and the shape of its output."""
+        ids = self.ids(feature, shape)
+        pooled = self.features[feature][1] is not None and len(shape) > 1
+        outer = shape[:-1] if pooled else shape
+        bags = {index: np.atleast_1d(ids[index]) for index in np.ndindex(outer)}
+        items = [Item(feature, Bag(b, np.ones(len(b))), index, None) for index, b in bags.items()]
+        return ids, items, (*outer, self.model(feature).weight.shape[1])
+
+    def ragged(self, features, batch, max_length, weighted=False, shards=None, **id_options):
+        """Values, offsets and weights, with inert ids at both ends; their items; the output shape."""
+        rng, count = self.rng, shards or 1
+        capacity = len(features) * batch * max_length + 3
+        values = np.zeros((count, capacity), np.int32)
+        weights = rng.normal(size=values.shape).astype(np.float32)
+        used = weights if weighted else np.ones_like(weights)
+        lengths = rng.integers(0, max_length + 1, (count, len(features) * batch))
+        offsets = np.cumsum(np.c_[rng.integers(0, 3, count), lengths], axis=1, dtype=np.int32)
+        dims = [self.model(f).weight.shape[1] for f in features]
+        pooled = self.features[features[0]][1] is not None
+        items = []
+        for s, f, b in np.ndindex(count, len(features), batch):
+            begin, end = offsets[s, f * batch + b :][:2]
+            values[s, begin:end] = self.ids(features[f], end - begin, **id_options)
+            lead = (s,) if shards else ()
+            for span in (
+                [slice(begin, end)]
+                if pooled
+                else map(slice, range(begin, end), range(begin + 1, end + 1))
+            ):
+                columns = slice(sum(dims[:f]), sum(dims[: f + 1]))
+                output = (s * batch + b, columns) if pooled else (*lead, span.start)
+                bag = Bag(values[s, span], used[s, span])
+                items.append(Item(features[f], bag, output, (*lead, span)))
+        if not shards:
+            values, offsets, weights = values[0], offsets[0], weights[0]
+        shape = (count * batch, sum(dims)) if pooled else (*values.shape, dims[0])
+        return (values, offsets, weights if weighted else None), items, shape
+
+    def _expect(self, items, shape, weights):
+        """A cotangent, the output and the weights' gradient. Accumulates the rows' gradients."""
+        cotangent = self.rng.normal(size=shape).astype(np.float32)
+        output, weight_grads = np.zeros(shape), np.zeros(np.shape(weights))
+        for feature, bag, where, positions in items:
+            table, pooling = self.features[feature]
+            model = self.models[table]
+            output[where] = model.lookup(bag, pooling)
+            grads = model.backward(bag, pooling, cotangent[where])
+            if weights is not None:
+                weight_grads[positions] = grads
+            self.bad_ids[table] += int(((bag.ids < -1) | (bag.ids >= len(model.weight))).sum())
+        return cotangent, output, weight_grads
+
+    def check_batch(self, features, *args, **kwargs):
+        arrays, items, shape = self.ragged(features, *args, **kwargs)
+        cotangent, output, weight_grads = self._expect(items, shape, arrays[2])
+        batch = jtbe.Batch(*arrays, features=features)
+        out, grads, self.tables = _train(self.tables, batch, arrays[2], cotangent)
+        assert_close(out, output, "output")
+        if arrays[2] is not None:
+            assert_close(grads, weight_grads, "weights' gradient")
+        self._check_state()
+
+    def check_dict(self, entries):
+        """`entries` maps features to results of `dense` or `ragged`."""
+        inputs, weights, expected = {}, {}, {}
+        for name, (value, items, shape) in entries.items():
+            inputs[name] = jtbe.Jagged(*value) if isinstance(value, tuple) else value
+            if getattr(inputs[name], "weights", None) is not None:
+                weights[name] = value[2]
+            expected[name] = self._expect(items, shape, weights.get(name))
+        cotangent = {name: e[0] for name, e in expected.items()}
+        out, grads, self.tables = _train(self.tables, inputs, weights, cotangent)
+        assert list(out) == sorted(entries)
+        for name, (_, output, weight_grads) in expected.items():
+            assert_close(out[name], output, f"output of {name}")
+            if name in weights:
+                assert_close(grads[name], weight_grads, f"weights' gradient of {name}")
+        self._check_state()
+
+    def _check_state(self):
+        state, stats = self.tables.state_dict(), self.tables.stats()
+        for name, model in self.models.items():
+            model.step()
+            assert state["step"] == model.t
+            assert stats[name] == {"bad_ids": self.bad_ids[name], "bad_offsets": 0}
+            for slot, array in state["tables"][name].items():
+                expected = model.weight if slot == "weight" else model.slot(slot, array.shape)
+                assert_close(array, expected, f"{slot} of {name}")

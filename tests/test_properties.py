@@ -1,0 +1,103 @@
+"""Seeded random steps against the float64 reference, on every backend."""
+
+import jax
+import numpy as np
+import pytest
+from cases import OPTIMIZERS, POOLINGS, Case, assert_same_state, step_with
+
+import jtbe
+
+# Both sides of every width at which a kernel changes its path.
+DIMS = [
+    [1, 2, 3, 4, 5, 7, 8, 9, 12, 15, 16, 17],
+    [20, 24, 31, 32, 33, 36, 40, 48, 56, 63, 64, 65],
+    [68, 72, 100, 124, 127, 128, 129, 132],
+    [252, 256, 260, 500, 1024, 1025, 1028, 1280],
+]
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_every_optimizer_with_every_pooling(backend, optimizer):
+    tables = {"a": (23, 8, optimizer), "b": (9, 5, optimizer), "c": (40, 8, optimizer)}
+    features = {f"{t}_{p}": (t, p) for t, p in zip("abac", POOLINGS, strict=True)}
+    case = Case(1, tables, features, backend)
+    for _ in range(3):
+        weighted = dict(zip(features, [True, True, False, True], strict=True))
+        case.check_dict({f: case.ragged([f], 6, 4, weighted[f]) for f in features})
+
+
+@pytest.mark.parametrize("dims", DIMS, ids=lambda dims: f"{dims[0]}-{dims[-1]}")
+@pytest.mark.parametrize("optimizer", ["rowwise_max_norm", "adam_decay"])
+def test_any_dim(backend, dims, optimizer):
+    tables = {f"t{dim}": (11, dim, optimizer) for dim in dims}
+    case = Case(2, tables, {name: (name, "mean") for name in tables}, backend)
+    weighted = optimizer == "adam_decay"
+    case.check_batch(list(tables), 5, 9, weighted)
+    case.check_batch(list(tables), 5, 2, weighted)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_collections(backend, seed):
+    rng = np.random.default_rng(seed)
+    tables = {
+        f"t{i}": (rng.choice([1, 2, 17, 300]), rng.choice([3, 4, 16]), rng.choice(list(OPTIMIZERS)))
+        for i in range(5)
+    }
+    features = {f"f{i}": (f"t{rng.integers(5)}", POOLINGS[i % 4]) for i in rng.permutation(8)}
+    case = Case(seed, tables, features, backend)
+    shards = [None, 1, 3][seed % 3]
+    pooled = [name for name, (_, pooling) in features.items() if pooling]
+    case.check_batch(pooled[: 1 + seed], rng.integers(1, 9), 6, seed % 2, shards)
+    shapes = [(7,), (4, 3), (2, 3, 5), (), (3, 0), (0, 4), (5, 1)]
+    case.check_dict(
+        {
+            name: case.dense(name, shapes[rng.integers(len(shapes))])
+            if rng.random() < 0.5
+            else case.ragged([name], rng.integers(0, 7), 5, rng.random() < 0.5, shards)
+            for name in list(features)[seed % 2 :]
+        }
+    )
+
+
+@pytest.mark.parametrize("shards", [None, 3])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_unpooled_batch(backend, shards, weighted):
+    tables = {"a": (13, 12, "adagrad"), "b": (7, 12, "sgd_clipped"), "c": (5, 12, "frozen")}
+    features = {"x": ("b", None), "y": ("a", None), "z": ("c", None), "w": ("b", None)}
+    Case(3, tables, features, backend).check_batch(list(features), 5, 4, weighted, shards)
+
+
+@pytest.mark.parametrize(("dim", "hot"), [(4, 0.0), (4, 0.6), (128, 0.9), (33, 0.6), (260, 0.6)])
+def test_large_skewed_batches(backend, dim, hot):
+    """Large enough to be split among threads, with one row that spans many of the pieces."""
+    tables = {"big": (5000, dim, "rowwise"), "small": (3, 8, "adam")}
+    features = {"a": ("big", "sum"), "b": ("small", "mean"), "c": ("big", "sqrtn")}
+    case = Case(4, tables, features, backend)
+    case.check_batch(list(features), 1500 if dim == 4 else 500, 12, hot > 0.8, hot=hot)
+
+
+def test_many_tables(backend):
+    tables = {f"t{i:03}": (3 + i % 5, 1 + i % 7, "sgd" if i % 2 else "rowwise") for i in range(300)}
+    case = Case(5, tables, {name: (name, "sum") for name in tables}, backend)
+    case.check_batch(list(tables), 2, 3)
+
+
+def test_results_repeat_bit_for_bit(backend):
+    case = Case(6, {"t": (300, 24, "rowwise")}, {"t": ("t", "mean")}, backend)
+    inputs = {"t": case.ids("t", (2000, 6))}
+    cotangent = case.rng.normal(size=(2000, 24))
+    first, second = (step_with(case.tables, inputs, cotangent) for _ in range(2))
+    assert_same_state(first, second)
+    np.testing.assert_array_equal(*(jtbe.lookup(t, inputs)["t"] for t in (first, second)))
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_scan_over_steps(backend, x64):
+    with jax.enable_x64(x64):
+        tables = Case(7, {"t": (9, 4, "adam")}, {"t": ("t", "sum")}, backend).tables
+        batches = np.random.default_rng(0).integers(-1, 9, (4, 3, 2))
+        scanned, _ = jax.lax.scan(lambda t, ids: (step_with(t, {"t": ids}), None), tables, batches)
+        for ids in batches:
+            tables = step_with(tables, {"t": ids})
+        close = lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-6)  # noqa: E731
+        jax.tree.map(close, scanned.state_dict(), tables.state_dict())

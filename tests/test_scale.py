@@ -1,0 +1,92 @@
+"""Large tables and thread counts, each in a process of its own."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's affinity and /proc")
+
+
+def run(code, before=""):
+    imports = "import jax, jax.numpy as jnp, numpy as np, jtbe\n"
+    result = subprocess.run(
+        [sys.executable, "-c", before + imports + textwrap.dedent(code)],
+        capture_output=True,
+        text=True,
+        env={**os.environ, "JAX_PLATFORMS": "cpu"},
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@linux
+@pytest.mark.parametrize("initializer", ["None", "jax.nn.initializers.normal(0.1)"])
+def test_making_a_table_needs_little_more_than_the_table(initializer):
+    ratio = run(f"""
+        import re
+        def kilobytes(name):
+            return int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+        def make(rows):
+            specs = {{"t": jtbe.TableSpec(rows, 128, initializer={initializer})}}
+            return jax.block_until_ready(jtbe.init(0, specs, optimizer=jtbe.optim.sgd(1)))
+        make(10)
+        before = kilobytes("VmRSS")
+        make(2_000_000)
+        print((kilobytes("VmHWM") - before) * 1024 / (2_000_000 * 128 * 4))
+    """)
+    assert 0.95 < float(ratio) < 1.25
+
+
+@linux
+def test_the_last_row_of_a_table_of_over_2_to_the_31_elements():
+    if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 20e9:
+        pytest.skip("needs 20 GB of memory")
+    run("""
+        rows = 2**24 + 5
+        specs = {
+            "a": jtbe.TableSpec(rows, 128),
+            "b": jtbe.TableSpec(2, 128, initializer=jax.nn.initializers.ones),
+        }
+        tables = jtbe.init(0, specs, optimizer=jtbe.optim.rowwise_adagrad(1))
+        ids = np.array([rows - 1, 4, rows - 2])  # The last row would wrap round to row 4.
+        before = np.array(tables.weight("a", ids))
+        assert before.all() and (before[0] != before[1]).all()
+
+        @jax.jit(donate_argnums=0)
+        def step(tables):
+            out, pullback = jtbe.vjp(tables, {"a": ids[:1], "b": np.array([1])})
+            return out, jtbe.update(tables, pullback(jax.tree.map(jnp.ones_like, out)))
+
+        out, tables = step(tables)
+        assert (out["a"] == before[:1]).all() and (out["b"] == 1).all()
+        np.testing.assert_allclose(tables.weight("a", ids), before - [[1], [0], [0]], atol=1e-6)
+        np.testing.assert_allclose(tables.weight("b")[:, 0], [1, 0], atol=1e-6)
+        set_last = jax.jit(lambda t: t.with_weight("a", np.full(128, 7), rows - 1), donate_argnums=0)
+        state = set_last(tables).state_dict()["tables"]["a"]
+        assert (state["weight"][-1] == 7).all() and (state["weight"][4] == before[1]).all()
+        assert state["sum"][-1] == 1
+    """)
+
+
+@linux
+def test_results_do_not_depend_on_the_thread_count():
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) < 2:
+        pytest.skip("needs two cores")
+    code = """
+        import hashlib
+        rng = np.random.default_rng(0)
+        specs = {"big": jtbe.TableSpec(50_000, 20), "small": jtbe.TableSpec(100, 20)}
+        tables = jtbe.init(0, specs, optimizer=jtbe.optim.rowwise_adagrad(1))
+        inputs = {"big": rng.zipf(1.2, (4000, 20)) % 50_000, "small": rng.integers(0, 100, (4000, 2))}
+        out, pullback = jtbe.vjp(tables, inputs)
+        state = jtbe.update(tables, pullback(out)).state_dict()["tables"]
+        print(hashlib.sha256(b"".join(x.tobytes() for x in jax.tree.leaves((out, state)))).digest())
+    """
+    one, many = (
+        run(code, f"import os; os.sched_setaffinity(0, {c})\n") for c in (cores[:1], cores)
+    )
+    assert one == many
