@@ -1,0 +1,174 @@
+"""jtbe, and what one would write in JAX without it."""
+
+from __future__ import annotations
+
+from itertools import groupby
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from contestant import Contestant
+from workloads import B1, B2, EPS, LEARNING_RATE, Inputs, Workload, split_like
+
+import jtbe
+
+State = dict[str, jax.Array]
+
+
+class JaxContestant(Contestant):
+    tables: jtbe.Tables | State
+
+    def wait(self, output: jax.Array) -> None:
+        jax.block_until_ready((output, self.tables))
+
+    def to_numpy(self, output: jax.Array) -> np.ndarray:
+        return np.asarray(output)
+
+
+class Jtbe(JaxContestant):
+    def __init__(self, workload: Workload, inputs: Inputs, device: str) -> None:
+        self.version = f"jtbe {jtbe.__version__}"
+        self.names = [f"table{index:03}" for index in range(len(workload.rows))]
+        pooling = "sum" if workload.pooled else None
+        self.tables = jtbe.init(
+            0,
+            {
+                n: jtbe.TableSpec(r, workload.dim)
+                for n, r in zip(self.names, workload.rows, strict=True)
+            },
+            {name: jtbe.FeatureSpec(name, pooling) for name in self.names},
+            optimizer=getattr(jtbe.optim, workload.optimizer)(LEARNING_RATE),
+            backend=device,  # Not "auto": a missing kernel must fail, not be timed in its fallback.
+        )
+        offsets = jnp.asarray(workload.offsets)
+        self.batches = [jtbe.Batch(jnp.asarray(ids), offsets) for ids in inputs.ids]
+        self.cotangent = jnp.asarray(inputs.cotangent)
+        self._lookup = jax.jit(jtbe.lookup)
+        self._step = jax.jit(self._lookup_and_update, donate_argnums=0)
+
+    @staticmethod
+    def _lookup_and_update(
+        tables: jtbe.Tables, batch: jtbe.Batch, cotangent: jax.Array
+    ) -> tuple[jtbe.Tables, jax.Array]:
+        output, pullback = jtbe.vjp(tables, batch)
+        return jtbe.update(tables, pullback(cotangent)), output
+
+    def lookup(self, batch: int) -> jax.Array:
+        return self._lookup(self.tables, self.batches[batch])
+
+    def step(self, batch: int) -> jax.Array:
+        self.tables, output = self._step(self.tables, self.batches[batch], self.cotangent)
+        return output
+
+    def get_rows(self, rows: list[np.ndarray]) -> list[np.ndarray]:
+        return [
+            np.asarray(self.tables.weight(name, _pad(ids, 0)))[: len(ids)]
+            for name, ids in zip(self.names, rows, strict=True)
+        ]
+
+    def set_rows(self, rows: list[np.ndarray], values: list[np.ndarray]) -> None:
+        def write(
+            tables: jtbe.Tables, rows: list[jax.Array], values: list[jax.Array]
+        ) -> jtbe.Tables:
+            for name, ids, value in zip(self.names, rows, values, strict=True):
+                tables = tables.with_weight(name, value, ids)
+            return tables
+
+        rows, values = [_pad(ids, -1) for ids in rows], [_pad(value, 0) for value in values]
+        self.tables = jax.jit(write, donate_argnums=0)(self.tables, rows, values)
+
+
+def _pad(array: np.ndarray, fill: int) -> np.ndarray:
+    """Rounds the length up to a power of two, so that many tables share a few compilations."""
+    extra = 2 ** (len(array) - 1).bit_length() - len(array)
+    return np.concatenate([array, np.full((extra, *array.shape[1:]), fill, array.dtype)])
+
+
+class PlainJax(JaxContestant):
+    """All tables in one donated array, and a gradient summed per distinct row by sorting.
+
+    It makes use of the bags' fixed lengths, which the others are not told about.
+    """
+
+    def __init__(self, workload: Workload, inputs: Inputs, device: str) -> None:
+        self.version = f"JAX {jax.__version__}"
+        self.workload = workload
+        self.first_rows = np.cumsum([0, *workload.rows[:-1]], dtype=np.int32)
+        shape = sum(workload.rows), workload.dim
+        slots = {
+            "sgd": {},
+            "rowwise_adagrad": {"sum": shape[:1]},
+            "adam": {"mean": shape, "square": shape, "step": ()},
+        }[workload.optimizer]
+        self.tables = {"weight": jnp.ones(shape)} | {k: jnp.zeros(s) for k, s in slots.items()}
+        self.batches = [jnp.asarray(ids) for ids in inputs.ids]
+        self.cotangent = jnp.asarray(inputs.cotangent)
+        self.bases = jnp.asarray(np.repeat(self.first_rows, np.diff(workload.bounds)))
+        self._lookup = jax.jit(self._gather)
+        self._update = jax.jit(self._scatter, donate_argnums=0)
+
+    def _gather(self, weight: jax.Array, ids: jax.Array, bases: jax.Array) -> jax.Array:
+        rows, batch = ids + bases, self.workload.batch
+        if not self.workload.pooled:
+            return weight[rows]
+        pooled, start = [], 0
+        for length, tables in groupby(self.workload.lengths):
+            end = start + len(list(tables)) * batch * length
+            bags = rows[start:end].reshape(-1, batch, length).swapaxes(0, 1)
+            pooled.append(weight[bags].sum(axis=2).reshape(batch, -1))
+            start = end
+        return jnp.hstack(pooled)
+
+    def _scatter(
+        self, state: State, ids: jax.Array, bases: jax.Array, cotangent: jax.Array
+    ) -> State:
+        workload, count = self.workload, len(ids)
+        sources = np.arange(count)  # The slice of the cotangent that each id fed.
+        if workload.pooled:
+            bags = np.arange(cotangent.size // workload.dim).reshape(workload.batch, -1).T
+            sources = np.repeat(bags.ravel(), np.diff(workload.offsets))
+        rows, slices = ids + bases, cotangent.reshape(-1, workload.dim)
+        if workload.optimizer == "sgd":  # Linear, so repeated rows need not be summed first.
+            slices = slices[sources] if workload.pooled else slices
+            return {"weight": state["weight"].at[rows].add(-LEARNING_RATE * slices)}
+
+        rows, sources = jax.lax.sort_key_val(rows, jnp.asarray(sources), is_stable=False)
+        runs = jnp.cumsum(jnp.diff(rows, prepend=rows[0]) != 0)
+        grad = jax.ops.segment_sum(slices[sources], runs, count, indices_are_sorted=True)
+        # Shapes are static, so the distinct rows are padded with rows past the end, to be dropped.
+        rows = (len(state["weight"]) + jnp.arange(count)).at[runs].set(rows)
+        hints = {"indices_are_sorted": True, "unique_indices": True, "mode": "drop"}
+
+        new = {}
+        if workload.optimizer == "rowwise_adagrad":
+            total = state["sum"][rows] + jnp.mean(grad**2, axis=1)
+            new["sum"] = state["sum"].at[rows].set(total, **hints)
+            grad /= jnp.sqrt(total)[:, None] + EPS
+        else:
+            step = new["step"] = state["step"] + 1
+            mean = B1 * state["mean"][rows] + (1 - B1) * grad
+            square = B2 * state["square"][rows] + (1 - B2) * grad**2
+            new["mean"] = state["mean"].at[rows].set(mean, **hints)
+            new["square"] = state["square"].at[rows].set(square, **hints)
+            grad = mean / (1 - B1**step) / (jnp.sqrt(square / (1 - B2**step)) + EPS)
+        new["weight"] = state["weight"].at[rows].add(-LEARNING_RATE * grad, **hints)
+        return new
+
+    def lookup(self, batch: int) -> jax.Array:
+        return self._lookup(self.tables["weight"], self.batches[batch], self.bases)
+
+    def step(self, batch: int) -> jax.Array:
+        # Two programs: in one, nothing orders the read before the write, so XLA copies the table.
+        output = self.lookup(batch)
+        self.tables = self._update(self.tables, self.batches[batch], self.bases, self.cotangent)
+        return output
+
+    def _stacked(self, rows: list[np.ndarray]) -> np.ndarray:
+        return np.concatenate(list(map(np.add, rows, self.first_rows)))
+
+    def get_rows(self, rows: list[np.ndarray]) -> list[np.ndarray]:
+        return split_like(np.asarray(self.tables["weight"][self._stacked(rows)]), rows)
+
+    def set_rows(self, rows: list[np.ndarray], values: list[np.ndarray]) -> None:
+        write = jax.jit(lambda weight, rows, values: weight.at[rows].set(values), donate_argnums=0)
+        self.tables["weight"] = write(self.tables["weight"], self._stacked(rows), np.vstack(values))

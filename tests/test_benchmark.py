@@ -1,0 +1,72 @@
+import importlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+TINY = ["--scale", "0.002", "--cores", "1"]
+
+FAULTY = """
+from jax_contestants import PlainJax
+
+class WrongOutput(PlainJax):
+    def lookup(self, batch):
+        return super().lookup(batch) * 1.01
+
+class ForgetsState(PlainJax):
+    def step(self, batch):
+        self.tables["sum"] *= 0
+        return super().step(batch)
+"""
+
+
+@pytest.fixture
+def run(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    return importlib.import_module("run")
+
+
+def test_command(tmp_path):
+    record = tmp_path / "record.json"
+    command = [sys.executable, BENCHMARKS / "run.py", *TINY, "--rounds", "2", "--json", record]
+    command += ["--workloads", "dlrm", "h100", "--contestants", "jtbe", "jax"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "| Workload | jtbe | jax | jtbe's share of copy |" in done.stdout
+
+    (machine,) = json.loads(record.read_text())["machines"]
+    assert [race["workload"] for race in machine["races"]] == ["dlrm", "h100 sgd", "h100 adam"]
+    for race in machine["races"]:
+        for entry in race["entries"].values():
+            assert entry["status"] == "ok"
+            assert all(len(samples) >= 8 for samples in entry["seconds"].values())
+
+
+def test_wrong_and_missing_contestants_are_reported(run, tmp_path, monkeypatch, capsys):
+    (tmp_path / "faulty.py").write_text(FAULTY)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    monkeypatch.setitem(run.CONTESTANTS, "skewed", "faulty:WrongOutput")
+    monkeypatch.setitem(run.CONTESTANTS, "forgetful", "faulty:ForgetsState")
+    argv = [*TINY, "--workloads", "uniform", "--peers", str(tmp_path / "no-python")]
+    assert run.main([*argv, "--contestants", "skewed", "forgetful", "torch"]) == 1
+    out = capsys.readouterr().out
+    assert "| uniform | wrong | wrong | failed |" in out
+    assert "- skewed, uniform: wrong (step output: off by" in out
+    assert "- forgetful, uniform: wrong (updated rows: off by" in out
+    assert "- torch, uniform: failed (cannot run" in out
+
+
+def test_contestants_that_do_not_fit_together_still_take_turns(run, monkeypatch):
+    # Room for the tables once, but not with the margin that staying loaded asks for.
+    machine = run.Machine(cores=1, name="small", memory=6_000_000, copy_bandwidth=1e9, version="")
+    monkeypatch.setattr(run, "probe", lambda device, cores: machine)
+    assert run.main([*TINY, "--workloads", "uniform", "--contestants", "jax", "--rounds", "2"]) == 0
+    assert len(machine.races[0].entries["jax"].seconds["step"]) >= 8
+
+    with pytest.raises(SystemExit, match=r"h100 take .* --scale"):
+        run.main([*TINY, "--workloads", "h100", "--contestants", "jax"])
