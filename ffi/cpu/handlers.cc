@@ -13,13 +13,16 @@ namespace jtbe::cpu {
 namespace {
 
 std::vector<const Kernels*> SupportedKernels() {
-#ifdef JTBE_HAS_AVX2
+  std::vector<const Kernels*> supported;
+#ifdef JTBE_HAS_AVX
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    return {&avx2::kKernels, &baseline::kKernels};
+    if (__builtin_cpu_supports("avx512f")) supported.push_back(&avx512::kKernels);
+    supported.push_back(&avx2::kKernels);
   }
 #endif
-  return {&baseline::kKernels};
+  supported.push_back(&baseline::kKernels);
+  return supported;
 }
 
 std::atomic<const Kernels*> selected_kernels = SupportedKernels().front();

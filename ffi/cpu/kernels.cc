@@ -11,14 +11,16 @@
 namespace jtbe::cpu::JTBE_ISA {
 namespace {
 
-// How many rows ahead to prefetch: about 4 KiB, which covers the latency of memory without pushing
-// rows out of the first cache before their use.
-JTBE_INLINE int32_t Lookahead(int32_t dim) { return Clamp(1024 / dim, 12, 32); }
+// How many ids ahead a lookup prefetches: up to 32 KiB. Under skew most rows are cached already, so
+// it takes this distance to keep enough of the others in flight.
+JTBE_INLINE int32_t IdsAhead(int32_t dim) { return Clamp(8192 / dim, 4, 64); }
+// Likewise for an update, whose rows are all distinct.
+JTBE_INLINE int32_t RowsAhead(int32_t dim) { return Clamp(2048 / dim, 2, 32); }
 
 template <class Shape, bool kWeighted>
 void Pool(const Span& shared, Range bags) {
   const Span span = shared;  // A local copy stays in registers across the stores.
-  const int32_t ahead = Lookahead(span.dim);
+  const int32_t ahead = IdsAhead(span.dim);
   const int32_t last = span.live.end - 1;
   int32_t end = span.Start(bags.begin);
   for (int32_t p = end; p < Min(end + ahead, span.live.end); ++p) {
@@ -31,7 +33,7 @@ void Pool(const Span& shared, Range bags) {
     Shape::ForBlocks(span.dim, [&](auto block) JTBE_LAMBDA {
       for (int32_t p = begin; p < end; ++p) {
         const int32_t next = span.ids[Min(p + ahead, last)];
-        if (span.Holds(next)) block.Prefetch(span.Row(next));
+        if (span.Holds(next)) block.Prefetch(span.Row(next), span.dim);
         const int32_t id = span.ids[p];
         if (!span.Holds(id)) continue;
         if constexpr (kWeighted) {
@@ -51,17 +53,8 @@ void Lookup(const Span& span, Range bags) {
   });
 }
 
-template <class V>
-JTBE_INLINE V LoadClipped(const float* from, float limit) {
-  V x = Load<V>(from);
-  if (limit <= 0.0f) return x;
-  const V high = V{} + limit;
-  x = x > high ? high : x;
-  return x < -high ? -high : x;
-}
-
 void WeightGrad(const Span& span, Range bags, float limit) {
-  const int32_t ahead = Lookahead(span.dim);
+  const int32_t ahead = IdsAhead(span.dim);
   for (int32_t bag = bags.begin; bag < bags.end; ++bag) {
     const Range range = span.Bag(bag);
     const float scale = BagScale(span, range);
@@ -79,25 +72,20 @@ void WeightGrad(const Span& span, Range bags, float limit) {
   }
 }
 
-void Pack(const Span& span, Range bags, float limit, float* out) {
-  const int32_t dim = span.dim;
-  const int32_t ahead = Lookahead(dim);
-  for (int32_t bag = bags.begin; bag < bags.end; ++bag, out += dim) {
-    // The hardware prefetcher does not follow strides that cross pages.
-    Prefetch(span.Data(Min(bag + ahead, bags.end - 1)), dim);
-    const float* row = span.Data(bag);
-    Tile(dim, [&]<class V>(V, int32_t column) {
-      Store(out + column, LoadClipped<V>(row + column, limit));
-    });
-  }
-}
-
 template <class Shape>
-void SumRun(const Key* begin, const Key* end, const Source* sources, int32_t dim, float* grad) {
+JTBE_INLINE void SumRun(const Runs& runs, int32_t run, int32_t dim, float limit, float* grad) {
+  const int32_t begin = runs.starts[run], end = runs.starts[run + 1];
+  const int32_t last = runs.starts[runs.count] - 1;
+  const int32_t ahead = RowsAhead(dim);
   Shape::ForBlocks(dim, [&](auto block) JTBE_LAMBDA {
-    for (const Key* key = begin; key != end; ++key) {
-      const Source& source = sources[SourceOf(*key)];
-      block.Add(source.cotangent, source.scale);
+    for (int32_t i = begin; i < end; ++i) {
+      block.Prefetch(runs.sources[SourceOf(runs.keys[Min(i + ahead, last)])].cotangent, dim);
+      const Source& source = runs.sources[SourceOf(runs.keys[i])];
+      if (limit > 0.0f) {
+        block.Add(source.cotangent, source.scale, limit);
+      } else {
+        block.Add(source.cotangent, source.scale);
+      }
     }
     block.Write(grad, 1.0f);
   });
@@ -138,13 +126,16 @@ struct Row {
   }
 };
 
-template <class Rule>
-__attribute__((flatten)) void StepRows(const Stack stack, int32_t first_row, const Hyper hyper,
-                                       const Runs runs, float* grad) {
-  const int32_t dim = stack.dim;
+// With kDim, the loops unroll and the gradient stays in registers. That leaves so few instructions
+// a row that the processor overlaps one row's square root with the next row's loads.
+template <class Rule, int kDim>
+__attribute__((flatten, noinline)) void StepRows(const Stack stack, int32_t first_row,
+                                                 const Hyper hyper, const Runs runs,
+                                                 float* scratch) {
+  const int32_t dim = kDim ? kDim : stack.dim;
   constexpr Slots kSlots = Rule::slots();
   const auto width = [&](int slot) { return kSlots.kind[slot] == Slot::kPerRow ? 1 : dim; };
-  const auto row_of = [&](int32_t run) {
+  const auto row_of = [&](int32_t run, const float* grad) {
     const int64_t index = int64_t{first_row} + RowOf(runs.keys[runs.starts[run]]);
     Row row{grad, stack.weights + index * dim, {}, dim};
     for (int i = 0; i < kMaxSlots; ++i) {
@@ -153,28 +144,36 @@ __attribute__((flatten)) void StepRows(const Stack stack, int32_t first_row, con
     return row;
   };
   const auto sum_run = VisitShape(dim, []<class Shape>(Shape) { return &SumRun<Shape>; });
-  const int32_t ahead = Lookahead(dim);
+  const int32_t ahead = RowsAhead(dim);
   for (int32_t run = -ahead; run < runs.count; ++run) {
     if (run + ahead < runs.count) {
-      const Row next = row_of(run + ahead);
+      const Row next = row_of(run + ahead, nullptr);
       Prefetch(next.weights, dim);
       for (int i = 0; i < kMaxSlots; ++i) {
         if (kSlots.kind[i] != Slot::kNone) Prefetch(next.slots[i], width(i));
       }
-      Prefetch(runs.sources[SourceOf(runs.keys[runs.starts[run + ahead]])].cotangent, dim);
     }
     if (run < 0) continue;
-    sum_run(runs.keys + runs.starts[run], runs.keys + runs.starts[run + 1], runs.sources, dim,
-            grad);
-    Row row = row_of(run);
+    float local[kDim ? kDim : 1];
+    float* grad = kDim ? local : scratch;
+    if constexpr (kDim) {
+      SumRun<Shape<Vec, Min(kDim, kBlockFloats) / kLanes<Vec>>>(runs, run, dim, hyper.max_gradient,
+                                                                grad);
+    } else {
+      sum_run(runs, run, dim, hyper.max_gradient, grad);
+    }
+    Row row = row_of(run, grad);
     Rule::Step(hyper, row);
   }
 }
 
 void Step(const Stack& stack, int32_t first_row, const Hyper& hyper, const Runs& runs,
           float* grad) {
-  VisitRule(stack.optimizer,
-            [&]<class Rule>(Rule) { StepRows<Rule>(stack, first_row, hyper, runs, grad); });
+  VisitRule(stack.optimizer, [&]<class Rule>(Rule) {
+    VisitCommonDim(stack.dim, [&](auto dim) {
+      StepRows<Rule, dim.value>(stack, first_row, hyper, runs, grad);
+    });
+  });
 }
 
 void FillRows(const Fill* fills, int32_t num_fills, const Stack& target, Range rows) {
@@ -186,6 +185,6 @@ void FillRows(const Fill* fills, int32_t num_fills, const Stack& target, Range r
 
 }  // namespace
 
-const Kernels kKernels = {JTBE_QUOTE(JTBE_ISA), Lookup, WeightGrad, Pack, Step, FillRows};
+const Kernels kKernels = {JTBE_QUOTE(JTBE_ISA), Lookup, WeightGrad, Step, FillRows};
 
 }  // namespace jtbe::cpu::JTBE_ISA

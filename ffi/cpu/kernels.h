@@ -31,10 +31,8 @@ struct Runs {
 struct Kernels {
   const char* name;
   void (*lookup)(const Span& span, Range bags);
-  // Both of these clamp the cotangent to the limit, if it is positive.
+  // Clamps the cotangent to the limit, if it is positive.
   void (*weight_grad)(const Span& span, Range bags, float limit);
-  // Copies cotangent rows next to each other.
-  void (*pack)(const Span& span, Range bags, float limit, float* out);
   // `grad` is scratch for one row.
   void (*step)(const Stack& stack, int32_t first_row, const Hyper& hyper, const Runs& runs,
                float* grad);
@@ -42,6 +40,9 @@ struct Kernels {
 };
 
 namespace baseline {
+extern const Kernels kKernels;
+}
+namespace avx512 {
 extern const Kernels kKernels;
 }
 namespace avx2 {

@@ -8,8 +8,12 @@
 namespace jtbe::cpu::JTBE_ISA {
 
 using Vec4 = float __attribute__((vector_size(16)));
-#ifdef __AVX2__
-using Vec = float __attribute__((vector_size(32)));
+using Vec8 = float __attribute__((vector_size(32)));
+using Vec16 = float __attribute__((vector_size(64)));
+#if defined(__AVX512F__)
+using Vec = Vec16;
+#elif defined(__AVX2__)
+using Vec = Vec8;
 #else
 using Vec = Vec4;
 #endif
@@ -23,6 +27,15 @@ JTBE_INLINE V Load(const float* from) {
   V value;
   __builtin_memcpy(&value, from, sizeof value);
   return value;
+}
+// Clamped to the limit, if that is positive. A NaN passes through.
+template <class V>
+JTBE_INLINE V LoadClipped(const float* from, float limit) {
+  V x = Load<V>(from);
+  if (limit <= 0.0f) return x;
+  const V high = V{} + limit;
+  x = x > high ? high : x;
+  return x < -high ? -high : x;
 }
 template <class V>
 JTBE_INLINE void Store(float* to, V value) {
@@ -44,8 +57,15 @@ JTBE_INLINE V Sqrt(V x) {
 JTBE_INLINE float Total(float x) { return x; }
 JTBE_INLINE float Total(Vec4 x) { return (x[0] + x[2]) + (x[1] + x[3]); }
 #ifdef __AVX2__
-JTBE_INLINE float Total(Vec x) {
-  return Total(Vec4{x[0], x[1], x[2], x[3]} + Vec4{x[4], x[5], x[6], x[7]});
+JTBE_INLINE float Total(Vec8 x) {
+  return Total(__builtin_shufflevector(x, x, 0, 1, 2, 3) +
+               __builtin_shufflevector(x, x, 4, 5, 6, 7));
+}
+#endif
+#ifdef __AVX512F__
+JTBE_INLINE float Total(Vec16 x) {
+  return Total(__builtin_shufflevector(x, x, 0, 1, 2, 3, 4, 5, 6, 7) +
+               __builtin_shufflevector(x, x, 8, 9, 10, 11, 12, 13, 14, 15));
 }
 #endif
 
@@ -53,8 +73,12 @@ JTBE_INLINE float Total(Vec x) {
 template <class F>
 JTBE_INLINE void Tile(int32_t dim, F&& f) {
   int32_t column = 0;
+#pragma GCC unroll 8
   for (; column + kLanes<Vec> <= dim; column += kLanes<Vec>) f(Vec{}, column);
   if (column == dim) return;
+  if constexpr (kLanes<Vec> > 8) {
+    if (column + 8 <= dim) f(Vec8{}, column), column += 8;
+  }
   if (kLanes<Vec> > 4 && column + 4 <= dim) f(Vec4{}, column), column += 4;
   for (; column < dim; ++column) f(0.0f, column);
 }
@@ -93,22 +117,22 @@ struct Block {
 #pragma GCC unroll 16
     for (int i = 0; i < N; ++i) sum[i] += Load<V>(row + Column(i));
   }
-  JTBE_INLINE void Add(const float* row, float scale) {
+  JTBE_INLINE void Add(const float* row, float scale, float limit = 0.0f) {
 #pragma GCC unroll 16
-    for (int i = 0; i < N; ++i) sum[i] += scale * Load<V>(row + Column(i));
+    for (int i = 0; i < N; ++i) sum[i] += scale * LoadClipped<V>(row + Column(i), limit);
   }
   JTBE_INLINE void Write(float* row, float scale) const {
 #pragma GCC unroll 16
     for (int i = 0; i < N; ++i) Store(row + Column(i), scale * sum[i]);
   }
-  JTBE_INLINE void Prefetch(const float* row) const {
+  JTBE_INLINE void Prefetch(const float* row, int32_t dim) const {
 #pragma GCC unroll 16
     for (int i = 0; i < N * kLanes<V>; i += kLineFloats) __builtin_prefetch(row + first + i);
-    __builtin_prefetch(row + last + kLanes<V> - 1);
+    if (dim % kLineFloats != 0) __builtin_prefetch(row + last + kLanes<V> - 1);
   }
 };
 
-// Half the registers: enough independent sums to keep the adders busy, with room for operands.
+// Enough independent sums to keep the adders busy, with registers to spare for operands.
 inline constexpr int kBlockVectors = 8;
 inline constexpr int kBlockFloats = kBlockVectors * kLanes<Vec>;
 
@@ -135,11 +159,38 @@ JTBE_INLINE auto VisitCount(int32_t vectors, F&& f) {
   return f(Shape<V, N>{});
 }
 
+template <int N>
+struct Dim {
+  static constexpr int value = N;
+};
+
+// Calls f(Dim<dim>) for the dims that most models use, and f(Dim<0>) for the others.
+template <class F>
+JTBE_INLINE void VisitCommonDim(int32_t dim, F&& f) {
+  switch (dim) {
+    case 16:
+      return f(Dim<16>{});
+    case 32:
+      return f(Dim<32>{});
+    case 64:
+      return f(Dim<64>{});
+    case 128:
+      return f(Dim<128>{});
+    default:
+      return f(Dim<0>{});
+  }
+}
+
 // Returns f(shape) for the shape that covers `dim`.
 template <class F>
 JTBE_INLINE auto VisitShape(int32_t dim, F&& f) {
   if (dim < 4) return VisitCount<float, 3>(dim, f);
-  if (dim < kLanes<Vec>) return VisitCount<Vec4, 2>(CeilDiv(dim, 4), f);
+  if constexpr (kLanes<Vec> > 4) {
+    if (dim < 8) return VisitCount<Vec4, 2>(CeilDiv(dim, 4), f);
+  }
+  if constexpr (kLanes<Vec> > 8) {
+    if (dim < 16) return VisitCount<Vec8, 2>(CeilDiv(dim, 8), f);
+  }
   return VisitCount<Vec, kBlockVectors>((dim - 1) % kBlockFloats / kLanes<Vec> + 1, f);
 }
 

@@ -16,41 +16,32 @@ namespace jtbe::cpu {
 namespace {
 
 // The keys that a task should sort: with their second buffer they fit a core's own cache.
-constexpr int64_t kBucketKeys = 1 << 14;
+constexpr int64_t kBucketKeys = 1 << 15;
 constexpr int64_t kMaxBuckets = 256;
 // The most keys of a table that stays one task.
 constexpr int64_t kMaxUnsplitKeys = 1 << 18;
 constexpr int kMaxDigitBits = 11;
 
-// Where a piece's keys, sources and packed cotangents go. Also a count of each.
+// Where a piece's keys and sources go. Also a count of each.
 struct Extent {
   int64_t keys = 0;
   int64_t sources = 0;
-  int64_t floats = 0;
 
-  void operator+=(const Extent& other) {
-    keys += other.keys, sources += other.sources, floats += other.floats;
-  }
+  void operator+=(const Extent& other) { keys += other.keys, sources += other.sources; }
 };
 
 struct Arrays {
   Key* keys;
   Source* sources;
-  float* packed;
 
-  Arrays operator+(const Extent& e) const {
-    return {keys + e.keys, sources + e.sources, packed + e.floats};
-  }
+  Arrays operator+(const Extent& e) const { return {keys + e.keys, sources + e.sources}; }
 };
 
 struct ArrayScratch {
   Scratch<Key> keys;
   Scratch<Source> sources;
-  Scratch<float> packed;
 
-  Arrays Reserve(const Extent& e) {
-    return {keys.Reserve(e.keys), sources.Reserve(e.sources), packed.Reserve(e.floats)};
-  }
+  Arrays Reserve(const Extent& e) { return {keys.Reserve(e.keys), sources.Reserve(e.sources)}; }
 };
 
 struct WorkerScratch {
@@ -75,16 +66,26 @@ Key* SortByRow(Key* keys, Key* spare, int32_t count, int32_t rows) {
   const int row_bits = BitWidth(rows - 1);
   // A histogram longer than the keys would cost more than another pass.
   const int passes = CeilDiv(row_bits, Min(kMaxDigitBits, BitWidth(count)));
+  const int bits = CeilDiv(row_bits, Max(passes, 1));
+  const auto digit = [bits](Key key, int pass) {
+    return RowOf(key) >> pass * bits & ((1 << bits) - 1);
+  };
+  // Each pass counts the next one's digits as it goes.
+  uint32_t histograms[2][1 << kMaxDigitBits];
+  uint32_t *next = histograms[0], *later = histograms[1];
+  std::fill_n(next, 1 << bits, 0);
+  for (int32_t i = 0; i < count; ++i) ++next[digit(keys[i], 0)];
   for (int pass = 0; pass < passes; ++pass) {
-    const int bits = CeilDiv(row_bits, passes);
-    const int shift = 32 + pass * bits;
-    const Key mask = (Key{1} << bits) - 1;
-    uint32_t next[1 << kMaxDigitBits];
-    std::fill_n(next, mask + 1, 0);
-    for (int32_t i = 0; i < count; ++i) ++next[keys[i] >> shift & mask];
-    std::exclusive_scan(next, next + mask + 1, next, 0u);
-    for (int32_t i = 0; i < count; ++i) spare[next[keys[i] >> shift & mask]++] = keys[i];
+    std::exclusive_scan(next, next + (1 << bits), next, 0u);
+    const bool is_last = pass + 1 == passes;
+    if (!is_last) std::fill_n(later, 1 << bits, 0);
+    for (int32_t i = 0; i < count; ++i) {
+      const Key key = keys[i];
+      spare[next[digit(key, pass)]++] = key;
+      if (!is_last) ++later[digit(key, pass + 1)];
+    }
     std::swap(keys, spare);
+    std::swap(next, later);
   }
   return keys;
 }
@@ -100,7 +101,7 @@ class TableUpdate {
   void Add(const Piece& piece) {
     pieces_.push_back({piece, size_});
     const int64_t ids = piece.positions().size(), bags = piece.bags.size();
-    size_ += {ids, piece.span->weights ? ids : bags, Packs(*piece.span) ? bags * stack_.dim : 0};
+    size_ += {ids, piece.span->weights ? ids : bags};
     cost_ += piece.cost();
   }
 
@@ -159,11 +160,6 @@ class TableUpdate {
     Extent start;
   };
 
-  // A table's columns of a wide cotangent fall on a few cache sets, so they are copied together.
-  bool Packs(const Span& span) const {
-    return span.stride != span.dim || hyper_.max_gradient > 0.0f;
-  }
-
   // Low bits, so that ids sorted by frequency spread out, but not the lowest, so that two threads
   // never share a cache line of a slot.
   int32_t BucketOf(Key key) const { return RowOf(key) >> 4 & (buckets_ - 1); }
@@ -172,16 +168,9 @@ class TableUpdate {
   Key* Expand(const PlacedPiece& placed, const Arrays& arrays, Key* out) const {
     const Span span = *placed.piece.span;
     const Range bags = placed.piece.bags;
-    const float* cotangent = span.Data(bags.begin);
-    int64_t stride = span.stride;
-    if (Packs(span)) {
-      float* packed = arrays.packed + placed.start.floats;
-      kernels_.pack(span, bags, hyper_.max_gradient, packed);
-      cotangent = packed;
-      stride = span.dim;
-    }
     auto source = static_cast<uint32_t>(placed.start.sources);
-    for (int32_t bag = bags.begin; bag < bags.end; ++bag, cotangent += stride) {
+    for (int32_t bag = bags.begin; bag < bags.end; ++bag) {
+      const float* cotangent = span.Data(bag);
       const Range range = span.Bag(bag);
       const float scale = BagScale(span, range);
       for (int32_t p = range.begin; p < range.end; ++p) {
