@@ -8,7 +8,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 NATIVE := $(shell find ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint benchmark install
+.PHONY: demo test lint benchmark wheel gpu-check install
 
 demo: install
 	$(BIN)/python examples/movielens.py $(ARGS)
@@ -25,9 +25,16 @@ lint: install
 benchmark: install
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
+wheel:
+	scripts/build_wheel.sh $(PYTHON)
+
+# Uses the Python that it is given, since a GPU machine may have no network to make another.
+gpu-check:
+	$(PYTHON) scripts/gpu_check.py $(ARGS)
+
 install: $(VENV)/installed
 
-$(VENV)/installed: pyproject.toml CMakeLists.txt $(filter ffi/%,$(NATIVE))
+$(VENV)/installed: pyproject.toml CMakeLists.txt cmake/Cuda.cmake $(filter ffi/%,$(NATIVE))
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q -e '.[test,lint]' $(PIP_ARGS)
 	touch $@

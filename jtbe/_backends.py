@@ -3,10 +3,11 @@
 import importlib
 
 from jtbe import _checks
+from jtbe._cuda_backend import CudaBackend
 from jtbe._native import NativeBackend
 
 try:
-    _cpu = importlib.import_module("jtbe._cpu")
+    cpu_module = importlib.import_module("jtbe._cpu")
 except ImportError as error:
     raise ImportError(
         f"jtbe's CPU kernels did not load ({error}). Build them by running `pip install .` in "
@@ -14,22 +15,43 @@ except ImportError as error:
     ) from None
 
 # By name: the platform that each is lowered for, and the backend.
-BACKENDS = {"cpu": ("cpu", NativeBackend("cpu", _cpu.handlers(), "cpu"))}
+BACKENDS = {"cpu": ("cpu", NativeBackend("cpu", cpu_module.handlers(), "cpu"))}
+
+# One of these is empty: what the CUDA kernels were built with, or why there are none.
+cuda_build = cuda_problem = ""
+try:
+    _cuda = importlib.import_module("jtbe._cuda")
+except ImportError as error:
+    _cause = f"jtbe's CUDA kernels did not load ({error})"
+    if isinstance(error, ModuleNotFoundError):
+        _cause = "this jtbe was built without its CUDA kernels"
+    cuda_problem = (
+        f"{_cause}. Install a Linux wheel from `make wheel`, or run `JTBE_CUDA=pip pip install "
+        "--force-reinstall --no-deps .` in jtbe's folder, which fetches NVIDIA's compiler. To run "
+        "on the CPU instead, set JAX_PLATFORMS=cpu."
+    )
+else:
+    cuda_build = f"built with CUDA {_cuda.cuda_version // 1000}.{_cuda.cuda_version % 1000 // 10}"
+    # JAX accepts a lowercase "cuda" here too, and then never registers the handlers.
+    BACKENDS["cuda"] = "cuda", CudaBackend("cuda", _cuda, "CUDA")
 
 
 def check(name: str) -> None:
-    _checks.known("backend", name, ("auto", *BACKENDS))
+    _checks.known("backend", name, dict.fromkeys(["auto", "cpu", "cuda", *BACKENDS]))
 
 
 def select(name: str, platform: str) -> NativeBackend:
     """The backend for a program that is being lowered for `platform`."""
     wanted = platform if name == "auto" else name
+    if wanted == "cuda" and cuda_problem:
+        raise RuntimeError(cuda_problem)
     if wanted not in BACKENDS:
         raise RuntimeError(f"jtbe has no kernels for platform {platform!r}. Set JAX_PLATFORMS=cpu.")
     served, backend = BACKENDS[wanted]
     if served != platform:
         raise RuntimeError(
             f"these tables have backend={name!r}, but the program is for platform {platform!r}. "
-            f"Use backend='auto', or put the tables on a {served} device."
+            f"Use backend='auto', or run on a {served} device"
+            + (", which needs `pip install 'jax[cuda13]'`." if served == "cuda" else ".")
         )
     return backend

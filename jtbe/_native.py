@@ -32,11 +32,17 @@ class NativeBackend:
     def target(self, op: str, bounds: str) -> str:
         return f"jtbe_{self.name}_{op}"
 
-    def prepare(
-        self, op: str, layout: Layout, stacks: Stacks, parts: Sequence[Part], segments: np.ndarray
-    ) -> tuple[int, dict[str, Any]]:
-        """The bytes of workspace that a call needs, and any attributes of this backend's own."""
-        return 0, {}
+    def workspace_bytes(
+        self,
+        op: str,
+        layout: Layout,
+        stacks: Stacks,
+        parts: Sequence[Part],
+        cotangents: Sequence[Any],
+        segments: int,
+    ) -> int:
+        """None on a CPU, where the handlers keep scratch memory of their own."""
+        return 0
 
     def _call(
         self,
@@ -64,7 +70,7 @@ class NativeBackend:
             optional = (part.offsets, part.weights, cotangent)
             flags.append(sum(1 << i for i, array in enumerate(optional) if array is not None))
             operands += [part.ids, *(array for array in optional if array is not None)]
-        size, attributes = self.prepare(op, layout, stacks, parts, segments)
+        size = self.workspace_bytes(op, layout, stacks, parts, cotangents, len(segments))
         # Two axes, because one cannot pass 2**31 without x64.
         workspace = jax.ShapeDtypeStruct((-(-size // 256), 256), jnp.uint8)
         call: Callable[..., Any] = jax.ffi.ffi_call(
@@ -79,7 +85,6 @@ class NativeBackend:
             flags=np.array(flags, np.int32),
             bounds=np.int32(BOUNDS.index(bounds)),
             labels=labels,
-            **attributes,
         )
         return first, rest
 

@@ -36,8 +36,8 @@ class View:
         if name.startswith("_") or not (hasattr(Tables, name) or name in Tables.__annotations__):
             raise AttributeError(name)
         raise AttributeError(
-            f"Tables.{name} is not available inside jtbe.value_and_grad, where a gradient "
-            "reaches the tables only through a lookup. Look the rows up, or use it outside the loss."
+            f"Tables.{name} is not available inside jtbe.value_and_grad, where gradients reach the "
+            "tables only through lookups. Look the rows up, or use it outside the loss."
         )
 
 

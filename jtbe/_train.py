@@ -40,9 +40,10 @@ class _Arguments:
         self.is_model = any(map(_is_node, nodes))
         self._others, self._others_tree = jax.tree.flatten(others, is_leaf=_is_node)
         self._nodes = [first if self.is_model else None, *filter(_is_node, self._others)]
-        self._graph, self._tables, params, self._rest = nnx.split(
+        split: Any = nnx.split(
             self._nodes, nnx.All(_is_own, _holds_tables), nnx.All(_is_own, nnx.Param), ...
         )
+        self._graph, self._tables, params, self._rest = split
         if self.is_model:
             for path, node in nnx.iter_graph(first):
                 if is_tables(node):

@@ -4,18 +4,35 @@ import contextlib
 
 import jax
 
-from jtbe import _cpu
+import emulator
+from jtbe import _backends, _cpu
+
+
+def has_gpu():
+    return jax.default_backend() == "gpu"
 
 
 def available():
-    return [f"cpu-{name}" for name in _cpu.instruction_sets()]
+    names = [f"cpu-{name}" for name in _cpu.instruction_sets()]
+    return names + ["emulated"] * emulator.available() + ["cuda"] * has_gpu()
 
 
 @contextlib.contextmanager
 def using(name):
-    _cpu.select_instruction_set(name.removeprefix("cpu-"))
+    """Yields the `backend=` argument for one of those names, with its device as the default."""
+    backend, _, instruction_set = name.partition("-")
+    if backend == "emulated":
+        emulator.load().seed(0)
+    _cpu.select_instruction_set(instruction_set or _cpu.instruction_sets()[0])
     try:
-        with jax.default_device(jax.devices("cpu")[0]):
-            yield "cpu"
+        with jax.default_device(jax.devices("cuda" if backend == "cuda" else "cpu")[0]):
+            yield backend
     finally:
         _cpu.select_instruction_set(_cpu.instruction_sets()[0])
+
+
+def flush_warnings():
+    """A GPU's warnings are polled for, and a test cannot wait."""
+    for _, backend in _backends.BACKENDS.values():
+        if hasattr(backend, "log_warnings"):
+            backend.log_warnings()

@@ -5,10 +5,10 @@ import dataclasses
 
 import jax
 import numpy as np
-import reference
-from reference import Bag
 
 import jtbe
+import reference
+from reference import Bag
 
 # Each option of each optimizer appears at a value that changes the result. A large eps keeps the
 # step a smooth function of a gradient that cancels to nearly zero.
@@ -115,7 +115,7 @@ class Case:
         return ids, items, (*outer, self.model(feature).weight.shape[1])
 
     def ragged(self, features, batch, max_length, weighted=False, shards=None, **id_options):
-        """Values, offsets and weights, with inert ids at both ends; their items; the output shape."""
+        """(Values, offsets, weights) with inert ids at both ends, items, and the output shape."""
         rng, count = self.rng, shards or 1
         capacity = len(features) * batch * max_length + 3
         values = np.zeros((count, capacity), np.int32)

@@ -1,6 +1,12 @@
-import backends
+import os
+
 import jax
 import pytest
+
+import backends
+
+# Test processes share a GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def pytest_addoption(parser):
@@ -29,3 +35,10 @@ def _free_compiled_programs():
     # Thousands of live executables would run into the limit on memory mappings.
     yield
     jax.clear_caches()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "backend" in item.fixturenames:
+            item.add_marker("backend")

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cases import assert_same_state, constant_tables, step_with
 from numpy.testing import assert_array_equal
 
+import backends
 import jtbe
+from cases import assert_same_state, constant_tables, step_with
 from jtbe import Batch, FeatureSpec, Jagged, TableSpec, optim
 
 HUGE = 2**32 + 7
@@ -24,6 +25,7 @@ def warnings_of(caplog):
 
     def get(name, result):
         jax.block_until_ready(result)
+        backends.flush_warnings()
         return [r.getMessage() for r in caplog.records if name in r.getMessage()]
 
     with caplog.at_level(logging.WARNING, "jtbe"):

@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 import pytest
-from cases import constant_tables, step_with
 
 import jtbe
+from cases import constant_tables, step_with
 from jtbe import _descriptors, _native
 
 BAGS = {"t": jtbe.Jagged([0, 1, 1], [0, 1, 3], [1.0, 2.0, 3.0])}

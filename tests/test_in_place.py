@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cases import step_with
 from flax import nnx
-from test_training import LOSSES, read, train
 
 import jtbe
+from cases import step_with
+from test_training import LOSSES, read, train
 
 ROWS, DIM = 20_000, 16
 SPECS = {

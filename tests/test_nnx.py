@@ -4,11 +4,11 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from cases import assert_same_state
 from flax import nnx
 from numpy.testing import assert_allclose
 
 import jtbe
+from cases import assert_same_state
 
 IDS = {"item": np.array([1, 2, 2, 5], np.int32)}
 

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cases import assert_same_state, constant_tables, step_with
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jtbe
+from cases import assert_same_state, constant_tables, step_with
 from jtbe import Batch, Jagged, optim
 
 

@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 import pytest
-from cases import OPTIMIZERS, POOLINGS, Case, assert_same_state, step_with
 
 import jtbe
+from cases import OPTIMIZERS, POOLINGS, Case, assert_same_state, step_with
 
 # Both sides of every width at which a kernel changes its path.
 DIMS = [

@@ -1,23 +1,20 @@
 """Large tables and thread counts, each in a process of its own."""
 
 import os
-import subprocess
 import sys
 import textwrap
 
 import pytest
 
+import backends
+from processes import python
+
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's affinity and /proc")
 
 
-def run(code, before=""):
+def run(code, before="", platform="cpu"):
     imports = "import jax, jax.numpy as jnp, numpy as np, jtbe\n"
-    result = subprocess.run(
-        [sys.executable, "-c", before + imports + textwrap.dedent(code)],
-        capture_output=True,
-        text=True,
-        env={**os.environ, "JAX_PLATFORMS": "cpu"},
-    )
+    result = python("-c", before + imports + textwrap.dedent(code), JAX_PLATFORMS=platform)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
@@ -41,10 +38,11 @@ def test_making_a_table_needs_little_more_than_the_table(initializer):
 
 
 @linux
-def test_the_last_row_of_a_table_of_over_2_to_the_31_elements():
+@pytest.mark.parametrize("platform", ["cpu"] + ["cuda"] * backends.has_gpu())
+def test_the_last_row_of_a_table_of_over_2_to_the_31_elements(platform):
     if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 20e9:
         pytest.skip("needs 20 GB of memory")
-    run("""
+    code = """
         rows = 2**24 + 5
         specs = {
             "a": jtbe.TableSpec(rows, 128),
@@ -64,11 +62,12 @@ def test_the_last_row_of_a_table_of_over_2_to_the_31_elements():
         assert (out["a"] == before[:1]).all() and (out["b"] == 1).all()
         np.testing.assert_allclose(tables.weight("a", ids), before - [[1], [0], [0]], atol=1e-6)
         np.testing.assert_allclose(tables.weight("b")[:, 0], [1, 0], atol=1e-6)
-        set_last = jax.jit(lambda t: t.with_weight("a", np.full(128, 7), rows - 1), donate_argnums=0)
-        state = set_last(tables).state_dict()["tables"]["a"]
+        set_last = lambda tables: tables.with_weight("a", np.full(128, 7), rows - 1)
+        state = jax.jit(set_last, donate_argnums=0)(tables).state_dict()["tables"]["a"]
         assert (state["weight"][-1] == 7).all() and (state["weight"][4] == before[1]).all()
         assert state["sum"][-1] == 1
-    """)
+    """
+    run(code, platform=platform)
 
 
 @linux
@@ -81,7 +80,8 @@ def test_results_do_not_depend_on_the_thread_count():
         rng = np.random.default_rng(0)
         specs = {"big": jtbe.TableSpec(50_000, 20), "small": jtbe.TableSpec(100, 20)}
         tables = jtbe.init(0, specs, optimizer=jtbe.optim.rowwise_adagrad(1))
-        inputs = {"big": rng.zipf(1.2, (4000, 20)) % 50_000, "small": rng.integers(0, 100, (4000, 2))}
+        ids = rng.zipf(1.2, (4000, 20)) % 50_000
+        inputs = {"big": ids, "small": ids[:, :2] % 100}
         out, pullback = jtbe.vjp(tables, inputs)
         state = jtbe.update(tables, pullback(out)).state_dict()["tables"]
         print(hashlib.sha256(b"".join(x.tobytes() for x in jax.tree.leaves((out, state)))).digest())

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import assert_same_state, step_with
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jtbe
+from cases import assert_same_state, step_with
 from jtbe import TableSpec, _counter, optim
 
 SPECS = {

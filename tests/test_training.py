@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cases import assert_same_state, constant_tables
 from numpy.testing import assert_allclose
 
 import jtbe
+from cases import assert_same_state, constant_tables
 from jtbe import optim
 
 IDS = np.array([0], np.int32)

@@ -1,0 +1,63 @@
+# Builds jtbe._cuda if there is an nvcc, or as JTBE_CUDA says.
+
+set(JTBE_CUDA AUTO CACHE STRING "Build the CUDA kernels: AUTO, ON or OFF")
+set(JTBE_CUDA_ARCHITECTURES "75-real;80-real;90-real;100" CACHE STRING
+    "Machine code for each, and PTX for those without -real")
+
+if(NOT JTBE_CUDA STREQUAL "AUTO" AND NOT JTBE_CUDA)
+  return()
+endif()
+
+# NVIDIA's pip packages come first: they are only in the build environment if they were asked for.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+          "import sys; print(';'.join(path + '/nvidia/cu13/bin' for path in sys.path if path))"
+  OUTPUT_VARIABLE pip_toolkits OUTPUT_STRIP_TRAILING_WHITESPACE)
+if(DEFINED ENV{CUDACXX} AND NOT CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_COMPILER "$ENV{CUDACXX}")
+endif()
+find_program(CMAKE_CUDA_COMPILER nvcc HINTS ${pip_toolkits} "$ENV{CUDA_HOME}/bin"
+             PATHS /usr/local/cuda/bin)
+
+set(problem "there is no nvcc")
+if(CMAKE_CUDA_COMPILER)
+  execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --version OUTPUT_VARIABLE banner)
+  string(REGEX MATCH "release ([0-9]+\\.[0-9]+)" _ "${banner}")
+  # The first to know sm_100.
+  if(CMAKE_MATCH_1 VERSION_GREATER_EQUAL 12.8)
+    set(problem "")
+  else()
+    set(problem "${CMAKE_CUDA_COMPILER} is version '${CMAKE_MATCH_1}', and 12.8 is needed")
+  endif()
+endif()
+if(problem)
+  set(advice "Set JTBE_CUDA=pip to build with NVIDIA's pip packages, or CUDACXX to an nvcc.")
+  if(JTBE_CUDA STREQUAL "AUTO")
+    message(WARNING "jtbe is built for the CPU only: ${problem}. ${advice}")
+    return()
+  endif()
+  message(FATAL_ERROR "jtbe cannot build its CUDA kernels: ${problem}. ${advice}")
+endif()
+
+set(CMAKE_CUDA_ARCHITECTURES ${JTBE_CUDA_ARCHITECTURES})
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+enable_language(CUDA)
+
+nanobind_add_module(_cuda STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN jtbe
+  ffi/cuda/module.cc ffi/cuda/handlers.cc ffi/cuda/mailbox.cc
+  ffi/cuda/plan.cu ffi/cuda/lookup.cu ffi/cuda/update.cu ffi/cuda/sort.cu)
+target_link_libraries(_cuda PRIVATE jtbe_common)
+target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+# Keeps this copy of the CUDA runtime apart from JAX's, which may be of another version.
+target_link_options(_cuda PRIVATE "LINKER:--exclude-libs,ALL")
+install(TARGETS _cuda LIBRARY DESTINATION jtbe)
+
+if(JTBE_WERROR)
+  target_compile_options(_cuda PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings;-Xcompiler=-Wall,-Wextra,-Werror>")
+  # A spill or a local array in a kernel fails the build. CUB's kernels are NVIDIA's to tune.
+  set_source_files_properties(ffi/cuda/plan.cu ffi/cuda/lookup.cu ffi/cuda/update.cu PROPERTIES
+    COMPILE_OPTIONS "-Xptxas=-warn-spills,-warn-lmem-usage,-Werror")
+endif()

@@ -1,0 +1,142 @@
+// Vectors, groups of lanes and reports, for all the kernels.
+#pragma once
+
+#include "cuda/platform.cuh"
+#include "cuda/work.h"
+
+#define JTBE_DEVICE __device__ __forceinline__
+
+namespace jtbe::cuda {
+
+// W floats of one thread, where W is 1 or 4.
+template <int W>
+struct Vec {
+  float x[W];
+
+  template <class F>
+  static JTBE_INLINE Vec Of(F f) {
+    if constexpr (W == 4) {
+      return {{f(0), f(1), f(2), f(3)}};
+    } else {
+      return {{f(0)}};
+    }
+  }
+  JTBE_INLINE float Total() const {
+    if constexpr (W == 4) return (x[0] + x[1]) + (x[2] + x[3]);
+    return x[0];
+  }
+};
+
+#define JTBE_VEC_OPERATOR(op)                                   \
+  template <int W>                                              \
+  JTBE_INLINE Vec<W> operator op(Vec<W> a, Vec<W> b) {          \
+    return Vec<W>::Of([&](int i) { return a.x[i] op b.x[i]; }); \
+  }                                                             \
+  template <int W>                                              \
+  JTBE_INLINE Vec<W> operator op(Vec<W> a, float b) {           \
+    return Vec<W>::Of([&](int i) { return a.x[i] op b; });      \
+  }                                                             \
+  template <int W>                                              \
+  JTBE_INLINE Vec<W> operator op(float a, Vec<W> b) {           \
+    return Vec<W>::Of([&](int i) { return a op b.x[i]; });      \
+  }
+JTBE_VEC_OPERATOR(+)
+JTBE_VEC_OPERATOR(-)
+JTBE_VEC_OPERATOR(*)
+JTBE_VEC_OPERATOR(/)
+#undef JTBE_VEC_OPERATOR
+
+template <int W>
+JTBE_DEVICE Vec<W> Clip(Vec<W> v, float limit) {
+  if (limit <= 0.0f) return v;
+  return Vec<W>::Of([&](int i) { return Clamp(v.x[i], -limit, limit); });
+}
+
+// kAligned promises a boundary of W floats, for one 16-byte access.
+template <int W, bool kAligned = true>
+JTBE_DEVICE Vec<W> Load(const float* from) {
+  if constexpr (W == 4 && kAligned) {
+    const float4 v = *Global(reinterpret_cast<const float4*>(from));
+    return {{v.x, v.y, v.z, v.w}};
+  } else {
+    return Vec<W>::Of([&](int i) { return Global(from)[i]; });
+  }
+}
+
+alignas(16) static __device__ const float kZeros[4] = {};
+
+// Selects the address and not the value. The assembler waits for each conditional load before it
+// starts the next, but issues plain ones together.
+template <int W, bool kAligned = true>
+JTBE_DEVICE Vec<W> LoadOrZero(bool wanted, const float* from) {
+  return Load<W, kAligned>(wanted ? from : kZeros);
+}
+
+template <int W, bool kAligned = true>
+JTBE_DEVICE void Store(float* to, Vec<W> v) {
+  if constexpr (W == 4 && kAligned) {
+    *Global(reinterpret_cast<float4*>(to)) = make_float4(v.x[0], v.x[1], v.x[2], v.x[3]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < W; ++i) Global(to)[i] = v.x[i];
+  }
+}
+
+// In a Batch of mixed dims, a feature's columns can start anywhere.
+JTBE_DEVICE bool HasAlignedData(const Span& span) {
+  return reinterpret_cast<uintptr_t>(span.data) % 16 == 0 && span.stride % 4 == 0;
+}
+
+// The lanes of a warp that share a row. Groups of one warp may diverge from each other.
+struct Group {
+  int lanes;
+  int lane;
+  int index;  // Within the block.
+  unsigned mask;
+
+  JTBE_DEVICE explicit Group(int lanes)
+      : lanes(lanes),
+        lane(threadIdx.x & (lanes - 1)),
+        index(threadIdx.x / lanes),
+        mask(0xFFFFFFFFu >> (kWarp - lanes) << (threadIdx.x % kWarp - lane)) {}
+
+  // Every lane gets the same bits.
+  template <class T>
+  JTBE_DEVICE T Sum(T x) const {
+    for (int step = lanes / 2; step > 0; step /= 2) x += __shfl_xor_sync(mask, x, step);
+    return x;
+  }
+  JTBE_DEVICE float FromFirst(float x) const { return __shfl_sync(mask, x, 0, lanes); }
+};
+
+// Calls f(item, tile within it) for this block's share of the tiles.
+template <class Plan, class F>
+JTBE_DEVICE void ForTiles(const Plan* plans, int32_t count, int32_t tiles, F f) {
+  for (int32_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+    const int32_t item = FindLast(count, tile, [&](int32_t i) { return plans[i].first_tile; });
+    f(item, tile - plans[item].first_tile);
+  }
+}
+
+// A warning goes to host memory, where Python finds it later: the stream never waits.
+JTBE_DEVICE void Report(const Work& work, int kind, int32_t label, int32_t value) {
+  const FaultWord word = PackFault(kind, work.first_label + label, value);
+  if (work.bounds == Bounds::kError) {
+    atomicCAS(&work.status->fault, FaultWord{0}, word);
+  } else if (work.bounds == Bounds::kWarn || kind == kMalformed) {
+    PostToHost(work.mailbox + (word >> 32) % kMailboxSlots, word);
+  }
+}
+
+// Once a span, since a store to the host is slow.
+JTBE_DEVICE void ReportBadId(const Work& work, int32_t span, int32_t id) {
+  if (work.bounds != Bounds::kIgnore && atomicExch(&work.span_plans[span].reported, 1) == 0) {
+    Report(work, static_cast<int>(FaultKind::kId), work.spans[span].label, id);
+  }
+}
+
+JTBE_DEVICE void CountFaults(const Work& work, int32_t table, FaultKind kind, int32_t count) {
+  atomicAdd(&work.faults[table * kFaultKinds + static_cast<int>(kind)], count);
+}
+
+}  // namespace jtbe::cuda

@@ -1,0 +1,221 @@
+// Host code only. It launches the same kernels for the same shapes, and never allocates device
+// memory or waits, so that XLA can capture a call in a CUDA graph.
+#include "cuda/handlers.h"
+
+#include <cstring>
+
+#include "common/call.h"
+#include "cuda/mailbox.h"
+#include "cuda/sort.h"
+#include "cuda/status.h"
+#include "cuda/work.h"
+
+namespace jtbe::cuda {
+namespace {
+
+constexpr int64_t kAlignment = 256;
+
+// Where each array lies in the workspace, in bytes.
+struct Workspace {
+  explicit Workspace(const Counts& n) {
+    status = Take<Status>(1, 8);
+    stacks = Take<Stack>(n.stacks, 8);
+    parts = Take<Part>(n.parts, 8);
+    part_states = Take<PartState>(n.parts, 8);
+    uploaded = end;
+    repaired = Take<int32_t>(n.offsets);
+    spans = Take<Span>(n.segments);
+    span_plans = Take<SpanPlan>(n.segments);
+    table_plans = Take<TablePlan>(n.tables);
+    for (int64_t& array : pairs) array = Take<uint32_t>(n.entries);
+    sources = Take<Source>(n.entries);
+    lengths = Take<int32_t>(n.entries);
+    sort = Take<char>(n.entries > 0 ? SortScratchBytes(n.entries) : 0);
+    partials = Take<float>(0);
+  }
+
+  template <class T>
+  int64_t Take(int64_t count, int64_t alignment = kAlignment) {
+    const int64_t begin = CeilDiv(end, alignment) * alignment;
+    end = begin + count * static_cast<int64_t>(sizeof(T));
+    return begin;
+  }
+
+  int64_t end = 0;
+  int64_t status, stacks, parts, part_states, uploaded, repaired, spans, span_plans, table_plans;
+  int64_t pairs[4], sources, lengths, sort, partials;
+};
+
+bool IsAligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16 == 0; }
+
+Counts CountsOf(const Call& call) {
+  Counts n{call.in.num_segments, 0, call.in.num_stacks, call.in.num_parts, call.num_offsets, 0};
+  if (call.op == Op::kUpdate) {
+    n.tables = call.in.num_tables;
+    for (const Part& part : call.parts) {
+      if (part.data_size > 0) n.entries += int64_t{part.shards} * part.capacity;
+    }
+  }
+  return n;
+}
+
+class Runner {
+ public:
+  Runner(cudaStream_t stream, const Call& call)
+      : stream_(stream), call_(call), counts_(CountsOf(call)), layout_(counts_) {
+    Require(call.workspace_size >= layout_.end && IsAligned(call.workspace),
+            "the workspace is too small or misaligned");
+    int64_t keys = counts_.tables;
+    for (const Stack& stack : call.stacks) {
+      keys += stack.rows;
+      Require(
+          IsAligned(stack.weights) && std::all_of(stack.slots, stack.slots + kMaxSlots, IsAligned),
+          "a stack is misaligned");
+    }
+    Require(call.op != Op::kUpdate || keys <= UINT32_MAX, "too many rows for one update");
+
+    work_.in = call.in;
+    work_.in.stacks = At<Stack>(layout_.stacks);
+    work_.in.parts = work_.parts = At<Part>(layout_.parts);
+    work_.op = call.op;
+    work_.bounds = call.bounds;
+    work_.first_label = InternLabels(call.labels);
+    work_.mailbox = OpenMailbox();
+    work_.token = call.token;
+    work_.faults = call.faults;
+    work_.hyper = call.hyper;
+    work_.status = At<Status>(layout_.status);
+    work_.part_states = At<PartState>(layout_.part_states);
+    work_.repaired = At<int32_t>(layout_.repaired);
+    work_.spans = At<Span>(layout_.spans);
+    work_.span_plans = At<SpanPlan>(layout_.span_plans);
+    work_.table_plans = At<TablePlan>(layout_.table_plans);
+    work_.capacity = static_cast<int32_t>(counts_.entries);
+    work_.keys = At<uint32_t>(layout_.pairs[0]);
+    work_.order = At<uint32_t>(layout_.pairs[1]);
+    work_.sources = At<Source>(layout_.sources);
+    work_.lengths = At<int32_t>(layout_.lengths);
+    work_.partials = At<float>(layout_.partials);
+    work_.partial_floats = (call.workspace_size - layout_.partials) / sizeof(float);
+    work_.max_key = static_cast<uint32_t>(Max<int64_t>(keys - 1, 1));
+  }
+
+  void Run() {
+    Upload();
+    int64_t data = 0, to_prepare = counts_.entries;
+    for (const Part& part : call_.parts) {
+      data += part.data_size;
+      const int64_t offsets = part.offsets ? int64_t{part.bags} + 1 : 0;
+      to_prepare =
+          Max(to_prepare, part.shards * (offsets + (part.weight_grads ? part.capacity : 0)));
+    }
+    if (to_prepare > 0) LaunchPrepare(stream_, work_, to_prepare);
+    LaunchPlan(stream_, work_);
+
+    const int64_t vector_tiles = data / (4 * kThreads) + counts_.segments;
+    if (call_.op == Op::kLookup) LaunchLookup(stream_, work_, vector_tiles);
+    if (call_.op == Op::kWeightGrad) LaunchWeightGrad(stream_, work_, vector_tiles);
+    if (call_.op == Op::kUpdate) {
+      LaunchExpand(stream_, work_, call_.num_ids / kThreads + counts_.segments);
+    }
+    if (call_.bounds == Bounds::kError) WaitForFault();
+    if (counts_.entries > 0) SortAndStep();
+  }
+
+ private:
+  template <class T>
+  T* At(int64_t offset) const {
+    return reinterpret_cast<T*>(call_.workspace + offset);
+  }
+
+  void Upload() const {
+    std::vector<PartState> states;
+    int32_t offsets = 0;
+    for (const Part& part : call_.parts) {
+      states.push_back({part.offsets, offsets, 0});
+      if (part.offsets) offsets += part.shards * (part.bags + 1);
+    }
+    std::vector<uint64_t> words(CeilDiv<int64_t>(layout_.uploaded, sizeof(uint64_t)));
+    const auto put = [&](int64_t offset, const auto& items) {
+      if (items.empty()) return;
+      std::memcpy(reinterpret_cast<char*>(words.data()) + offset, items.data(),
+                  items.size() * sizeof items[0]);
+    };
+    put(layout_.stacks, call_.stacks);
+    put(layout_.parts, call_.parts);
+    put(layout_.part_states, states);
+    LaunchUpload(stream_, words, call_.workspace);
+  }
+
+  void WaitForFault() const {
+    FaultWord word = 0;
+    Check(
+        cudaMemcpyAsync(&word, &work_.status->fault, sizeof word, cudaMemcpyDeviceToHost, stream_),
+        "reading the bounds check");
+    Check(cudaStreamSynchronize(stream_), "waiting for the bounds check");
+    if (word != 0) throw std::invalid_argument(Describe(word));
+  }
+
+  void SortAndStep() {
+    const Pairs spare{At<uint32_t>(layout_.pairs[2]), At<uint32_t>(layout_.pairs[3])};
+    const Pairs sorted = Sort(stream_, {work_.keys, work_.order}, spare, work_.capacity,
+                              BitWidth(work_.max_key), At<char>(layout_.sort));
+    work_.keys = sorted.keys;
+    work_.order = sorted.values;
+    int tile = ChunkTiling::kMaxEntries;
+    for (const Stack& stack : call_.stacks) tile = Min(tile, ChunkTiling(stack.dim).entries());
+    LaunchStep(stream_, work_, counts_.entries / tile + Min(counts_.tables, counts_.segments));
+  }
+
+  const cudaStream_t stream_;
+  const Call& call_;
+  const Counts counts_;
+  const Workspace layout_;
+  Work work_{};
+};
+
+void RunChecked(cudaStream_t stream, Call& call) { Runner(stream, call).Run(); }
+
+void Run(cudaStream_t stream, Call& call) {
+  Require(call.bounds != Bounds::kError, "bounds=\"error\" needs a checked handler");
+  RunChecked(stream, call);
+}
+
+ffi::Error HandleFill(cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRets results) {
+  return Guarded([&] {
+    const FillCall call({args, results});
+    LaunchFill(stream, call.fills, call.num_fills, call.target);
+  });
+}
+
+template <Op kOp>
+constexpr auto kHandle = HandleCall<kOp, cudaStream_t, Run>;
+template <Op kOp>
+constexpr auto kHandleChecked = HandleCall<kOp, cudaStream_t, RunChecked>;
+auto Bind() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>(); }
+constexpr ffi::Traits kGraphSafe = ffi::Traits::kCmdBufferCompatible;
+
+XLA_FFI_DEFINE_HANDLER(kLookup, kHandle<Op::kLookup>, BindCall(Bind()), {kGraphSafe});
+XLA_FFI_DEFINE_HANDLER(kWeightGrad, kHandle<Op::kWeightGrad>, BindCall(Bind()), {kGraphSafe});
+XLA_FFI_DEFINE_HANDLER(kUpdate, kHandle<Op::kUpdate>, BindCall(Bind()), {kGraphSafe});
+XLA_FFI_DEFINE_HANDLER(kFill, HandleFill, Bind().RemainingArgs().RemainingRets(), {kGraphSafe});
+XLA_FFI_DEFINE_HANDLER(kLookupChecked, kHandleChecked<Op::kLookup>, BindCall(Bind()));
+XLA_FFI_DEFINE_HANDLER(kUpdateChecked, kHandleChecked<Op::kUpdate>, BindCall(Bind()));
+
+}  // namespace
+
+std::span<const NamedHandler> Handlers() {
+  static const NamedHandler handlers[] = {
+      {"lookup", kLookup}, {"weight_grad", kWeightGrad},       {"update", kUpdate},
+      {"fill", kFill},     {"lookup_checked", kLookupChecked}, {"update_checked", kUpdateChecked},
+  };
+  return handlers;
+}
+
+int64_t WorkspaceBytes(const Counts& counts) { return Workspace(counts).end; }
+
+int64_t PartialBytes(int64_t entries, int32_t dim) {
+  return PartialFloats(entries, dim) * sizeof(float);
+}
+
+}  // namespace jtbe::cuda

@@ -1,0 +1,37 @@
+// All that the kernels need of CUDA beyond plain functions. The tests' emulator replaces this file
+// and sort.cu, and runs the rest as it is.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/status.h"
+
+#define JTBE_SHARED(type, name, count) __shared__ type name[count]
+
+namespace jtbe::cuda {
+
+template <class... Params, class... Args>
+void Launch(const char* name, void (*kernel)(Params...), dim3 grid, int threads,
+            cudaStream_t stream, const Args&... args) {
+  kernel<<<grid, threads, 0, stream>>>(args...);
+  Check(cudaGetLastError(), name);
+}
+
+// The compiler cannot tell that a pointer read from memory is not to shared memory.
+template <class T>
+__device__ __forceinline__ T* Global(T* pointer) {
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+// Starts a load into L2, which costs no register.
+__device__ __forceinline__ void Prefetch(const void* pointer) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
+}
+
+// One indivisible store to mapped host memory.
+__device__ __forceinline__ void PostToHost(unsigned long long* slot, unsigned long long word) {
+  *static_cast<volatile unsigned long long*>(slot) = word;
+}
+
+}  // namespace jtbe::cuda

@@ -1,0 +1,172 @@
+// What the kernels of one call share, and the functions that launch them.
+//
+// The descriptors are on the device, so the host knows only shapes. A call first uploads its
+// buffers' addresses, then one block plans the work and cuts it into tiles. The other kernels loop
+// over those tiles with a grid that follows from shapes alone, which a CUDA graph can replay.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+#include <span>
+
+#include "common/descriptors.h"
+#include "common/optimizers.h"
+#include "common/random.h"
+
+namespace jtbe::cuda {
+
+// A report as one word, so that a single store delivers it. Zero is no report.
+using FaultWord = unsigned long long;
+inline constexpr int kMalformed = kFaultKinds;  // One more kind: a descriptor that cannot be right.
+inline constexpr int kMailboxSlots = 1024;
+
+JTBE_INLINE FaultWord PackFault(int kind, int32_t label, int32_t value) {
+  return FaultWord(label) << 34 | FaultWord(kind + 1) << 32 | static_cast<uint32_t>(value);
+}
+JTBE_INLINE int KindOf(FaultWord word) { return static_cast<int>(word >> 32 & 3) - 1; }
+JTBE_INLINE int32_t LabelOf(FaultWord word) { return static_cast<int32_t>(word >> 34); }
+JTBE_INLINE int32_t ValueOf(FaultWord word) { return static_cast<int32_t>(word); }
+
+// Uploaded as zeros.
+struct Status {
+  FaultWord fault;   // The first one, under Bounds::kError.
+  int32_t disorder;  // Whether any offsets need repair.
+  int32_t malformed;
+  int32_t span_tiles;
+  int32_t table_tiles;
+  int32_t entries;
+  int32_t unused;
+};
+
+struct PartState {
+  const int32_t* given_offsets;
+  int32_t first_offset;  // Its place in `repaired`.
+  int32_t disorder;
+};
+
+struct SpanPlan {
+  int32_t first_tile;
+  int32_t first_entry;
+  int32_t reported;
+};
+
+// An update has an entry for each position of a trained span. Once they are sorted, a table's are
+// contiguous, and their key is first_key + row. Padding and bad ids take the row after the last.
+struct TablePlan {
+  int64_t first_partial;
+  uint32_t first_key;
+  int32_t first_tile;
+  int32_t first_entry;
+  int32_t entries;
+  int32_t unaligned;  // Whether some cotangent row is off a 16-byte boundary.
+  int32_t unused;
+};
+
+// One term of a row's gradient.
+struct alignas(16) Source {
+  const float* cotangent;
+  float weight;
+  // Zero for a sum. Otherwise 1 + the index of the bag's length, negated for sqrtn.
+  int32_t length;
+};
+
+struct Work {
+  Operands in;
+  Op op;
+  Bounds bounds;
+  int32_t first_label;  // Added to a segment's, to tell calls apart in the mailbox.
+  FaultWord* mailbox;
+  float* token;
+  int32_t* faults;
+  const Hyper* hyper;
+  // The rest is in the workspace.
+  Status* status;
+  Part* parts;
+  PartState* part_states;
+  int32_t* repaired;
+  Span* spans;
+  SpanPlan* span_plans;
+  // For an update.
+  TablePlan* table_plans;
+  int32_t capacity;  // Of the next four.
+  uint32_t* keys;
+  uint32_t* order;  // The index of each key's source.
+  Source* sources;
+  int32_t* lengths;
+  float* partials;
+  int64_t partial_floats;
+  uint32_t max_key;
+};
+
+inline constexpr int kWarp = 32;
+inline constexpr int kThreads = 256;
+// Some twenty waves of the largest GPU: enough for the scheduler to even out slow tiles.
+inline constexpr int64_t kMaxBlocks = 8192;
+
+JTBE_INLINE int Blocks(int64_t tiles) {
+  return static_cast<int>(Clamp<int64_t>(tiles, 1, kMaxBlocks));
+}
+
+// The floats that a thread moves at once. Rows of other dims start off 16-byte boundaries.
+JTBE_INLINE int VectorWidth(int32_t dim) { return dim % 4 == 0 ? 4 : 1; }
+
+// The threads that share a row and sum across it: a power of two, within a warp.
+JTBE_INLINE int RowLanes(int32_t dim) {
+  int lanes = 1;
+  while (lanes < kWarp && lanes * VectorWidth(dim) < dim) lanes *= 2;
+  return lanes;
+}
+
+// How a lookup divides a span. It needs no sum across threads, so a bag gets exactly as many as its
+// row has vectors.
+struct PoolTiling {
+  static constexpr int kShortBags = 4;
+
+  int lanes;
+  int groups;
+  int slices;          // Of a row with more vectors than a block has threads.
+  int bags_per_group;  // Short bags go several at once, to keep as many rows in flight.
+
+  JTBE_INLINE explicit PoolTiling(const Span& span)
+      : lanes(Min(span.dim / VectorWidth(span.dim), kThreads)),
+        groups(kThreads / lanes),
+        slices(CeilDiv(span.dim / VectorWidth(span.dim), kThreads)),
+        bags_per_group(span.live.size() / 3 < span.bags ? kShortBags : 1) {}
+  JTBE_INLINE int bags() const { return groups * bags_per_group; }
+  JTBE_INLINE int64_t tiles(const Span& span) const {
+    return int64_t{CeilDiv(span.bags, bags())} * slices;
+  }
+};
+
+// How an update divides a table's sorted entries: into equal chunks, one for each group of lanes.
+struct ChunkTiling {
+  static constexpr int kThreads = 128;
+  static constexpr int kMaxEntries = 4 * kThreads;  // Of a tile, which stages them.
+
+  int lanes;
+  int groups;
+  int chunk;
+
+  JTBE_INLINE explicit ChunkTiling(int32_t dim)
+      : lanes(RowLanes(dim)), groups(kThreads / lanes), chunk(Min(kWarp, kMaxEntries / groups)) {}
+  JTBE_INLINE int entries() const { return groups * chunk; }
+};
+
+// A chunk keeps two partial sums, for the rows that it shares with its neighbours. Rounded up so
+// that the next table's are aligned.
+JTBE_INLINE int64_t PartialFloats(int64_t entries, int32_t dim) {
+  return CeilDiv<int64_t>(CeilDiv<int64_t>(entries, ChunkTiling(dim).chunk) * 2 * dim, 4) * 4;
+}
+
+// In the order that a call needs them. `elements` and `tiles` only size the grid.
+void LaunchUpload(cudaStream_t stream, std::span<const uint64_t> words, void* to);
+void LaunchPrepare(cudaStream_t stream, const Work& work, int64_t elements);
+void LaunchPlan(cudaStream_t stream, const Work& work);
+void LaunchLookup(cudaStream_t stream, const Work& work, int64_t tiles);
+void LaunchWeightGrad(cudaStream_t stream, const Work& work, int64_t tiles);
+void LaunchExpand(cudaStream_t stream, const Work& work, int64_t tiles);
+void LaunchStep(cudaStream_t stream, const Work& work, int64_t tiles);
+void LaunchFill(cudaStream_t stream, const Fill* fills, int32_t num_fills, const Stack& target);
+
+}  // namespace jtbe::cuda

@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# Builds a manylinux_2_28 wheel with the CPU and CUDA 12 modules into dist/, for the given Python.
+# One built with 3.12 or later also serves every later version.
+#
+# conda-forge supplies a compiler for an old glibc, so no container is needed, and an nvcc for
+# CUDA 12, which PyPI lacks.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+python=${1:-python3}
+work=$PWD/build/wheel
+toolchain=${JTBE_TOOLCHAIN:-$work/toolchain}
+machine=$(uname -m)
+case $machine in
+  x86_64) subdir=linux-64 ;;
+  aarch64) subdir=linux-aarch64 ;;
+  *) echo "error: wheels are built on x86_64 or aarch64 Linux, not $machine" >&2 && exit 1 ;;
+esac
+
+if [ ! -x "$toolchain/bin/nvcc" ]; then
+  conda=$(command -v micromamba || command -v mamba || command -v conda) || {
+    echo "error: a wheel needs micromamba, mamba or conda on the PATH" >&2
+    exit 1
+  }
+  "$conda" create -q -y -p "$toolchain" --override-channels -c conda-forge \
+    cuda-version=12.9 cuda-nvcc-impl cuda-cudart-dev cuda-cudart-static cuda-cccl \
+    "gxx_impl_$subdir=12" "sysroot_$subdir=2.28"
+fi
+
+rm -rf "$work/venv" "$work/raw"
+"$python" -m venv "$work/venv"
+export PATH=$work/venv/bin:$PATH
+pip install -q auditwheel patchelf wheel
+
+export CXX=$toolchain/bin/$machine-conda-linux-gnu-g++
+export CUDAHOSTCXX=$CXX CUDACXX=$toolchain/bin/nvcc JTBE_CUDA=ON
+export LDFLAGS="-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL"
+pip wheel -q --no-deps -w "$work/raw" .
+
+# conda's compiler writes its own folder into the search path of whatever it links.
+wheel unpack -d "$work/raw/unpacked" "$work"/raw/*.whl
+find "$work/raw/unpacked" -name '*.so' -exec patchelf --remove-rpath {} \;
+wheel pack -d "$work/raw" "$work"/raw/unpacked/*
+auditwheel repair --plat "manylinux_2_28_$machine" --only-plat -w dist "$work"/raw/*.whl

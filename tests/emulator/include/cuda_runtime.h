@@ -1,0 +1,77 @@
+// Stands in for NVIDIA's header, with only what the sources use. Anything else, such as an
+// allocation on the device or a float atomic, fails to compile.
+#pragma once
+
+#include <bit>
+#include <concepts>
+#include <cstring>
+
+#include "emulator.h"
+
+#define __global__
+#define __device__
+#define __grid_constant__
+#define __forceinline__ inline __attribute__((always_inline))
+#define __launch_bounds__(...)
+#define threadIdx ::emulator::ThreadIndex()
+#define blockIdx ::emulator::BlockIndex()
+#define gridDim ::emulator::GridSize()
+
+using dim3 = emulator::Dim3;
+using cudaStream_t = struct Stream*;
+enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure };
+enum cudaMemcpyKind { cudaMemcpyDeviceToHost };
+enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal, cudaStreamCaptureModeRelaxed };
+enum { cudaHostAllocPortable = 1, cudaHostAllocMapped = 2 };
+
+cudaError_t cudaGetLastError();
+const char* cudaGetErrorString(cudaError_t);
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t);
+cudaError_t cudaStreamSynchronize(cudaStream_t);
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*);
+cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned flags);
+
+// The host compiler may split a copy into floats, so the copy checks its own alignment.
+struct alignas(16) float4 {
+  float x, y, z, w;
+
+  float4(float x, float y, float z, float w) : x(x), y(y), z(z), w(w) {}
+  float4(const float4& other) : float4(0, 0, 0, 0) { *this = other; }
+  void operator=(const float4& other) {
+    emulator::RequireAligned(this, 16);
+    emulator::RequireAligned(&other, 16);
+    x = other.x, y = other.y, z = other.z, w = other.w;
+  }
+};
+inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
+
+inline void __syncthreads() { emulator::Barrier(); }
+
+template <class T>
+T __shfl_sync(unsigned mask, T value, int source, int width) {
+  const int lane = threadIdx.x % 32;
+  source = lane - lane % width + source % width;
+  return std::bit_cast<T>(emulator::Shuffle(mask, std::bit_cast<uint32_t>(value), source));
+}
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int flip) {
+  return __shfl_sync(mask, value, static_cast<int>(threadIdx.x % 32) ^ flip, 32);
+}
+
+template <class T>
+T __ldg(const T* pointer) {
+  return *pointer;
+}
+
+// Threads switch only where they wait, so these are indivisible as they stand.
+#define EMULATOR_ATOMIC(name, new_value, ...)                                        \
+  template <std::integral T>                                                         \
+  __attribute__((no_sanitize("thread"), noinline)) T name(T* address, __VA_ARGS__) { \
+    emulator::Touch(address, sizeof(T), emulator::Access::kAtomic);                  \
+    const T old = *address;                                                          \
+    *address = new_value;                                                            \
+    return old;                                                                      \
+  }
+EMULATOR_ATOMIC(atomicAdd, old + value, T value)
+EMULATOR_ATOMIC(atomicExch, value, T value)
+EMULATOR_ATOMIC(atomicCAS, old == expected ? value : old, T expected, T value)

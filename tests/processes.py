@@ -1,0 +1,9 @@
+import os
+import subprocess
+import sys
+
+
+def python(*args, **env):
+    """Runs this Python in a process of its own, on the CPU unless `env` says otherwise."""
+    env = {**os.environ, "JAX_PLATFORMS": "cpu", **env}
+    return subprocess.run([sys.executable, *args], capture_output=True, text=True, env=env)

@@ -1,0 +1,54 @@
+"""What only a real GPU can get wrong. On other backends these rehearse the same steps."""
+
+import time
+import uuid
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jtbe
+from cases import Case, assert_same_state, constant_tables, step_with
+
+GRAPHS = {"xla_gpu_graph_min_graph_size": 1}
+NO_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
+
+
+def test_the_sorts_scratch_bound_holds(backend):
+    """The handler fails if CUB asks for more. CUB changes its method with the size."""
+    tables = constant_tables(np.zeros(1000), jtbe.optim.sgd(1), backend)
+    for count in [1, 4865, 20_000] + [2**20 + 1, 2**27] * (backend == "cuda"):
+        ids = jnp.arange(count) % 1000
+        stepped = jax.jit(step_with)(tables, {"t": ids})
+        np.testing.assert_array_equal(-stepped.weight("t")[:, 0], np.bincount(ids, minlength=1000))
+
+
+def test_a_replayed_graph_follows_its_data(backend):
+    def run(options):
+        case = Case(0, {"t": (500, 16, "adam")}, {"t": ("t", "mean")}, backend)
+        step = jax.jit(step_with, donate_argnums=0, compiler_options=options)
+        tables = case.tables
+        for i in range(8):
+            (values, offsets, weights), _, _ = case.ragged(["t"], 50, 8, weighted=True)
+            bags = jtbe.Jagged(values, offsets[::-1] if i == 5 else offsets, weights)
+            tables = step(tables, {"t": bags})
+        return tables
+
+    replayed, launched = run(GRAPHS), run(NO_GRAPHS)
+    assert_same_state(replayed, launched)
+    assert replayed.stats() == launched.stats()
+    assert replayed.stats()["t"]["bad_offsets"] > 0
+
+
+def test_a_warning_arrives_from_a_replay_unasked(backend, caplog):
+    name = uuid.uuid4().hex
+    tables = constant_tables([1, 2], jtbe.optim.sgd(1), backend, name=name)
+    step = jax.jit(step_with, donate_argnums=0, compiler_options=GRAPHS)
+    for ids in ([0], [1], [0], [1], [2]):
+        tables = step(tables, {name: np.array(ids, np.int32)})
+    for _ in range(300):
+        if f"id 2 is outside table '{name}'" in caplog.text:
+            return
+        time.sleep(0.1)
+    pytest.fail("no warning was logged")

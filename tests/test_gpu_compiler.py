@@ -1,0 +1,130 @@
+"""XLA's real GPU compiler, on a described H100. It needs JAX's CUDA plugin, but no GPU."""
+
+import importlib.util
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax.experimental import topologies
+
+import jtbe
+from jtbe import _backends, _in_place
+
+HAS_PLUGIN = any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))
+pytestmark = pytest.mark.skipif(
+    not (HAS_PLUGIN and _backends.cuda_build) and not os.environ.get("JTBE_REQUIRE_CUDA"),
+    reason="needs jtbe's CUDA kernels and jax[cuda13-local]",
+)
+
+H100 = """
+gpu_device_info {
+  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472 core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  memory_bandwidth: 3352320000000 l2_cache_size: 52428800 device_memory_size: 84942979072
+  registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  cuda_compute_capability { major: 9 }
+}
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100 80GB HBM3"
+"""
+ROWS, DIM = 10_000_000, 128
+TABLE_BYTES = ROWS * DIM * 4
+BAGS = jtbe.Jagged(np.zeros(65536, np.int32), np.zeros(4097, np.int32))
+
+
+@pytest.fixture(scope="module")
+def gpu():
+    topology = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1")
+    return jax.NamedSharding(jax.sharding.Mesh(topology.devices, ["x"]), jax.P())
+
+
+def compile_for(gpu, step, *args, **options):
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=gpu), args)
+    return step.lower(*shapes).compile(options)
+
+
+class Model(nnx.Module):
+    def __init__(self, bounds):
+        self.embed = jtbe.EmbeddingBag(
+            {"item": jtbe.TableSpec(ROWS, DIM)},
+            optimizer=jtbe.optim.rowwise_adagrad(0.1),
+            bounds=bounds,
+            rngs=nnx.Rngs(0),
+        )
+        self.position_weights = nnx.Param(jnp.ones(len(BAGS.values)))
+
+    def loss(self, bags):
+        bags = jtbe.Jagged(bags.values, bags.offsets, self.position_weights[...])
+        return jnp.tanh(self.embed({"item": bags})["item"]).sum()
+
+
+def abstract_training(bounds="warn"):
+    def make():
+        model = Model(bounds)
+        return model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+
+    return nnx.eval_shape(make)
+
+
+def train_step(model, optimizer, bags):
+    loss, grads = jtbe.value_and_grad(Model.loss)(model, bags)
+    optimizer.update(model, grads)
+    return loss
+
+
+DONATED = nnx.jit(train_step, donate_argnums=(0, 1))
+
+
+def test_the_handlers_are_registered(gpu):
+    text = compile_for(gpu, DONATED, *abstract_training(), BAGS).as_text()
+    for op in ("lookup", "weight_grad", "update"):
+        assert f'"jtbe_cuda_{op}"' in text
+
+    def make(seed):
+        return jtbe.init(seed, {"t": jtbe.TableSpec(ROWS, DIM)}, optimizer=jtbe.optim.sgd(1))
+
+    compiled = compile_for(gpu, jax.jit(make), np.int32(0))
+    assert '"jtbe_cuda_fill"' in compiled.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes < TABLE_BYTES / 100
+
+    unknown = jax.jit(lambda x: jax.ffi.ffi_call("jtbe_cuda_unknown", jax.typeof(x))(x))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="jtbe_cuda_unknown"):
+        compile_for(gpu, unknown, np.zeros(1, np.float32))
+
+
+def test_a_donated_step_copies_no_table(gpu):
+    model, optimizer = abstract_training()
+    stacks = model.embed.tables.layout.stacks
+
+    def fresh_bytes(compiled):
+        memory = compiled.memory_analysis()
+        return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+
+    compiled = compile_for(gpu, DONATED, model, optimizer, BAGS)
+    _in_place.check_compiled(compiled.as_text(), stacks)
+    assert fresh_bytes(compiled) < TABLE_BYTES / 100
+
+    control = compile_for(gpu, nnx.jit(train_step), model, optimizer, BAGS)
+    assert fresh_bytes(control) >= TABLE_BYTES
+    with pytest.raises(AssertionError, match="copies table 'item'"):
+        _in_place.check_compiled(control.as_text(), stacks)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "captured"), [("warn", [True, True, True]), ("error", [False, True, False])]
+)
+def test_the_calls_enter_a_command_buffer_unless_they_wait(gpu, bounds, captured, tmp_path):
+    """The calls are the lookup, the weights' gradient and the update."""
+    options = {"xla_dump_to": str(tmp_path), "xla_gpu_graph_min_graph_size": 1}
+    compile_for(gpu, DONATED, *abstract_training(bounds), BAGS, **options)
+    (dump,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
+    lines = dump.read_text().splitlines()
+    # A command buffer's contents are indented.
+    assert [line.startswith(" ") for line in lines if "kCustomCall" in line] == captured
+    assert (sum("kCommandBuffer" in line for line in lines) == 1) == all(captured)
