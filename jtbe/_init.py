@@ -110,7 +110,7 @@ def init(
       bounds: what a bad id or offset does, besides being counted: `"warn"` logs it, `"ignore"`
         does not, and `"error"` fails the call. A failed step loses what was donated to it, so
         prefer `Tables.check` on the host. A bad id always reads as zeros and trains nothing.
-      backend: `"auto"` for the kernels of whichever platform a program runs on, `"cpu"` or `"cuda"`.
+      backend: `"auto"` for the kernels of the platform that a program runs on, `"cpu"` or `"cuda"`.
       mesh, batch_axes: must be None.
 
     Example:

@@ -47,6 +47,13 @@ def test_command(tmp_path):
             assert all(len(samples) >= 8 for samples in entry["seconds"].values())
 
 
+def test_variants():
+    command = [sys.executable, BENCHMARKS / "variants.py", "--scale", "0.002", "--rounds", "1"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "| 20,000 |" in done.stdout
+
+
 def test_wrong_and_missing_contestants_are_reported(run, tmp_path, monkeypatch, capsys):
     (tmp_path / "faulty.py").write_text(FAULTY)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
