@@ -45,19 +45,31 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 
+add_library(cuda_kernels OBJECT
+  ffi/cuda/narrow_update.cu ffi/cuda/update.cu ffi/cuda/lookup.cu ffi/cuda/expand.cu ffi/cuda/plan.cu)
+target_link_libraries(cuda_kernels PRIVATE jtbe_common)
+# These use nothing newer than sm_75, so one PTX serves every GPU, which halves their build time.
+if(JTBE_CUDA_ARCHITECTURES MATCHES "^[0-9]")
+  string(REGEX MATCHALL "[0-9]+" targets "${JTBE_CUDA_ARCHITECTURES}")
+  list(TRANSFORM targets PREPEND sm_)
+  list(JOIN targets "," targets)
+  set_target_properties(cuda_kernels PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_compile_options(cuda_kernels PRIVATE
+    "--generate-code=arch=compute_75,code=[compute_75,${targets}]")
+endif()
+
 nanobind_add_module(_cuda STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN jtbe
-  ffi/cuda/module.cc ffi/cuda/handlers.cc ffi/cuda/mailbox.cc
-  ffi/cuda/plan.cu ffi/cuda/lookup.cu ffi/cuda/update.cu ffi/cuda/sort.cu)
-target_link_libraries(_cuda PRIVATE jtbe_common)
+  ffi/cuda/sort.cu ffi/cuda/module.cc ffi/cuda/handlers.cc ffi/cuda/mailbox.cc)
+target_link_libraries(_cuda PRIVATE jtbe_common cuda_kernels)
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 # Keeps this copy of the CUDA runtime apart from JAX's, which may be of another version.
 target_link_options(_cuda PRIVATE "LINKER:--exclude-libs,ALL")
 install(TARGETS _cuda LIBRARY DESTINATION jtbe)
 
 if(JTBE_WERROR)
-  target_compile_options(_cuda PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings;-Xcompiler=-Wall,-Wextra,-Werror>")
+  set(strict "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings;-Xcompiler=-Wall,-Wextra,-Werror>")
+  target_compile_options(_cuda PRIVATE "${strict}")
   # A spill or a local array in a kernel fails the build. CUB's kernels are NVIDIA's to tune.
-  set_source_files_properties(ffi/cuda/plan.cu ffi/cuda/lookup.cu ffi/cuda/update.cu PROPERTIES
-    COMPILE_OPTIONS "-Xptxas=-warn-spills,-warn-lmem-usage,-Werror")
+  target_compile_options(cuda_kernels PRIVATE
+    "${strict}" "-Xptxas=-warn-spills,-warn-lmem-usage,-Werror")
 endif()

@@ -1,7 +1,8 @@
 """Table-batched embeddings for JAX: many tables in one lookup, and a fused sparse update."""
 
-from jtbe import optim
+from jtbe import linen, optim
 from jtbe._autodiff import commit
+from jtbe._dense import DenseEmbeddingBag
 from jtbe._hashing import hash_ids
 from jtbe._in_place import assert_in_place
 from jtbe._init import init
@@ -9,8 +10,10 @@ from jtbe._inputs import Batch, Jagged
 from jtbe._nnx import EmbeddingBag
 from jtbe._ops import lookup, update, vjp
 from jtbe._pytrees import apply_gradients, dense_params
-from jtbe._sparse import SparseGrad
+from jtbe._sparse import SparseGrad, global_norm
 from jtbe._specs import FeatureSpec, TableSpec
+from jtbe._split import split_batch
+from jtbe._summary import summary
 from jtbe._tables import Tables
 from jtbe._train import sparse_value_and_grad, value_and_grad
 
@@ -18,6 +21,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Batch",
+    "DenseEmbeddingBag",
     "EmbeddingBag",
     "FeatureSpec",
     "Jagged",
@@ -28,11 +32,15 @@ __all__ = [
     "assert_in_place",
     "commit",
     "dense_params",
+    "global_norm",
     "hash_ids",
     "init",
+    "linen",
     "lookup",
     "optim",
     "sparse_value_and_grad",
+    "split_batch",
+    "summary",
     "update",
     "value_and_grad",
     "vjp",

@@ -82,7 +82,8 @@ def main() -> int:
         return 1
 
     passed = []
-    for name, (served, _) in _backends.BACKENDS.items():
+    platforms = {name: served for name, (served, _) in _backends.BACKENDS.items()}
+    for name, served in {**platforms, "xla": jax.default_backend()}.items():
         if devices := _devices(served):
             passed.append(_check(name, devices[0]))
         else:

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jtbe import _steps
+from jtbe._faults import logger
 from jtbe._parts import Part
 from jtbe._tables import Tables, require_tables
 
@@ -55,6 +57,10 @@ def _any_perturbed(tree: Any) -> bool:
     return any(leaf.perturbed for leaf in jax.tree.leaves(tree))
 
 
+def _is_float(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
 def _forward(used: Any, tables: Any, parts: Any, tap: Any, sentinel: Any) -> tuple[Any, Any]:
     perturbed = _Perturbed(
         tables=_any_perturbed(tables),
@@ -76,8 +82,9 @@ def _backward(used: Any, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
     if perturbed.sentinel and live and not perturbed.tables:
         raise TypeError(
             "this gradient would leave the EmbeddingBag's tables untrained. Use "
-            "jtbe.value_and_grad in place of nnx.grad or nnx.value_and_grad. To train the rest of "
-            "the model only, give the tables jtbe.optim.frozen() or stop_gradient their output."
+            "jtbe.value_and_grad in place of nnx.grad or jax.grad, with Linen's 'tables' "
+            "collection in its first argument. To train the rest of the model only, give the "
+            "tables jtbe.optim.frozen() or stop_gradient their output."
         )
 
     part_grads = None
@@ -96,6 +103,7 @@ def _backward(used: Any, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
     if perturbed.tables:
         updated = _steps.step(tables, parts, cotangents, token)
         _issue(tables, updated)
+        updated = jax.tree.map(lambda leaf: leaf if _is_float(leaf) else None, updated)
     tap = None
     if perturbed.tap:
         used.update(live)
@@ -107,27 +115,41 @@ read.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 class _Receipt(NamedTuple):
-    """What one backward pass took and returned, without keeping either alive."""
+    """What one backward pass took and returned, without keeping its floats alive."""
 
     given: list[weakref.ref[Any]]
     returned: list[weakref.ref[Any]]
+    integers: list[Any]  # Updated too, but JAX gives them no cotangent to travel in.
+    unclaimed: weakref.finalize  # Reports it, if the gradient goes without being committed.
 
 
 # By the id of the returned step counter, which every update makes anew.
 _receipts: dict[int, _Receipt] = {}
 
 
-def _refs(tables: Tables) -> list[weakref.ref[Any]]:
-    return [weakref.ref(leaf) for leaf in jax.tree.leaves(tables)]
+def _floats(tables: Tables) -> list[Any]:
+    return list(filter(_is_float, jax.tree.leaves(tables)))
+
+
+def _report_unclaimed(names: list[str]) -> None:
+    # Nothing shows where the gradient went, and a finalizer cannot raise.
+    logger.error(
+        "jax.grad took a step on tables %s, and the result never reached jtbe.commit. It is no "
+        "gradient: if optax applies it, the tables are corrupted. Use jtbe.value_and_grad.",
+        names,
+    )
 
 
 def _issue(given: Tables, returned: Tables) -> None:
-    _receipts[id(returned.step)] = _Receipt(_refs(given), _refs(returned))
+    integers = [leaf for leaf in jax.tree.leaves(returned) if not _is_float(leaf)]
+    before, after = (list(map(weakref.ref, _floats(tables))) for tables in (given, returned))
+    unclaimed = weakref.finalize(returned.step, _report_unclaimed, list(given.layout.tables)[:5])
+    _receipts[id(returned.step)] = _Receipt(before, after, integers, unclaimed)
     weakref.finalize(returned.step, _receipts.pop, id(returned.step), None)
 
 
 def _same_arrays(refs: Sequence[weakref.ref[Any]], tables: Tables) -> bool:
-    leaves = jax.tree.leaves(tables)
+    leaves = _floats(tables)
     return len(refs) == len(leaves) and all(
         ref() is leaf for ref, leaf in zip(refs, leaves, strict=True)
     )
@@ -139,6 +161,9 @@ def commit(tables: Tables, cotangent: Tables) -> Tables:
     A lookup's backward pass takes the optimizer step, and returns the new tables where a dense
     gradient would be. That is right only for a loss with exactly one lookup of them. Anything that
     sums, zeroes or scales that "gradient" would corrupt the tables, so this refuses it.
+
+    Tables with integer leaves, which are int8 ones and those whose optimizer counts steps, need
+    `jax.grad(..., allow_int=True)`.
 
     Example:
       >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
@@ -160,8 +185,10 @@ def commit(tables: Tables, cotangent: Tables) -> Tables:
             "or a jit boundary comes between jax.grad and commit. Use jtbe.value_and_grad, which "
             "handles these, and keep the tables away from optax."
         )
+    receipt.unclaimed.detach()
     # JAX replaces NumPy leaves, as a restore may leave them, so those cannot be recognised.
     on_device = all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tables))
     if on_device and not _same_arrays(receipt.given, tables):
         raise ValueError(STALE)
-    return cotangent
+    integers = iter(receipt.integers)
+    return jax.tree.map(lambda leaf: leaf if _is_float(leaf) else next(integers), cotangent)

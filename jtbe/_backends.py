@@ -1,10 +1,13 @@
 """Which backend serves which platform."""
 
 import importlib
+from collections.abc import Sequence
 
 from jtbe import _checks
 from jtbe._cuda_backend import CudaBackend
+from jtbe._faults import logger
 from jtbe._native import NativeBackend
+from jtbe._xla_backend import XlaBackend
 
 try:
     cpu_module = importlib.import_module("jtbe._cpu")
@@ -37,16 +40,23 @@ else:
 
 
 def check(name: str) -> None:
-    _checks.known("backend", name, dict.fromkeys(["auto", "cpu", "cuda", *BACKENDS]))
+    _checks.known("backend", name, dict.fromkeys(["auto", "cpu", "cuda", "xla", *BACKENDS]))
 
 
-def select(name: str, platform: str) -> NativeBackend:
-    """The backend for a program that is being lowered for `platform`."""
+def select(name: str, platforms: Sequence[str], for_export: bool) -> NativeBackend | XlaBackend:
+    """The backend for a program that is being lowered for these platforms."""
+    if name == "xla" or (name == "auto" and not {"cpu", "cuda"} & set(platforms)):
+        logger.debug("Using the xla backend for %s.", ", ".join(platforms))
+        return XlaBackend(for_export)
+    if for_export:
+        raise ValueError(
+            "jtbe's kernels cannot be exported. Export tables.with_backend('xla'), which uses only "
+            "XLA's own operations."
+        )
+    (platform,) = platforms
     wanted = platform if name == "auto" else name
     if wanted == "cuda" and cuda_problem:
         raise RuntimeError(cuda_problem)
-    if wanted not in BACKENDS:
-        raise RuntimeError(f"jtbe has no kernels for platform {platform!r}. Set JAX_PLATFORMS=cpu.")
     served, backend = BACKENDS[wanted]
     if served != platform:
         raise RuntimeError(

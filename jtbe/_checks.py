@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Collection
 from typing import Any
 
+import jax.numpy as jnp
+
 
 def known(kind: str, name: Any, choices: Collection[Any]) -> None:
     """Raises unless `name` is one of `choices`."""
@@ -30,3 +32,37 @@ def number(value: Any, name: str, *, positive: bool = False, below: float = math
         high = "finite" if below == math.inf else f"below {below:g}"
         raise ValueError(f"{name} must be {low} and {high}, not {value!r}.")
     return result
+
+
+def steps(value: Any, name: str, minimum: int = 0) -> int:
+    """Returns a static count of steps that an int32 holds."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an int, not {value!r}.")
+    if not minimum <= int(value) < 2**31:
+        raise ValueError(f"{name} must be from {minimum} to 2**31 - 1, not {value}.")
+    return int(value)
+
+
+def flag(value: Any, name: str) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def dtype(value: Any, name: str, choices: Collection[str]) -> Any:
+    try:
+        found = jnp.dtype(value).name
+    except TypeError:
+        found = str(value)
+    if found not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {found}.")
+    return jnp.dtype(found)
+
+
+def unused(condition: str, **given: tuple[Any, Any]) -> None:
+    """Raises for an option, given as (value, default), that is set but would do nothing."""
+    for name, (value, default) in given.items():
+        if value != default:
+            raise ValueError(f"{name}={value!r} does nothing {condition}. Leave it out.")

@@ -24,7 +24,13 @@ def encode(value: int) -> jax.Array:
 
 def decode(counter: Any) -> Any:
     """Python ints, on the host."""
-    digits = np.asarray(counter).astype(np.int64).astype(object)
+    digits = np.asarray(counter)
+    if not ((digits >= 0) & (digits == np.floor(digits))).all():
+        raise ValueError(
+            "these tables are corrupted: their counters are not whole numbers, so optax or a "
+            "tree.map has done arithmetic on their leaves. Train them with jtbe.value_and_grad."
+        )
+    digits = digits.astype(np.int64).astype(object)
     return sum(digits[..., i] * (1 << (_BITS * i)) for i in range(3))
 
 
@@ -35,6 +41,12 @@ def add(counter: jax.Array, count: Any) -> jax.Array:
     middle = digits[..., 1] + (count >> _BITS) + (low >> _BITS)
     high = digits[..., 2] + (middle >> _BITS)
     return jnp.stack([low & _MASK, middle & _MASK, high], axis=-1).astype(jnp.float32)
+
+
+def words(counter: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The low and the next 32 bits, as uint32."""
+    low, middle, high = counter.astype(jnp.uint32)
+    return low | middle << _BITS, middle >> (32 - _BITS) | high << (2 * _BITS - 32)
 
 
 def saturated(counter: jax.Array) -> jax.Array:

@@ -6,6 +6,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+
 from jtbe import _faults
 from jtbe._layout import Layout
 from jtbe._native import NativeBackend, Stacks
@@ -46,6 +49,14 @@ class CudaBackend(NativeBackend):
         self._start_polling()
         return super().target(f"{op}_checked" if bounds == "error" else op, bounds)
 
+    def norm_terms(self, parts: Sequence[Part], cotangents: Sequence[Any]) -> int:
+        """One for each entry that is sorted."""
+        pairs = zip(parts, cotangents, strict=True)
+        return sum(part.ids.size for part, y in pairs if y is not None and y.size)
+
+    def zeros(self, layout: Layout, *, like: jax.ShapeDtypeStruct) -> Any:
+        return jnp.zeros(like.shape, like.dtype)
+
     def workspace_bytes(
         self,
         op: str,
@@ -56,8 +67,8 @@ class CudaBackend(NativeBackend):
         segments: int,
     ) -> int:
         tables = entries = partials = 0
-        if op == "update":
-            tables = len(layout.tables)
+        if op in ("update", "norm"):
+            tables, entries = len(layout.tables), self.norm_terms(parts, cotangents)
             rows = sum(layout.stacks[key].rows for key in stacks)
             if rows + tables > _MAX_KEYS:
                 raise ValueError(
@@ -68,7 +79,6 @@ class CudaBackend(NativeBackend):
             # All of a part's ids may belong to its costliest table, and each table rounds up.
             for part, cotangent in zip(parts, cotangents, strict=True):
                 if cotangent is not None:
-                    entries += part.ids.size
                     partials += max(partial_bytes(part.ids.size, d) for d in set(part.dims(layout)))
             for key in stacks:
                 stack = layout.stacks[key]

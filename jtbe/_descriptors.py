@@ -2,21 +2,15 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jtbe._layout import Layout
-from jtbe._parts import Part
+from jtbe import _formats
+from jtbe._layout import Layout, Stack
+from jtbe._optimizer import SLOTS
+from jtbe._parts import Part, blocks
 from jtbe._specs import POOLINGS
 
-# The fields of Hyper in ffi/common/optimizers.h. The first three change from step to step.
-HYPER = (
-    *("rate", "correction1", "correction2"),
-    *("max_gradient", "eps", "decay", "l2", "max_norm", "mix1", "mix2"),
-)
 _SEGMENT = np.dtype(
     [
         *((name, "i4") for name in ("part", "table", "label", "pooling", "shard")),
@@ -34,12 +28,23 @@ def _placements(layout: Layout, part: Part) -> Iterator[tuple[str, tuple[int, ..
         bag_length = part.ids.shape[-1] if part.pooled else 1
         yield part.features[0], (0, 0, math.prod(shape[:-1]), bag_length, width, 0)
         return
-    dims = part.dims(layout)
-    for shard in range(math.prod(shape[:-2])):
-        base = shard * shape[-2] * width
-        for i, feature in enumerate(part.features):
-            yield feature, (shard, i * part.batch, part.batch, 0, width, base)
-            base += dims[i] if part.pooled else 0
+    dims, edges = part.dims(layout), part.edges
+    if part.pooled and part.batch_sizes is not None:
+        size = width
+        # In the order of the ids, so that a row's gradient adds up as it would at one batch size.
+        found = sorted(blocks(part.batch_sizes, dims), key=lambda block: block.first_bag)
+        places = [(b.feature, b.first_bag, b.bags, dims[b.feature], b.start) for b in found]
+    else:
+        size = shape[-2] * width
+        starts = np.cumsum([0, *dims]) * part.pooled
+        places = [
+            (i, edges[i], edges[i + 1] - edges[i], width, starts[i]) for i in range(len(dims))
+        ]
+    # One segment must stay: it checks the only offset, and zeroes an unpooled output.
+    places = [place for place in places if place[2] > 0] or places[:1]
+    for shard in range(math.prod(part.ids.shape[:-1])):
+        for i, first_bag, bags, stride, start in places:
+            yield part.features[i], (shard, first_bag, bags, 0, stride, shard * size + start)
 
 
 def segments(layout: Layout, parts: Sequence[Part]) -> tuple[np.ndarray, str]:
@@ -67,38 +72,15 @@ def tables(layout: Layout, stacks: Collection[str]) -> np.ndarray:
     return np.array(rows, np.int32)
 
 
-def fixed_hyper(layout: Layout) -> np.ndarray:
-    """Each table's settings, without those that depend on the step."""
-    result = np.zeros((len(layout.tables), len(HYPER)), np.float32)
-    for table in layout.tables.values():
-        for name, value in table.optimizer.settings:
-            result[table.index, HYPER.index(name)] = value
-    return result
-
-
-def _rates(layout: Layout, step: jax.Array) -> Any:
-    rates = [table.optimizer.learning_rate for table in layout.tables.values()]
-    result: Any = np.array([0 if callable(rate) else rate for rate in rates], np.float32)
-    for schedule in dict.fromkeys(rate for rate in rates if callable(rate)):
-        users = np.array([rate == schedule for rate in rates])
-        value = jnp.asarray(schedule(step), jnp.float32)
-        if value.shape != ():
-            raise ValueError(
-                f"the schedule of table {list(layout.tables)[users.argmax()]!r} returned shape "
-                f"{value.shape}. It must return one number."
-            )
-        result = jnp.where(users, value, result)
-    return result
-
-
-def hyper(layout: Layout, step: jax.Array, overrides: jax.Array) -> jax.Array:
-    """Each table's settings after `step` updates. `overrides` has rows (is set, rate)."""
-    fixed = fixed_hyper(layout)
-    rate = jnp.where(overrides[:, 0] != 0, overrides[:, 1], _rates(layout, step))
-    mix = fixed[:, [HYPER.index("mix1"), HYPER.index("mix2")]]
-    corrections: Any = np.ones_like(mix)
-    if mix.any():
-        # 1 - b**t by expm1, since float32 holds 0.999 to only four digits of its distance from 1.
-        log_b = np.log(np.where(mix == 0, 1e-30, np.maximum(1 - mix.astype(np.float64), 1e-30)))
-        corrections = -1 / jnp.expm1(log_b.astype(np.float32) * (step.astype(jnp.float32) + 1))
-    return jnp.concatenate([rate[:, None], corrections, fixed[:, 3:]], axis=1)
+def stack_spec(stack: Stack) -> list[int]:
+    """A row of StackSpec in ffi/common/call.h."""
+    return [
+        stack.rows,
+        stack.dim,
+        _formats.NAMES.index(stack.format.name),
+        list(SLOTS).index(stack.kind),
+        stack.narrow_slots,
+        0 if stack.kept_rows is None else stack.ids,
+        stack.format.exponent_bits,
+        stack.format.exponent_bias,
+    ]

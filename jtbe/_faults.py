@@ -1,6 +1,8 @@
 """Bad ids and offsets: the check on the host, and the kernels' way into the log."""
 
+import bisect
 import logging
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,40 +23,58 @@ def warn(message: str) -> None:
     logger.warning("%s (Logged once a minute; Tables.stats() has the counts.)", message)
 
 
-def _live_positions(part: Part) -> Iterator[tuple[str, Any]]:
-    """Each feature with an index of its positions, after checking the offsets."""
+def describe(layout: Layout, kind: str, feature: str, value: int) -> str:
+    """As Describe in ffi/common/faults.h."""
+    table = layout.table_of(feature)
+    if kind == "bad_ids":
+        return (
+            f"feature {feature!r}: id {value} is outside {table}. "
+            "If these are raw ids, use jtbe.hash_ids. Padding is -1."
+        )
+    return (
+        f"feature {feature!r} of {table}: offset {value} is out of order or out of range. "
+        "Offsets must not fall, and must lie between 0 and len(values)."
+    )
+
+
+def host_parts(layout: Layout, inputs: Inputs, caller: str) -> tuple[Part, ...]:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(inputs)):
+        raise TypeError(
+            f"{caller} needs the values on the host. Call it before jax.jit, not inside."
+        )
+    return to_parts(layout, inputs)
+
+
+def live_positions(part: Part) -> Iterator[tuple[str, Any, int]]:
+    """Each feature with an index of its positions and its count of bags. Checks the offsets."""
     if part.offsets is None:
-        yield part.features[0], ...
+        yield part.features[0], ..., math.prod(part.ids.shape[: -1 if part.ids.ndim > 1 else None])
         return
     capacity = part.ids.shape[-1]
-    offsets = np.asarray(part.offsets)
+    offsets, firsts = np.asarray(part.offsets), part.edges
     for shard in np.ndindex(offsets.shape[:-1]):
         edges = offsets[shard]
         wrong = (edges < np.maximum.accumulate(edges).clip(0)) | (edges > capacity)
         if wrong.any():
             index = int(wrong.argmax())
-            feature = part.features[max(index - 1, 0) // max(part.batch, 1)]
+            feature = part.features[max(bisect.bisect_left(firsts, index) - 1, 0)]
             raise ValueError(
                 f"feature {feature!r}: offset {edges[index]} at index {index} is out of order or "
-                f"out of range. Offsets must rise from 0 to at most len(values), {capacity:,}."
+                f"out of range. Offsets must not fall, and must lie between 0 and {capacity:,}."
             )
         for i, feature in enumerate(part.features):
-            yield feature, (*shard, slice(edges[i * part.batch], edges[(i + 1) * part.batch]))
+            first, end = firsts[i : i + 2]
+            yield feature, (*shard, slice(edges[first], edges[end])), end - first
 
 
 def check(layout: Layout, inputs: Inputs) -> None:
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(inputs)):
-        raise TypeError("check needs the values on the host. Call it before jax.jit, not inside.")
-    for part in to_parts(layout, inputs):
-        for feature, live in _live_positions(part):
+    for part in host_parts(layout, inputs, "check"):
+        for feature, live, _ in live_positions(part):
             table = layout.table_of(feature)
             ids = np.asarray(part.ids)[live]
             bad = ids[(ids < -1) | (ids >= table.rows)]
             if bad.size:
-                raise ValueError(
-                    f"feature {feature!r}: id {bad[0]} is outside {table}. "
-                    "If these are raw ids, use jtbe.hash_ids. Padding is -1."
-                )
+                raise ValueError(describe(layout, "bad_ids", feature, bad[0]))
             weights = np.ones_like(ids) if part.weights is None else np.asarray(part.weights)[live]
             if not np.isfinite(weights[ids != -1]).all():
                 raise ValueError(

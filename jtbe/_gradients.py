@@ -12,14 +12,28 @@ from jtbe._sites import Probe, View
 from jtbe._sparse import SparseGrad
 from jtbe._tables import Tables, require_tables
 
-_tracing = contextvars.ContextVar("tracing", default=False)
+# While a loss is traced: the real tables that it has looked up, which it cannot train.
+_bypassed = contextvars.ContextVar[list[Tables] | None]("bypassed", default=None)
+
+
+def note_lookup(tables: Tables) -> None:
+    if (bypassed := _bypassed.get()) is not None:
+        bypassed.append(tables)
+
+
+def _require_read_through_view(tables: Tables, has_sites: bool, bypassed: list[Tables]) -> None:
+    if not has_sites and any(other.step is tables.step for other in bypassed):
+        raise ValueError(
+            f"the loss looks up {tables!r} from outside its first argument, so they would not be "
+            "trained. Use the tables or the model that the loss is passed, not ones it closes over."
+        )
 
 
 def differentiate(
     loss: Callable[[Any, Sequence[View]], tuple[Any, Any]], params: Any, tables: Sequence[Tables]
 ) -> tuple[Any, Any, Any, list[SparseGrad]]:
     """Returns the value and aux of `loss(params, views)`, and the dense and sparse gradients."""
-    if _tracing.get():
+    if _bypassed.get() is not None:
         raise ValueError(
             "jtbe.value_and_grad cannot be nested in another's loss. Call them one after the other."
         )
@@ -31,12 +45,16 @@ def differentiate(
     for collection in tables:
         require_tables(collection)
     views = [View(collection.layout, i) for i, collection in enumerate(tables)]
-    reset = _tracing.set(True)
+    bypassed: list[Tables] = []
+    reset = _bypassed.set(bypassed)
     try:
         program, shapes = jax.make_jaxpr(lambda p: loss(p, views), return_shape=True)(params)
     finally:
-        _tracing.reset(reset)
+        _bypassed.reset(reset)
     sites = _sites.find(program)
+    read = {site.view.index for site in sites}
+    for i, collection in enumerate(tables):
+        _require_read_through_view(collection, i in read, bypassed)
     used: list[set[int]] = [set() for _ in sites]
 
     def tapped(params: Any, taps: Any) -> tuple[Any, Any]:

@@ -45,7 +45,8 @@ def _copies(text: str, stacks: Mapping[str, Stack]) -> Iterator[tuple[Stack, _In
     inputs = [i for i in instructions if i.op == "parameter" and i.in_entry]
     lookups = {i.name for i in instructions if re.search(r'target="jtbe_\w+_lookup', i.rest)}
     for key, stack in stacks.items():
-        shape = f"f32[{stack.rows},{stack.dim}]"
+        # Of any type, since XLA may make a wider copy of a narrow table.
+        shape = "[{},{}]".format(*stack.arrays["weight"].shape)
         # Names tell a stack from another input of its shape, where the caller's jit keeps them.
         named = {i.name for i in inputs if key in i.rest}
         held: set[str] = set()
@@ -111,7 +112,7 @@ def check_compiled(text: str, stacks: Mapping[str, Stack]) -> None:
     for stack, instruction in _copies(text, stacks):
         names = ", ".join(repr(table.name) for table in stack.tables[:5])
         raise AssertionError(
-            f"the step copies table {names} ({stack.rows * stack.dim * 4:,} bytes) on every call, "
+            f"the step copies table {names} ({stack.rows:,} x {stack.dim}) on every call, "
             f"in XLA's {instruction.name}. Donate the tables or the model with donate_argnums, "
             "return the new tables and not the old, and read the old ones only through the lookup "
             "whose gradient updates them. For an nnx.jit function that only reads, pass "

@@ -1,7 +1,6 @@
 """Makes tables, with no table-sized temporary."""
 
 import functools
-import hashlib
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe import _backends, _counter, _faults, _kernels, _layout
-from jtbe._layout import Layout
+from jtbe import _backends, _counter, _faults, _formats, _kernels, _layout, _random, _rows, _summary
+from jtbe._layout import Layout, Stack
 from jtbe._optimizer import Optimizer
 from jtbe._specs import FeatureSpec, TableSpec, require_default
 from jtbe._tables import Tables
@@ -31,10 +30,6 @@ def _as_key(key: Any) -> jax.Array:
     raise TypeError(f"key must be an int seed or one jax.random key, not {key!r}.")
 
 
-def _name_words(name: str) -> np.ndarray:
-    return np.frombuffer(hashlib.sha256(name.encode(errors="surrogatepass")).digest()[:8], "<u4")
-
-
 def _table_key(key: jax.Array, words: Any) -> jax.Array:
     """By name, so that a table's values do not depend on the other tables."""
     return jax.random.fold_in(jax.random.fold_in(key, words[0]), words[1])
@@ -45,45 +40,100 @@ def _seeds(key: jax.Array, words: Any) -> jax.Array:
     return jax.vmap(lambda w: jax.random.bits(_table_key(key, w), (2,), jnp.uint32))(words)
 
 
+def _uniform(layout: Layout, stack: Stack, seeds: jax.Array) -> dict[str, Any]:
+    scale = np.float32(stack.dim**-0.5).view(np.uint32)
+    places = np.array([(table.first_row, scale) for table in stack.tables], np.uint32)
+    chosen = seeds[np.array([table.index for table in stack.tables])]
+    fills = jnp.concatenate([places, chosen], axis=1)
+    if stack.format == _formats.FLOAT32:
+        return {"weight": _kernels.fill(layout, fills, shape=(stack.rows, stack.dim))}
+
+    block = min(stack.rows, max(1, _BLOCK_ELEMENTS // stack.dim))
+
+    def write(index: Any, arrays: Any) -> Any:
+        start = jnp.minimum(index * block, stack.rows - block)
+        shifted = fills.at[:, 0].subtract(start.astype(jnp.uint32))
+        values = _kernels.fill(layout, shifted, shape=(block, stack.dim))
+        return _rows.set_block(_rows.Store.of(layout, stack), arrays, start, values)
+
+    return jax.lax.fori_loop(0, -(-stack.rows // block), write, zeros(layout, stack.weights()))
+
+
+def zeros(layout: Layout, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _kernels.zeros(layout, like=like) for name, like in arrays.items()}
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _fill(layout: Layout, seeds: jax.Array) -> dict[str, Any]:
-    stacks = {}
-    for key, stack in layout.stacks.items():
-        scale = np.float32(stack.dim**-0.5).view(np.uint32)
-        places = np.array([(table.first_row, scale) for table in stack.tables], np.uint32)
-        chosen = seeds[np.array([table.index for table in stack.tables])]
-        uniform = jnp.concatenate([places, chosen], axis=1)
-        # Slots take the same kernel, for its huge pages.
-        stacks[key] = {
-            name: _kernels.fill(
-                layout, uniform if name == "weight" else uniform.at[:, 1].set(0), shape=shape
+    return {
+        key: _uniform(layout, stack, seeds) | zeros(layout, stack.slots())
+        for key, stack in layout.stacks.items()
+    }
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=3)
+def _initialize(
+    initializer: Callable[..., Any],
+    rows: int,
+    store: _rows.Store,
+    arrays: Any,
+    first_row: Any,
+    key: Any,
+) -> dict[str, Any]:
+    block = max(1, _BLOCK_ELEMENTS // store.dim)
+
+    def write(index: Any, arrays: Any, count: int = block) -> Any:
+        shape = count, store.dim
+        values = jnp.asarray(initializer(jax.random.fold_in(key, index), shape, jnp.float32))
+        if values.shape != shape:
+            raise ValueError(
+                f"the initializer returned shape {values.shape} for a block of {shape}. "
+                "To load an array, use Tables.with_weight."
             )
-            for name, shape in stack.shapes().items()
-        }
+        return _rows.set_block(store, arrays, first_row + index * block, values.astype(jnp.float32))
+
+    if rows >= block:
+        arrays = jax.lax.fori_loop(0, rows // block, write, arrays)
+    return write(rows // block, arrays, rows % block) if rows % block else arrays
+
+
+def initial_stacks(key: Any, layout: Layout, specs: Mapping[str, TableSpec]) -> dict[str, Any]:
+    words = np.stack([_random.name_words(name) for name in layout.tables])
+    stacks = _fill(layout, _seeds(key, words))
+    for name, table in layout.tables.items():
+        if (initializer := specs[name].initializer) is None:
+            continue
+        stack, arrays = layout.stacks[table.stack], stacks[table.stack]
+        store, weights = _rows.Store.of(layout, stack), {k: arrays[k] for k in stack.weights()}
+        own_key = _table_key(key, words[table.index])
+        try:
+            arrays |= _initialize(initializer, table.rows, store, weights, table.first_row, own_key)
+        except Exception as error:
+            error.add_note(f"While initializing table {name!r}.")
+            raise
     return stacks
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def _initialize(
-    initializer: Callable[..., Any], rows: int, stack: Any, first_row: Any, key: Any, words: Any
-) -> jax.Array:
-    dim = stack.shape[1]
-    block = max(1, _BLOCK_ELEMENTS // dim)
-    key = _table_key(key, words)
+def assemble(layout: Layout, stacks: Mapping[str, Any], seed: Any) -> Tables:
+    """Tables that have taken no step."""
+    count = len(layout.tables)
+    tables = Tables(
+        stacks,
+        step=_counter.zeros(),
+        rates=jnp.zeros((count, 2), jnp.float32),
+        counters={kind: _counter.zeros(count) for kind in _faults.KINDS},
+        seed=seed,
+        max_counter=None if layout.refresh_every is None else jnp.ones((), jnp.float32),
+        layout=layout,
+    )
+    _summary.log(layout)
+    return tables
 
-    def write(index: Any, stack: Any, count: int = block) -> Any:
-        values = jnp.asarray(initializer(jax.random.fold_in(key, index), (count, dim), jnp.float32))
-        if values.shape != (count, dim):
-            raise ValueError(
-                f"the initializer returned shape {values.shape} for a block of {(count, dim)}. "
-                "To load an array, use Tables.with_weight."
-            )
-        start = first_row + index * block
-        return jax.lax.dynamic_update_slice_in_dim(stack, values.astype(jnp.float32), start, axis=0)
 
-    if rows >= block:
-        stack = jax.lax.fori_loop(0, rows // block, write, stack)
-    return write(rows // block, stack, rows % block) if rows % block else stack
+def check_placement(backend: str, mesh: Any, batch_axes: Any) -> None:
+    require_default("mesh", mesh, None)
+    require_default("batch_axes", batch_axes, None)
+    _backends.check(backend)
 
 
 def init(
@@ -106,11 +156,13 @@ def init(
       features: by name, each a `FeatureSpec` or a table's name. The default is one sum-pooled
         feature a table, of the same name.
       optimizer: for the tables that have none of their own.
-      output_dtype: the type of a lookup's output, which must be float32.
+      output_dtype: the type of a lookup's output, float32, bfloat16 or float16. A bag is
+        summed in float32, then rounded.
       bounds: what a bad id or offset does, besides being counted: `"warn"` logs it, `"ignore"`
         does not, and `"error"` fails the call. A failed step loses what was donated to it, so
         prefer `Tables.check` on the host. A bad id always reads as zeros and trains nothing.
-      backend: `"auto"` for the kernels of the platform that a program runs on, `"cpu"` or `"cuda"`.
+      backend: `"auto"` for the kernels of the platform that a program runs on; `"cpu"` or
+        `"cuda"`; or `"xla"` for plain `jax.numpy`, which `"auto"` uses on other platforms only.
       mesh, batch_axes: must be None.
 
     Example:
@@ -118,25 +170,10 @@ def init(
       >>> jtbe.init(0, specs, optimizer=jtbe.optim.rowwise_adagrad(0.05))
       Tables({'item': 1,000 x 16 rowwise_adagrad})
     """
-    require_default("output_dtype", jnp.dtype(output_dtype).name, "float32")
-    require_default("mesh", mesh, None)
-    require_default("batch_axes", batch_axes, None)
-    _backends.check(backend)
+    check_placement(backend, mesh, batch_axes)
     key = _as_key(key)
-    layout = _layout.plan(tables, features, optimizer, bounds, backend)
-    words = np.stack([_name_words(name) for name in layout.tables])
-    stacks = _fill(layout, _seeds(key, words))
-    for name, table in layout.tables.items():
-        if (initializer := tables[name].initializer) is None:
-            continue
-        arrays = stacks[table.stack]
-        try:
-            arrays["weight"] = _initialize(
-                initializer, table.rows, arrays["weight"], table.first_row, key, words[table.index]
-            )
-        except Exception as error:
-            error.add_note(f"While initializing table {name!r}.")
-            raise
-    count = len(layout.tables)
-    counters = {kind: _counter.zeros(count) for kind in _faults.KINDS}
-    return Tables(stacks, _counter.zeros(), jnp.zeros((count, 2), jnp.float32), counters, layout)
+    entries = _layout.entries(tables, optimizer)
+    layout = _layout.plan(entries, features, bounds, backend, output_dtype)
+    # Two of a counter's digits, so that a state dict's seed is an int64.
+    seed = jnp.append(jax.random.bits(key, (2,), jnp.uint32) >> 8, 0).astype(jnp.float32)
+    return assemble(layout, initial_stacks(key, layout, tables), seed)

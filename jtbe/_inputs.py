@@ -1,16 +1,14 @@
-"""The ragged input types, their host builders, and the way back to padded arrays."""
+"""The ragged input types, and their host builders."""
 
 import dataclasses
-import functools
-import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jtbe import _ragged
+from jtbe import _batch_sizes, _padded, _ragged
+from jtbe._batch_sizes import BatchSizes
 from jtbe._ragged import Capacity, Keep
 
 _T = TypeVar("_T")
@@ -53,15 +51,6 @@ def _feature_names(features: Iterable[str]) -> tuple[str, ...]:
         if not isinstance(name, str):
             raise TypeError(f"a feature's name must be a string, not {name!r}.")
     return tuple(map(str, names))
-
-
-def _batch_sizes(sizes: Iterable[Iterable[int]]) -> tuple[tuple[int, ...], ...]:
-    try:
-        return tuple(tuple(map(operator.index, ranks)) for ranks in sizes)
-    except TypeError:
-        raise TypeError(
-            f"batch_sizes must be nested lists of static ints, [feature][rank], not {sizes!r}."
-        ) from None
 
 
 def _max_lengths(max_length: Any, features: Sequence[str]) -> list[Any]:
@@ -197,7 +186,7 @@ class Jagged:
           >>> padded.shape, mask.tolist()
           ((2, 2, 8), [[True, True], [True, False]])
         """
-        return _to_padded(*_unpooled(self, rows), max_length, keep)
+        return _padded.to_padded(*_padded.checked(self, rows), max_length, keep)
 
 
 @_pytree
@@ -212,7 +201,8 @@ class Batch:
       values: int ids, `[capacity]`, or `[S, capacity]` with a shard axis.
       offsets: `[F * B + 1]`, or `[S, F * b + 1]` and local to each shard.
       weights: optional float weights, one for each of `values`.
-      batch_sizes: static. Variable batch sizes, indexed `[feature][rank]`.
+      batch_sizes: static. Variable batch sizes, `[feature][rank]`, for one shard. Bags then go by
+        feature, rank and example, and pooled output is flat: see `jtbe.split_batch`.
       features: static. The features' names in order; None means all, in declared order.
 
     Example:
@@ -230,7 +220,7 @@ class Batch:
     def __post_init__(self) -> None:
         _lists_to_arrays(self)
         if self.batch_sizes is not None:
-            object.__setattr__(self, "batch_sizes", _batch_sizes(self.batch_sizes))
+            object.__setattr__(self, "batch_sizes", _batch_sizes.checked(self.batch_sizes))
         if self.features is not None:
             object.__setattr__(self, "features", _feature_names(self.features))
 
@@ -244,12 +234,20 @@ class Batch:
         max_length: int | Mapping[str, int] | None = None,
         keep: Keep = "first",
         shards: int | None = None,
+        batch_sizes: BatchSizes = None,
+        batch_capacity: Capacity = None,
     ) -> Self:
         """Packs each feature's lists of ids, in the dict's order.
 
         Options are as in `Jagged.from_lists`, with one capacity for all features. `weights` is
         a dict by feature and `max_length` may be one; a feature left out has weights of 1, or
         is not cut.
+
+        Args:
+          batch_sizes: lets features differ in their number of examples. `"auto"` counts them, as
+            one rank. A matrix `[feature][rank]` says how they divide among ranks, in each shard.
+          batch_capacity: rounds each of those sizes up with empty bags, so that fewer matrices are
+            compiled. It takes the values that `capacity` does.
 
         Example:
           >>> lists = {"tags": [[1, 2]], "history": [[7, 8, 9]]}
@@ -258,7 +256,8 @@ class Batch:
         """
         names, bags = _read_features(_ragged.from_lists, lists, weights)
         limits = _max_lengths(max_length, names)
-        return cls(*_ragged.pack(bags, capacity, limits, keep, shards), features=names)
+        bags, sizes = _batch_sizes.arrange(bags, batch_sizes, batch_capacity, shards)
+        return cls(*_ragged.pack(bags, capacity, limits, keep, shards), sizes, names)
 
     @classmethod
     def from_lengths(
@@ -272,42 +271,30 @@ class Batch:
         max_length: int | Mapping[str, int] | None = None,
         keep: Keep = "first",
         shards: int | None = None,
+        batch_sizes: BatchSizes = None,
+        batch_capacity: Capacity = None,
     ) -> Self:
         """Packs flat ids, given bag lengths `[F, B]` or `[F * B]`.
 
         Options are as in `from_lists`, but `weights` is flat like `values`. `features` is needed
-        for a dict of `max_length`, and to shard flat lengths.
+        for a dict of `max_length`, and to shard flat lengths. With a matrix of `batch_sizes`, flat
+        lengths go by feature, then shard, rank and example.
 
         Example:
           >>> jtbe.Batch.from_lengths([3, 4, 7, 2], [[1, 1], [2, 0]]).offsets.tolist()
           [0, 1, 2, 4, 4]
         """
         bags = _ragged.from_lengths(values, lengths, weights, "the batch")
-        shape = bags.lengths.shape
-        if len(shape) not in (1, 2):
-            raise ValueError(f"lengths must have shape [F, B] or [F * B], not {shape}.")
         if features is not None:
             features = _feature_names(features)
-            labels = [f"feature {name!r}" for name in features]
             if len(set(features)) != len(features):
                 raise ValueError(f"features has a name twice: {list(features)}.")
-            examples = shape[-1] if len(shape) == 2 else shape[0] // max(len(features), 1)
-            if shape not in ((len(features), examples), (len(features) * examples,)):
-                raise ValueError(
-                    f"lengths must have shape [F, B] or [F * B] with F = {len(features)} "
-                    f"features, not {shape}."
-                )
         elif isinstance(max_length, Mapping):
             raise ValueError("max_length is a dict by feature, so pass features= too.")
-        elif len(shape) == 2:
-            labels = [f"feature {f}" for f in range(shape[0])]
-        elif shards is None:
-            labels = [bags.what]
-        else:
-            raise ValueError("shards= needs the batch size. Pass features=, or lengths as [F, B].")
-        limits = _max_lengths(max_length, features or labels)
-        packed = _ragged.pack(_ragged.split(bags, labels), capacity, limits, keep, shards)
-        return cls(*packed, features=features)
+        split = _batch_sizes.by_feature(bags, features, batch_sizes, shards)
+        limits = _max_lengths(max_length, features or [one.what for one in split])
+        split, sizes = _batch_sizes.arrange(split, batch_sizes, batch_capacity, shards)
+        return cls(*_ragged.pack(split, capacity, limits, keep, shards), sizes, features)
 
     @classmethod
     def from_padded(
@@ -319,6 +306,8 @@ class Batch:
         max_length: int | Mapping[str, int] | None = None,
         keep: Keep = "first",
         shards: int | None = None,
+        batch_sizes: BatchSizes = None,
+        batch_capacity: Capacity = None,
     ) -> Self:
         """Packs each feature's ids `[B]` or `[B, L]`, dropping every -1.
 
@@ -331,7 +320,8 @@ class Batch:
         """
         names, bags = _read_features(_ragged.from_padded, padded, weights)
         limits = _max_lengths(max_length, names)
-        return cls(*_ragged.pack(bags, capacity, limits, keep, shards), features=names)
+        bags, sizes = _batch_sizes.arrange(bags, batch_sizes, batch_capacity, shards)
+        return cls(*_ragged.pack(bags, capacity, limits, keep, shards), sizes, names)
 
     def to_padded(
         self, rows: Any, max_length: int | Mapping[str, int], *, keep: Keep = "first"
@@ -348,20 +338,15 @@ class Batch:
         """
         if self.features is None:
             raise ValueError("to_padded needs the features' names. Build the Batch with features=.")
-        if self.batch_sizes is not None:
-            raise ValueError("to_padded needs one batch size, but this Batch has batch_sizes.")
-        values, offsets, rows = _unpooled(self, rows)
-        bags = offsets.shape[-1] - 1
-        examples = bags // max(len(self.features), 1)
-        if examples * len(self.features) != bags:
-            raise ValueError(f"{bags:,} bags do not divide among {len(self.features)} features.")
+        values, offsets, rows = _padded.checked(self, rows)
+        edges = _batch_sizes.edges(len(self.features), offsets.shape[-1] - 1, self.batch_sizes)
         limits = _max_lengths(max_length, self.features)
         out = {}
         for f, (name, limit) in enumerate(zip(self.features, limits, strict=True)):
             if limit is None:
                 raise ValueError(f"feature {name!r} has no max_length. Give one for each feature.")
-            own = offsets[..., f * examples : (f + 1) * examples + 1]
-            out[name] = _to_padded(values, own, rows, limit, keep)
+            own = offsets[..., edges[f] : edges[f + 1] + 1]
+            out[name] = _padded.to_padded(values, own, rows, limit, keep)
         return dict(sorted(out.items()))
 
 
@@ -376,65 +361,3 @@ def _read_features(
     names = _feature_names(ids)
     pairs = zip(names, _ragged.by_feature(weights, names, "weights"), strict=True)
     return names, [read(ids[name], own, f"feature {name!r}") for name, own in pairs]
-
-
-def _unpooled(ids: Jagged | Batch, rows: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Returns int32 values and offsets with the rows looked up for them, shapes checked."""
-
-    def int32(array: Any, noun: str) -> jax.Array:
-        if not isinstance(array, jax.Array):
-            array = _ragged.narrow(np.asarray(array), "to_padded", noun)
-        elif not jnp.issubdtype(array.dtype, jnp.integer):
-            raise TypeError(f"to_padded: {noun}s must be integers, not {array.dtype}.")
-        return jnp.asarray(array, jnp.int32)
-
-    values, offsets, rows = int32(ids.values, "id"), int32(ids.offsets, "offset"), jnp.asarray(rows)
-    if (
-        (values.ndim, offsets.ndim) not in ((1, 1), (2, 2))
-        or values.shape[:-1] != offsets.shape[:-1]
-        or offsets.shape[-1] == 0
-    ):
-        raise ValueError(
-            "values and offsets must have shapes [capacity] and [B + 1], or [S, capacity] and "
-            f"[S, b + 1], not {values.shape} and {offsets.shape}."
-        )
-    if rows.shape[:-1] != values.shape:
-        raise ValueError(
-            f"rows must have shape {values.shape} + (D,), not {rows.shape}. "
-            "to_padded takes the output of a feature with pooling=None."
-        )
-    return values, offsets, rows
-
-
-def _to_padded(
-    values: jax.Array, offsets: jax.Array, rows: jax.Array, max_length: int, keep: Keep
-) -> tuple[jax.Array, jax.Array]:
-    _ragged.check_keep(keep)
-    pad = functools.partial(_pad, max_length=_ragged.count(max_length, "max_length"), keep=keep)
-    with jax.named_scope("jtbe.to_padded"):
-        if values.ndim == 1:
-            return pad(values, offsets, rows)
-        # Mapped, not flattened, so that each shard's gather stays on its own device.
-        padded, mask = jax.vmap(pad)(values, offsets, rows)
-        return jax.lax.collapse(padded, 0, 2), jax.lax.collapse(mask, 0, 2)
-
-
-@functools.partial(jax.jit, static_argnames=("max_length", "keep"))
-def _pad(
-    values: jax.Array, offsets: jax.Array, rows: jax.Array, max_length: int, keep: Keep
-) -> tuple[jax.Array, jax.Array]:
-    capacity, dim = rows.shape
-    if capacity == 0:  # XLA cannot gather from an empty array
-        shape = (len(offsets) - 1, max_length)
-        return jnp.zeros((*shape, dim), rows.dtype), jnp.zeros(shape, bool)
-    starts = jnp.clip(offsets[:-1], 0, capacity)
-    ends = jnp.clip(offsets[1:], starts, capacity)
-    if keep == "last":
-        starts = jnp.maximum(starts, ends - max_length)
-    steps = jnp.arange(max_length, dtype=jnp.int32)
-    positions = starts[:, None] + steps
-    mask = steps < (ends - starts)[:, None]
-    mask &= jnp.take(values, positions, mode="clip") != _ragged.PADDING
-    # A position out of range reads zeros and drops its cotangent, so no NaN crosses the mask.
-    positions = jnp.where(mask, positions, capacity)
-    return jnp.take(rows, positions, axis=0, mode="fill", fill_value=0), mask

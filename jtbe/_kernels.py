@@ -1,4 +1,4 @@
-"""The four kernels as JAX primitives, so that the backend is chosen when a program is lowered."""
+"""The kernels as JAX primitives, so that the backend is chosen when a program is lowered."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -51,7 +51,13 @@ class _Kernel:
 
     def _abstract_eval(self, *avals: Any, layout: Layout, tree: Any, **static: Any) -> list[Any]:
         results = jax.tree.leaves(self._shapes(layout, *tree.unflatten(avals), **static))
-        return [jax.core.ShapedArray(result.shape, result.dtype) for result in results]
+        # In a shard_map, results differ between the devices that any operand does.
+        varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
+        shaped = [jax.core.ShapedArray(result.shape, result.dtype) for result in results]
+        return [
+            aval.update(manual_axis_type=aval.manual_axis_type.update(varying=varying))
+            for aval in shaped
+        ]
 
     def _run_now(self, *leaves: Any, **params: Any) -> Any:
         # Callers are jitted, so only jax.disable_jit leads here.
@@ -59,8 +65,12 @@ class _Kernel:
             return jax.jit(functools.partial(self.primitive.bind, **params))(*leaves)
 
     def _lower(self, ctx: Any, *operands: Any, layout: Layout, tree: Any, **static: Any) -> Any:
-        (platform,) = ctx.platforms or ctx.module_context.platforms
-        method = getattr(_backends.select(layout.backend, platform), self._name)
+        context = ctx.module_context
+        platforms = ctx.platforms or context.platforms
+        backend = _backends.select(
+            layout.backend, platforms, context.lowering_parameters.for_export
+        )
+        method = getattr(backend, self._name)
 
         def run(*leaves: Any) -> list[Any]:
             return jax.tree.leaves(method(layout, *tree.unflatten(leaves), **static))
@@ -70,9 +80,9 @@ class _Kernel:
     def _batch(self, leaves: Any, axes: Any, *, tree: Any, **params: Any) -> tuple[Any, list[Any]]:
         bind = functools.partial(self.primitive.bind, tree=tree, **params)
         size = batch_size(leaves, axes)
-        shared = tree.children()[0].num_leaves
-        if any(axis is not None for axis in axes[:shared]):
-            # Each member of an ensemble has tables of its own.
+        shared = sum(child.num_leaves for child in tree.children()[:2])
+        if self._name == "norm" or any(axis is not None for axis in axes[:shared]):
+            # Each member of an ensemble has tables of its own, and each gradient its own norm.
             results = jax.lax.map(lambda xs: bind(*xs), batch_first(leaves, axes, size))
             return results, [0] * len(results)
         if self._name == "update":
@@ -88,7 +98,8 @@ class _Kernel:
 def _check_size(parts: Sequence[Part]) -> None:
     ids = sum(part.ids.size for part in parts)
     bags = sum(part.offsets.size for part in parts if part.offsets is not None)
-    if max(ids, bags) > MAX_IDS:
+    # Sizes are symbolic in some exports.
+    if isinstance(ids + bags, int) and max(ids, bags) > MAX_IDS:
         raise ValueError(
             f"one call takes at most {MAX_IDS:,} ids and as many bags, not {max(ids, bags):,}. "
             "Use a smaller batch."
@@ -96,7 +107,7 @@ def _check_size(parts: Sequence[Part]) -> None:
 
 
 @_Kernel
-def lookup(layout: Layout, stacks: Stacks, parts: Sequence[Part]) -> Any:
+def lookup(layout: Layout, stacks: Stacks, hyper: Any, parts: Sequence[Part]) -> Any:
     """A token, and each part's output. An update that takes the token runs after this read."""
     _check_size(parts)
     return float32(1), tuple(float32(*part.output_shape(layout)) for part in parts)
@@ -104,7 +115,7 @@ def lookup(layout: Layout, stacks: Stacks, parts: Sequence[Part]) -> Any:
 
 @_Kernel
 def weight_grad(
-    layout: Layout, stacks: Stacks, parts: Sequence[Part], cotangents: Sequence[Any]
+    layout: Layout, stacks: Stacks, hyper: Any, parts: Sequence[Part], cotangents: Sequence[Any]
 ) -> Any:
     """A token, and the gradient of each part's per-id weights."""
     return float32(1), tuple(float32(*part.ids.shape) for part in parts)
@@ -114,9 +125,9 @@ def weight_grad(
 def update(
     layout: Layout,
     stacks: Stacks,
+    hyper: Any,
     parts: Sequence[Part],
     cotangents: Sequence[Any],
-    hyper: Any,
     token: Any,
 ) -> Any:
     """Counts of faults by table, and the new stacks. A part with no cotangent is only checked."""
@@ -125,6 +136,20 @@ def update(
 
 
 @_Kernel
+def norm(
+    layout: Layout, stacks: Stacks, hyper: Any, parts: Sequence[Part], cotangents: Sequence[Any]
+) -> Any:
+    """The squared norm of the gradient of these stacks, which hold no arrays."""
+    _check_size(parts)
+    return float32()
+
+
+@_Kernel
 def fill(layout: Layout, fills: Any, *, shape: tuple[int, ...]) -> Any:
     """A new array, from rows of Fill in ffi/common/random.h."""
     return float32(*shape)
+
+
+@_Kernel
+def zeros(layout: Layout, *, like: jax.ShapeDtypeStruct) -> Any:
+    return like

@@ -8,15 +8,20 @@ import functools
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
 
 from jtbe import _checks, _optimizer
+from jtbe._formats import Format
 from jtbe._optimizer import SLOTS, Optimizer
 from jtbe._ragged import INT32_MAX
 from jtbe._specs import FeatureSpec, TableSpec
 
 # In the order of the Bounds enum in ffi/common/descriptors.h.
 BOUNDS = ("ignore", "warn", "error")
+OUTPUT_DTYPES = ("float32", "bfloat16", "float16")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Table:
     optimizer: Optimizer
     stack: str
     first_row: int
+    stochastic: bool  # Whether an update rounds anything at random.
 
     @property
     def frozen(self) -> bool:
@@ -39,22 +45,51 @@ class Table:
 
 @dataclasses.dataclass(frozen=True)
 class Stack:
-    """Tables of one dim and kind of optimizer, which share their arrays."""
+    """Tables of one dim, format and kind of optimizer, which share their arrays."""
 
     key: str
     kind: str
     dim: int
+    format: Format
+    narrow_slots: bool
     tables: tuple[Table, ...]
+    kept_rows: int | None  # Of a pruned table, which has a stack to itself.
+
+    @property
+    def ids(self) -> int:
+        return self.tables[-1].first_row + self.tables[-1].rows
 
     @property
     def rows(self) -> int:
-        return self.tables[-1].first_row + self.tables[-1].rows
+        return self.ids if self.kept_rows is None else self.kept_rows
 
-    def shapes(self, rows: int | None = None) -> dict[str, tuple[int, ...]]:
-        """The weights and slots, in the kernels' order."""
-        rows = self.rows if rows is None else rows
-        slots = {s.name: (rows,) if s.per_row else (rows, self.dim) for s in SLOTS[self.kind]}
-        return {"weight": (rows, self.dim), **slots}
+    @property
+    def decays(self) -> bool:
+        """Whether a lookup applies the decay that its rows have missed."""
+        return self.kind == "global_decay_adagrad"
+
+    def weights(self) -> dict[str, jax.ShapeDtypeStruct]:
+        arrays = self.format.arrays(self.rows, self.dim)
+        if self.kept_rows is not None:
+            arrays["remap"] = jax.ShapeDtypeStruct((self.ids,), jnp.int32)
+        return arrays
+
+    def slots(self) -> dict[str, jax.ShapeDtypeStruct]:
+        moment = jnp.bfloat16 if self.narrow_slots else jnp.float32
+        kinds = {
+            "element": jax.ShapeDtypeStruct((self.rows, self.dim), moment),
+            "row": jax.ShapeDtypeStruct((self.rows,), jnp.float32),
+            "count": jax.ShapeDtypeStruct((self.rows,), jnp.int32),
+        }
+        return {slot.name: kinds[slot.kind] for slot in SLOTS[self.kind]}
+
+    @functools.cached_property
+    def arrays(self) -> Mapping[str, jax.ShapeDtypeStruct]:
+        """In the kernels' order."""
+        return self.weights() | self.slots()
+
+    def read_by_lookup(self) -> list[str]:
+        return [*self.weights(), *["prev_iter"] * self.decays]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -64,6 +99,7 @@ class Layout:
     features: Mapping[str, FeatureSpec]  # In declared order.
     bounds: str
     backend: str
+    output_dtype: Any
 
     def table(self, name: str) -> Table:
         _checks.known("table", name, self.tables)
@@ -77,8 +113,21 @@ class Layout:
         return any(stack.kind != "frozen" for stack in self.stacks.values())
 
     @functools.cached_property
+    def refresh_every(self) -> int | None:
+        """The steps between updates of `max_counter`. None if no table has that."""
+        counted = [t for t in self.tables.values() if t.optimizer.kind == "counter_adagrad"]
+        for table in counted:
+            if table.optimizer.refresh_every != counted[0].optimizer.refresh_every:
+                raise ValueError(
+                    f"tables {counted[0].name!r} and {table.name!r} share one max_counter, so "
+                    "give them the same max_counter_update_freq."
+                )
+        return counted[0].optimizer.refresh_every if counted else None
+
+    @functools.cached_property
     def _identity(self) -> tuple[Any, ...]:
-        return tuple(self.tables.values()), tuple(self.features.items()), self.bounds, self.backend
+        options = self.bounds, self.backend, self.output_dtype
+        return tuple(self.tables.values()), tuple(self.features.items()), options
 
     # jit compares layouts on every call, so the usual case must not depend on their size.
     def __eq__(self, other: object) -> bool:
@@ -95,7 +144,15 @@ class Layout:
         return "{" + ", ".join(shown + ["..."] * (len(self.tables) > 8)) + "}"
 
 
-def _named(specs: Any, kind: str, example: str) -> Mapping[str, Any]:
+def layout_of(owner: Any) -> Layout:
+    """That of `Tables` or of an embedding module."""
+    layout = getattr(owner, "layout", None)
+    if not isinstance(layout, Layout):
+        raise TypeError(f"expected jtbe.Tables or an EmbeddingBag, not {type(owner).__name__}.")
+    return layout
+
+
+def named(specs: Any, kind: str, example: str) -> Mapping[str, Any]:
     if not isinstance(specs, Mapping):
         raise TypeError(f"{kind}s must be a dict, as in {example}, not a {type(specs).__name__}.")
     if not specs:
@@ -107,12 +164,12 @@ def _named(specs: Any, kind: str, example: str) -> Mapping[str, Any]:
 
 
 def _features(
-    features: Mapping[str, FeatureSpec | str] | None, tables: Mapping[str, TableSpec]
+    features: Mapping[str, FeatureSpec | str] | None, tables: Mapping[str, Any]
 ) -> dict[str, FeatureSpec]:
     if features is None:
         return {name: FeatureSpec(name) for name in tables}
     result = {}
-    for name, spec in _named(features, "feature", '{"history": "item"}').items():
+    for name, spec in named(features, "feature", '{"history": "item"}').items():
         if not isinstance(spec, str | FeatureSpec):
             raise TypeError(
                 f"feature {name!r} must be a table's name or a jtbe.FeatureSpec, not {spec!r}."
@@ -125,65 +182,96 @@ def _features(
     return result
 
 
-def _within_int32(names: list[str], specs: Mapping[str, TableSpec]) -> Iterator[list[str]]:
-    """Cuts tables into groups whose rows an int32 can number."""
-    group: list[str] = []
-    rows = 0
-    for name in names:
-        if rows + specs[name].rows > INT32_MAX:
-            yield group
-            group, rows = [], 0
-        group.append(name)
-        rows += specs[name].rows
-    yield group
+class Entry(NamedTuple):
+    """What the layout needs to know of a table."""
+
+    rows: int
+    dim: int
+    format: Format
+    optimizer: Optimizer
+    stochastic: bool = False
+    kept_rows: int | None = None
+    alone: bool = False  # Whether it must have a stack to itself.
 
 
-def _stack_key(kind: str, names: list[str], specs: Mapping[str, TableSpec]) -> str:
-    """Names a stack after its contents, so that a restore into other tables fails."""
-    contents = json.dumps([[name, specs[name].rows] for name in names])
-    fingerprint = hashlib.sha256(contents.encode()).hexdigest()[:12]
-    spec = specs[names[0]]
-    return f"{spec.dtype.name}_d{spec.dim}_{kind}_{fingerprint}"
-
-
-def plan(
-    specs: Mapping[str, TableSpec],
-    features: Mapping[str, FeatureSpec | str] | None,
-    optimizer: Optimizer | None,
-    bounds: str,
-    backend: str,
-) -> Layout:
-    """Checks a collection's specs and stacks its tables."""
+def entries(specs: Mapping[str, TableSpec], optimizer: Optimizer | None) -> dict[str, Entry]:
+    """Checks a collection's specs."""
     _optimizer.check(optimizer)
-    _checks.known("bounds", bounds, BOUNDS)
-    optimizers = {}
-    groups: dict[tuple[int, str], list[str]] = {}
-    for name in sorted(_named(specs, "table", '{"item": jtbe.TableSpec(rows, dim)}')):
-        if not isinstance(specs[name], TableSpec):
-            raise TypeError(f"table {name!r} must be a jtbe.TableSpec, not {specs[name]!r}.")
-        chosen = specs[name].optimizer or optimizer
+    result = {}
+    for name, spec in named(specs, "table", '{"item": jtbe.TableSpec(rows, dim)}').items():
+        if not isinstance(spec, TableSpec):
+            raise TypeError(f"table {name!r} must be a jtbe.TableSpec, not {spec!r}.")
+        chosen = spec.optimizer or optimizer
         if chosen is None:
             raise ValueError(
                 f"table {name!r} has no optimizer. Give it one, or jtbe.optim.frozen()."
             )
-        optimizers[name] = chosen
-        groups.setdefault((specs[name].dim, chosen.kind), []).append(name)
+        rounds = chosen.kind != "frozen" and (spec.dtype != jnp.float32 or chosen.narrow_slots)
+        stochastic = bool(rounds and spec.stochastic_rounding)
+        result[name] = Entry(spec.rows, spec.dim, Format(spec.dtype.name), chosen, stochastic)
+    return result
 
-    index = {name: i for i, name in enumerate(optimizers)}
+
+def _within_int32(names: list[str], tables: Mapping[str, Entry]) -> Iterator[list[str]]:
+    """Cuts tables into groups whose rows an int32 can number."""
+    group: list[str] = []
+    rows = 0
+    for name in names:
+        if rows + tables[name].rows > INT32_MAX:
+            yield group
+            group, rows = [], 0
+        group.append(name)
+        rows += tables[name].rows
+    yield group
+
+
+def _stack_prefix(entry: Entry) -> str:
+    moments = "_bfloat16" * entry.optimizer.narrow_slots
+    kept = "" if entry.kept_rows is None else f"_kept{entry.kept_rows}"
+    return f"{entry.format}_d{entry.dim}_{entry.optimizer.kind}{moments}{kept}"
+
+
+def _stack_key(names: list[str], tables: Mapping[str, Entry]) -> str:
+    """Names a stack after its contents, so that a restore into other tables fails."""
+    contents = json.dumps([[name, tables[name].rows] for name in names])
+    return f"{_stack_prefix(tables[names[0]])}_{hashlib.sha256(contents.encode()).hexdigest()[:12]}"
+
+
+def plan(
+    given: Mapping[str, Entry],
+    features: Mapping[str, FeatureSpec | str] | None,
+    bounds: str,
+    backend: str,
+    output_dtype: Any = jnp.float32,
+) -> Layout:
+    """Stacks a collection's tables."""
+    _checks.known("bounds", bounds, BOUNDS)
+    output_dtype = _checks.dtype(output_dtype, "output_dtype", OUTPUT_DTYPES)
+    index = {name: i for i, name in enumerate(sorted(given))}
+    groups: dict[tuple[str, str | None], list[str]] = {}
+    for name in index:
+        alone = given[name].alone or given[name].kept_rows is not None
+        groups.setdefault((_stack_prefix(given[name]), name if alone else None), []).append(name)
+
     tables, stacks = {}, {}
-    for (dim, kind), group in groups.items():
-        for names in _within_int32(group, specs):
-            key = _stack_key(kind, names, specs)
+    for group in groups.values():
+        for names in _within_int32(group, given):
+            key = _stack_key(names, given)
             first_row = 0
             for name in names:
-                rows = specs[name].rows
-                tables[name] = Table(name, index[name], rows, dim, optimizers[name], key, first_row)
-                first_row += rows
-            stacks[key] = Stack(key, kind, dim, tuple(tables[name] for name in names))
+                e = given[name]
+                tables[name] = Table(
+                    name, index[name], e.rows, e.dim, e.optimizer, key, first_row, e.stochastic
+                )
+                first_row += e.rows
+            members = tuple(tables[name] for name in names)
+            kind, narrow = e.optimizer.kind, e.optimizer.narrow_slots
+            stacks[key] = Stack(key, kind, e.dim, e.format, narrow, members, e.kept_rows)
     return Layout(
         dict(sorted(tables.items())),
         dict(sorted(stacks.items())),
-        _features(features, specs),
+        _features(features, given),
         bounds,
         backend,
+        output_dtype,
     )

@@ -9,16 +9,11 @@ import numpy as np
 
 from jtbe import _descriptors, _faults
 from jtbe._layout import BOUNDS, Layout
-from jtbe._optimizer import SLOTS
 from jtbe._parts import Part
 
 Stacks = Mapping[str, Mapping[str, Any]]
 
 _TOKEN = jax.ShapeDtypeStruct((1,), jnp.float32)
-
-
-def _like(array: Any, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(array.shape, dtype)
 
 
 class NativeBackend:
@@ -60,7 +55,7 @@ class NativeBackend:
         state = [
             stacks[key][name]
             for key in stacks
-            for name in layout.stacks[key].shapes()
+            for name in layout.stacks[key].arrays
             if name in stacks[key]
         ]
         aliases = {len(operands) + i: 2 + i for i in range(len(state)) if op == "update"}
@@ -78,46 +73,52 @@ class NativeBackend:
             [results[0], workspace, *results[1:]],
             input_output_aliases=aliases,
         )
-        kinds = [list(SLOTS).index(layout.stacks[key].kind) for key in stacks]
+        specs = [_descriptors.stack_spec(layout.stacks[key]) for key in stacks]
         first, _, *rest = call(
             *operands,
-            optimizers=np.array(kinds, np.int32),
+            stacks=np.array(specs, np.int32).ravel(),
             flags=np.array(flags, np.int32),
             bounds=np.int32(BOUNDS.index(bounds)),
             labels=labels,
         )
         return first, rest
 
-    def lookup(self, layout: Layout, stacks: Stacks, parts: Sequence[Part]) -> Sequence[Any]:
+    def lookup(
+        self, layout: Layout, stacks: Stacks, hyper: Any, parts: Sequence[Part]
+    ) -> Sequence[Any]:
         outputs = [jax.ShapeDtypeStruct(part.output_shape(layout), jnp.float32) for part in parts]
         none = [None] * len(parts)
         return self._call(
-            "lookup", layout, layout.bounds, [], stacks, parts, none, [_TOKEN, *outputs]
+            "lookup", layout, layout.bounds, [hyper], stacks, parts, none, [_TOKEN, *outputs]
         )
 
     def weight_grad(
-        self, layout: Layout, stacks: Stacks, parts: Sequence[Part], cotangents: Sequence[Any]
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        hyper: Any,
+        parts: Sequence[Part],
+        cotangents: Sequence[Any],
     ) -> Sequence[Any]:
-        results = [_TOKEN, *(_like(part.ids) for part in parts)]
-        hyper = [_descriptors.fixed_hyper(layout)]
+        results = [_TOKEN, *(jax.ShapeDtypeStruct(part.ids.shape, jnp.float32) for part in parts)]
         # The lookup has reported any bad input.
         return self._call(
-            "weight_grad", layout, "ignore", hyper, stacks, parts, cotangents, results
+            "weight_grad", layout, "ignore", [hyper], stacks, parts, cotangents, results
         )
 
     def update(
         self,
         layout: Layout,
         stacks: Stacks,
+        hyper: Any,
         parts: Sequence[Part],
         cotangents: Sequence[Any],
-        hyper: Any,
         token: Any,
     ) -> Sequence[Any]:
-        names = [(key, name) for key in stacks for name in layout.stacks[key].shapes()]
+        names = [(key, name) for key in stacks for name in layout.stacks[key].arrays]
         results = [
             jax.ShapeDtypeStruct((len(layout.tables), len(_faults.KINDS)), jnp.int32),
-            *(_like(stacks[key][name]) for key, name in names),
+            *(layout.stacks[key].arrays[name] for key, name in names),
         ]
         faults, arrays = self._call(
             "update", layout, layout.bounds, [hyper, token], stacks, parts, cotangents, results
@@ -127,6 +128,29 @@ class NativeBackend:
             updated[key][name] = array
         return faults, updated
 
+    def norm_terms(self, parts: Sequence[Part], cotangents: Sequence[Any]) -> int:
+        """How many numbers the norm's handler returns."""
+        return 1
+
+    def norm(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        hyper: Any,
+        parts: Sequence[Part],
+        cotangents: Sequence[Any],
+    ) -> Any:
+        terms = jax.ShapeDtypeStruct((self.norm_terms(parts, cotangents),), jnp.float32)
+        squares, _ = self._call(
+            "norm", layout, "ignore", [hyper], stacks, parts, cotangents, [terms]
+        )
+        return squares.sum()
+
     def fill(self, layout: Layout, fills: Any, *, shape: tuple[int, ...]) -> Any:
         result = jax.ShapeDtypeStruct(shape, jnp.float32)
         return jax.ffi.ffi_call(self.target("fill", "ignore"), result)(fills)
+
+    def zeros(self, layout: Layout, *, like: jax.ShapeDtypeStruct) -> Any:
+        """By the kernel, for its huge pages. The side effect keeps XLA from merging two calls."""
+        call = jax.ffi.ffi_call(self.target("fill", "ignore"), like, has_side_effect=True)
+        return call(np.zeros((0, 4), np.uint32))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jtbe import _init, _ops
+from jtbe._layout import Layout
 from jtbe._optimizer import Optimizer
 from jtbe._parts import Inputs
 from jtbe._specs import FeatureSpec, TableSpec
@@ -73,6 +74,10 @@ class EmbeddingBag(nnx.Module):
     def tables(self, tables: Tables) -> None:
         require_tables(tables)
         self.state.set_value(tables)
+
+    @property
+    def layout(self) -> Layout:
+        return self.tables.layout
 
     def __setattr__(self, name: str, value: Any) -> None:
         # NNX would otherwise register the property as a second attribute that holds arrays.

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from jtbe import _autodiff, _parts, _sites, _sparse, _steps
+import jax.numpy as jnp
+
+from jtbe import _autodiff, _gradients, _parts, _sites, _sparse, _steps
 from jtbe._parts import Inputs
 from jtbe._sites import View
 from jtbe._sparse import SparseGrad
@@ -20,6 +22,7 @@ def guarded_lookup(tables: Tables | View, inputs: Inputs, sentinel: Any) -> Any:
     if isinstance(tables, View):
         outputs = _sites.mark(tables, parts)
     else:
+        _gradients.note_lookup(tables)
         outputs = _autodiff.read(None, tables, parts, None, sentinel)
     return _parts.to_output(tables.layout, inputs, parts, outputs)
 
@@ -72,10 +75,13 @@ def vjp(tables: Tables, inputs: Inputs) -> tuple[Any, Callable[[Any], SparseGrad
     return _parts.to_output(layout, inputs, parts, outputs), pullback
 
 
-def update(tables: Tables, grad: SparseGrad) -> Tables:
+def update(tables: Tables, grad: SparseGrad, *, skip: Any = None) -> Tables:
     """Takes one optimizer step on the rows that `grad` names, with duplicates summed.
 
     It works in place in a jitted function that donates the tables, and copies them otherwise.
+
+    Args:
+      skip: a boolean, which may be traced. If it is true, nothing changes, not even the step count.
     """
     _require_outside_loss(tables, "update")
     if not isinstance(grad, SparseGrad):
@@ -84,4 +90,6 @@ def update(tables: Tables, grad: SparseGrad) -> Tables:
             "of jax.grad, use jtbe.commit."
         )
     _sparse.require_same_tables(tables.layout, grad.layout)
-    return _steps.step(tables, grad.parts, grad.cotangents, grad.token)
+    if skip is not None and ((skip := jnp.asarray(skip)).shape != () or skip.dtype != bool):
+        raise TypeError(f"skip must be one boolean, not {skip.dtype} of shape {skip.shape}.")
+    return _steps.step(tables, grad.parts, grad.cotangents, grad.token, skip)

@@ -3,13 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe import _checks, _ragged
+from jtbe import _batch_sizes, _checks, _ragged
 from jtbe._inputs import Batch, Jagged
 from jtbe._layout import Layout
 from jtbe._ragged import INT32_MAX
@@ -18,6 +18,26 @@ Inputs = Batch | Mapping[str, Any]
 
 # kMaxIds in ffi/common/call.h.
 MAX_IDS = INT32_MAX - (1 << 16)
+
+
+class Block(NamedTuple):
+    """One rank's bags of one feature, in a shard with variable batch sizes."""
+
+    rank: int
+    feature: int
+    first_bag: int
+    bags: int
+    start: int  # In the flat output.
+
+
+def blocks(batch_sizes: Sequence[Sequence[int]], dims: Sequence[int]) -> list[Block]:
+    """In the output's order: by rank, then feature. Bags go by feature, then rank."""
+    sizes = np.array(batch_sizes, np.int64)
+    first_bags = (sizes.cumsum() - sizes.ravel()).reshape(sizes.shape).T
+    widths = sizes.T * np.array(dims)
+    starts = widths.cumsum() - widths.ravel()
+    columns = *np.indices(widths.shape), first_bags, sizes.T, starts
+    return list(map(Block, *(column.ravel().tolist() for column in columns)))
 
 
 @jax.tree_util.register_dataclass
@@ -29,15 +49,16 @@ class Part:
     """
 
     ids: Any  # int32
-    offsets: Any  # int32 [..., features * batch + 1]. None if the bags are the last axis of ids.
+    offsets: Any  # int32 [..., bags + 1]. None if the bags are the last axis of ids.
     weights: Any  # float32 like ids, or None
     features: tuple[str, ...] = dataclasses.field(metadata={"static": True})
     pooled: bool = dataclasses.field(metadata={"static": True})
+    batch_sizes: Any = dataclasses.field(default=None, metadata={"static": True})
 
     @property
-    def batch(self) -> int:
-        """The bags of one feature in one shard, of a part with offsets."""
-        return (self.offsets.shape[-1] - 1) // len(self.features)
+    def edges(self) -> list[int]:
+        """Each feature's first bag in a shard, and the end, in a part with offsets."""
+        return _batch_sizes.edges(len(self.features), self.offsets.shape[-1] - 1, self.batch_sizes)
 
     def dims(self, layout: Layout) -> list[int]:
         return [layout.table_of(feature).dim for feature in self.features]
@@ -48,14 +69,16 @@ class Part:
             return (*self.ids.shape, dims[0])
         if self.offsets is None:
             return (*self.ids.shape[:-1], dims[0])
-        return (*self.ids.shape[:-1], self.batch, sum(dims))
+        if self.batch_sizes is None:
+            return (*self.ids.shape[:-1], self.edges[1], sum(dims))
+        return (*self.ids.shape[:-1], int(np.diff(self.edges) @ np.array(dims)))
 
     def public_shape(self, layout: Layout) -> tuple[int, ...]:
         """The output's shape as users see it, with shards and bags on one axis."""
         shape = self.output_shape(layout)
-        if self.pooled and self.offsets is not None:
-            return math.prod(shape[:-1]), shape[-1]
-        return shape
+        if not self.pooled or self.offsets is None:
+            return shape
+        return (math.prod(shape),) if self.batch_sizes else (math.prod(shape[:-1]), shape[-1])
 
 
 def _array(value: Any, what: str) -> Any:
@@ -112,19 +135,18 @@ def _ragged_part(bags: Jagged | Batch, features: tuple[str, ...], pooled: bool, 
             "[capacity] and [bags + 1], or [shards, capacity] and [shards, bags + 1]."
         )
     count = offsets.shape[-1]
-    if count == 0 or (count - 1) % len(features):
+    sizes: Any = getattr(bags, "batch_sizes", None)
+    if sizes is not None:
+        _batch_sizes.edges(len(features), count - 1, sizes)
+    elif count == 0 or (count - 1) % len(features):
         raise ValueError(
             f"{what}: {count:,} offsets do not fit {len(features)} feature(s). There must be "
             "features * batch size + 1, the first being 0."
         )
-    return Part(ids, offsets, _weights(bags.weights, ids, what), features, pooled)
+    return Part(ids, offsets, _weights(bags.weights, ids, what), features, pooled, sizes)
 
 
 def _batch_part(layout: Layout, batch: Batch) -> Part:
-    if batch.batch_sizes is not None:
-        raise NotImplementedError(
-            "batch_sizes is not supported. In a dict, each feature has a batch size of its own."
-        )
     features = tuple(layout.features if batch.features is None else batch.features)
     if not features:
         raise ValueError("the Batch names no features. Name some, or pass features=None for all.")
@@ -175,7 +197,10 @@ def to_parts(layout: Layout, inputs: Inputs) -> tuple[Part, ...]:
 
 def to_output(layout: Layout, inputs: Inputs, parts: Sequence[Part], arrays: Sequence[Any]) -> Any:
     """Gives the parts' outputs the form of the input."""
-    shaped = [a.reshape(part.public_shape(layout)) for part, a in zip(parts, arrays, strict=True)]
+    shaped = [
+        array.reshape(part.public_shape(layout)).astype(layout.output_dtype)
+        for part, array in zip(parts, arrays, strict=True)
+    ]
     if isinstance(inputs, Batch):
         return shaped[0]
     return {part.features[0]: array for part, array in zip(parts, shaped, strict=True)}

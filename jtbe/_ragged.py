@@ -168,15 +168,19 @@ def from_padded(padded: Any, weights: Any, what: str) -> Bags:
     return Bags(what, padded[real], lengths, None if weights is None else weights[real])
 
 
-def split(bags: Bags, names: Sequence[str]) -> list[Bags]:
-    """Splits bags ordered by feature, then example, into one `Bags` for each of `names`."""
-    if not names:
-        return []
-    lengths = bags.lengths.reshape(len(names), bags.lengths.size // len(names))
-    edges = _offsets(lengths.sum(axis=1))
+def split(bags: Bags, names: Sequence[str], counts: Sequence[int]) -> list[Bags]:
+    """Splits bags ordered by feature into one `Bags` for each of `names`, with so many each."""
+    firsts = _offsets(np.array(counts, np.int64))
+    lengths = bags.lengths.ravel()
+    edges = _offsets(lengths)[firsts]
     return [
-        Bags(what, bags.values[a:b], row, None if bags.weights is None else bags.weights[a:b])
-        for what, row, a, b in zip(names, lengths, edges[:-1], edges[1:], strict=True)
+        Bags(
+            what,
+            bags.values[edges[i] : edges[i + 1]],
+            lengths[firsts[i] : firsts[i + 1]],
+            None if bags.weights is None else bags.weights[edges[i] : edges[i + 1]],
+        )
+        for i, what in enumerate(names)
     ]
 
 
@@ -197,20 +201,20 @@ def _truncate(bags: Bags, max_length: int | None, keep: Keep) -> Bags:
     return Bags(bags.what, bags.values[kept], lengths, weights)
 
 
-def _choose_capacity(capacity: Capacity, needed: int) -> int:
+def choose_capacity(capacity: Capacity, needed: int, name: str = "capacity") -> int:
     """Returns the smallest allowed capacity that holds `needed` ids, or else the largest."""
     if capacity is None:
         return min(needed, INT32_MAX)
     if isinstance(capacity, str):
         if capacity != "pow2":
             raise ValueError(
-                f"capacity must be None, an int, a sequence of ints or 'pow2', not {capacity!r}."
+                f"{name} must be None, an int, a sequence of ints or 'pow2', not {capacity!r}."
             )
         return min(1 << max(needed - 1, 0).bit_length(), INT32_MAX)
     given = capacity if isinstance(capacity, Iterable) else [capacity]
-    buckets = [count(bucket, "capacity") for bucket in given]
+    buckets = [count(bucket, name) for bucket in given]
     if not buckets:
-        raise ValueError("capacity has no buckets. Give at least one, or None for an exact fit.")
+        raise ValueError(f"{name} has no buckets. Give at least one, or None for an exact fit.")
     return min((bucket for bucket in buckets if bucket >= needed), default=max(buckets))
 
 
@@ -229,6 +233,17 @@ def _overflow(features: Sequence[Bags], counts: np.ndarray, capacity: int) -> Va
     )
 
 
+def shard_count(features: Sequence[Bags], shards: int | None) -> int:
+    pieces = 1 if shards is None else count(shards, "shards", minimum=1)
+    for feature in features:
+        if (examples := len(feature.lengths)) % pieces:
+            raise ValueError(
+                f"{feature.what}: {examples:,} examples do not split evenly into {pieces} shards. "
+                f"Pad the batch to {examples + -examples % pieces:,} with empty bags."
+            )
+    return pieces
+
+
 def pack(
     features: Sequence[Bags],
     capacity: Capacity,
@@ -242,26 +257,12 @@ def pack(
         raise ValueError("keep='last' does nothing without max_length=. Pass both or neither.")
     features = [_truncate(f, limit, keep) for f, limit in zip(features, max_lengths, strict=True)]
 
-    examples = len(features[0].lengths) if features else 0
-    for feature in features:
-        if len(feature.lengths) != examples:
-            raise ValueError(
-                f"{feature.what} has {len(feature.lengths):,} examples but {features[0].what} has "
-                f"{examples:,}. For a batch size per feature, look up a dict of Jagged."
-            )
-    pieces = 1 if shards is None else count(shards, "shards", minimum=1)
-    if examples % pieces:
-        raise ValueError(
-            f"{examples:,} examples do not split evenly into {pieces} shards. "
-            f"Pad the batch to {examples + -examples % pieces:,} with empty bags."
-        )
-
-    local = examples // pieces
-    lengths = np.array([f.lengths for f in features], np.int64)
-    lengths = lengths.reshape(len(features), pieces, local)
-    counts = lengths.sum(axis=2)
+    pieces = shard_count(features, shards)
+    # [shard, that shard's bags]
+    lengths = [f.lengths.reshape(pieces, len(f.lengths) // pieces) for f in features]
+    counts = np.array([own.sum(axis=1) for own in lengths], np.int64).reshape(-1, pieces)
     needed = int(counts.sum(axis=0).max())
-    size = _choose_capacity(capacity, needed)
+    size = choose_capacity(capacity, needed)
     if needed > size:
         raise _overflow(features, counts, size)
 
@@ -274,8 +275,7 @@ def pack(
         values[s, target] = feature.values[source]
         if weights is not None:
             weights[s, target] = 1 if feature.weights is None else feature.weights[source]
-    by_shard = lengths.transpose(1, 0, 2).reshape(pieces, len(features) * local)
-    offsets = _offsets(by_shard).astype(np.int32)
+    offsets = _offsets(np.hstack([np.zeros((pieces, 0), np.int64), *lengths])).astype(np.int32)
     if shards is None:
         return Packed(values[0], offsets[0], None if weights is None else weights[0])
     return Packed(values, offsets, weights)

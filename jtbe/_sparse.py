@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend.random import define_prng_impl
 
+from jtbe import _steps, _xla_terms
 from jtbe._layout import Layout
 from jtbe._parts import Part
+from jtbe._tables import Tables
 
 
 def _unused(*args: Any) -> NoReturn:
@@ -61,6 +63,22 @@ class SparseGrad:
     def parts(self) -> tuple[Part, ...]:
         return _recast_weights(self.sealed_parts, jnp.float32)
 
+    def merged(self, table: str) -> tuple[jax.Array, jax.Array]:
+        """Returns a table's gradient as distinct rows `[n]`, ascending, and values `[n, dim]`.
+
+        Shapes are static: `n` is the table's rows or the ids that might name one, whichever is
+        less, and the rest is filled with id -1 and zeros. Nothing is clipped, and a frozen table
+        has a gradient too.
+
+        Example:
+          >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(9, 1)}, optimizer=jtbe.optim.frozen())
+          >>> _, pullback = jtbe.vjp(tables, {"item": jnp.array([7, 3, 7])})
+          >>> ids, values = pullback({"item": jnp.ones((3, 1))}).merged("item")
+          >>> ids.tolist(), values.tolist()
+          ([3, 7, -1], [[1.0], [2.0], [0.0]])
+        """
+        return _xla_terms.merged(self.layout, self.layout.table(table), self.parts, self.cotangents)
+
     def __repr__(self) -> str:
         features = sorted({feature for part in self.sealed_parts for feature in part.features})
         return f"SparseGrad(features={features})"
@@ -101,11 +119,37 @@ def make(
     return SparseGrad(_recast_weights(parts, jnp.int32), tuple(cotangents), token, seal, layout)
 
 
-def require_same_tables(layout: Layout, other: Layout) -> None:
+def global_norm(*grads: Any) -> jax.Array:
+    """Returns the norm of dense and sparse gradients together, as if all were dense.
+
+    Each `SparseGrad` has its duplicates summed first, so add those of one collection before
+    passing them. Frozen tables are left out. The norm is not finite if any gradient is not.
+
+    Example:
+      >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(9, 1)}, optimizer=jtbe.optim.sgd(0.1))
+      >>> _, pullback = jtbe.vjp(tables, {"item": jnp.array([7, 7, 7])})
+      >>> float(jtbe.global_norm({"w": jnp.array(4.0)}, pullback({"item": jnp.ones((3, 1))})))
+      5.0
+    """
+    total = jnp.zeros((), jnp.float32)
+    for leaf in jax.tree.leaves(grads, is_leaf=lambda x: isinstance(x, SparseGrad | Tables)):
+        if isinstance(leaf, SparseGrad):
+            total += _steps.squared_norm(leaf.layout, leaf.parts, leaf.cotangents)
+        elif isinstance(leaf, Tables):
+            raise TypeError(
+                "global_norm was given Tables, which are no gradient. Use the results of "
+                "jtbe.sparse_value_and_grad."
+            )
+        else:
+            total += jnp.square(jnp.abs(leaf).astype(jnp.float32)).sum()
+    return jnp.sqrt(total)
+
+
+def require_same_tables(layout: Layout, other: Layout, what: str = "this gradient is") -> None:
     if layout != other and (
         list(layout.stacks) != list(other.stacks) or layout.features != other.features
     ):
         raise ValueError(
-            f"this gradient is for other tables or features: {other!r}, not {layout!r}. "
-            "Apply each gradient to the tables that were looked up."
+            f"{what} for other tables or features: {other!r}, not {layout!r}. "
+            "Use the tables that were looked up."
         )

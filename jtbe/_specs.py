@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jtbe import _checks, _optimizer, _ragged
+from jtbe import _checks, _formats, _optimizer, _ragged
 from jtbe._optimizer import Optimizer
 
 # In the order of the Pooling enum in ffi/common/descriptors.h.
@@ -26,12 +26,14 @@ class TableSpec:
     Attributes:
       rows: the number of rows, up to 2**31 - 1. Ids run from 0 to `rows - 1`.
       dim: the width of a row, from 1 to 2**20.
-      dtype: the stored type, which must be float32.
+      dtype: the stored type: float32, bfloat16, float16, float8_e4m3fn (with a scale a row) or
+        int8 (with a scale and a bias a row). Arithmetic is float32 whatever it is.
       optimizer: one from `jtbe.optim`. It wins over the collection's.
       initializer: a `jax.nn.initializers` function. It is called on blocks of about a million
         elements, so one that scales by the row count, such as `glorot_uniform`, sees a block's.
         The default is uniform in ±1/√dim.
-      stochastic_rounding: how a type narrower than float32 is rounded.
+      stochastic_rounding: whether an update rounds narrow weights and moments at random, without
+        bias. Rounding to nearest loses every change of under half a step.
       sharding, memory, cache: where the table lives. Only the defaults are supported.
 
     Example:
@@ -52,7 +54,8 @@ class TableSpec:
     def __post_init__(self) -> None:
         object.__setattr__(self, "rows", _ragged.count(self.rows, "rows", minimum=1))
         object.__setattr__(self, "dim", _ragged.count(self.dim, "dim", minimum=1))
-        object.__setattr__(self, "dtype", jnp.dtype(self.dtype))
+        object.__setattr__(self, "dtype", _checks.dtype(self.dtype, "dtype", _formats.TRAINABLE))
+        _checks.flag(self.stochastic_rounding, "stochastic_rounding")
         if self.dim > MAX_DIM:
             raise ValueError(
                 f"dim must be at most {MAX_DIM:,}, not {self.dim:,}. Are rows and dim swapped?"
@@ -63,7 +66,6 @@ class TableSpec:
                 "initializer must be a function of (key, shape, dtype), not a "
                 f"{type(self.initializer).__name__}. To load an array, use Tables.with_weight."
             )
-        require_default("dtype", self.dtype.name, "float32")
         require_default("sharding", self.sharding, None)
         require_default("memory", self.memory, "device")
         require_default("cache", self.cache, None)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jtbe import _checks, _counter
-from jtbe._layout import Layout
+from jtbe._layout import Layout, Stack, Table
 
 
 def item(value: Any) -> Any:
@@ -17,36 +17,80 @@ def item(value: Any) -> Any:
     return value.item() if getattr(value, "shape", None) == () else value
 
 
-def as_step(value: Any) -> jax.Array:
-    step = item(value)
-    if isinstance(step, bool) or not isinstance(step, numbers.Integral):
-        raise TypeError(f"the step must be an int, not {step!r}.")
-    if not 0 <= int(step) < 1 << 63:
-        raise ValueError(f"the step must be from 0 to 2**63 - 1, not {step}.")
-    return _counter.encode(int(step))
+def as_counter(value: Any, what: str) -> jax.Array:
+    count = item(value)
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral):
+        raise TypeError(f"the {what} must be an int, not {count!r}.")
+    if not 0 <= int(count) < 1 << 63:
+        raise ValueError(f"the {what} must be from 0 to 2**63 - 1, not {count}.")
+    return _counter.encode(int(count))
 
 
-def as_float32(value: Any, shape: tuple[int, ...], what: str) -> Any:
+def _real(value: Any, shape: tuple[int, ...], what: str) -> Any:
     array = value if isinstance(value, jax.Array) else np.asarray(value)
     if not (jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.kind in "iu"):
         raise TypeError(f"{what} must be real numbers, not {array.dtype}.")
     if array.shape != shape:
         raise ValueError(f"{what} must have shape {shape}, not {array.shape}.")
-    return array.astype(np.float32, copy=False)
+    return array
 
 
-def export(layout: Layout, stacks: Mapping[str, Any], step: Any, rates: Any) -> dict[str, Any]:
+def as_float32(value: Any, shape: tuple[int, ...], what: str) -> Any:
+    return _real(value, shape, what).astype(np.float32, copy=False)
+
+
+def _as_stored(value: Any, shape: tuple[int, ...], dtype: Any, what: str) -> np.ndarray:
+    """Refuses a value that a narrower type would change."""
+    array = np.asarray(_real(value, shape, what))
+    with np.errstate(invalid="ignore", over="ignore"):
+        stored = array.astype(dtype, copy=False)
+    if dtype not in (np.float32, array.dtype) and not np.array_equal(
+        stored.astype(np.float64), array.astype(np.float64), equal_nan=True
+    ):
+        raise ValueError(
+            f"{what} is {array.dtype}, with values that {stored.dtype} cannot hold. To load "
+            "weights of another type, use with_weight."
+        )
+    # The kernels would read these two codes as 480.
+    if dtype == jnp.float8_e4m3fn and ((stored.view(np.uint8) | 0x80) == 0xFF).any():
+        raise ValueError(f"{what} holds NaN, so it is not from state_dict. Use with_weight.")
+    return stored
+
+
+def _columns(name: str) -> list[str]:
+    """A stack's scales are stored as columns `[rows, 1]` of float32, which broadcast over a row."""
+    return {"scale": ["scale"], "scale_bias": ["scale", "bias"]}.get(name, [])
+
+
+def _length(stack: Stack, table: Table, name: str) -> int:
+    return table.rows if stack.kept_rows is None else stack.arrays[name].shape[0]
+
+
+def _rounds_at_random(layout: Layout) -> bool:
+    return any(table.stochastic for table in layout.tables.values())
+
+
+def export(layout: Layout, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Takes the fields of `Tables`."""
     tables: dict[str, dict[str, np.ndarray]] = {name: {} for name in layout.tables}
     for key, stack in layout.stacks.items():
-        for name in stack.shapes():
+        for name in stack.arrays:
             # On a CPU this is a view, and while one lives the array cannot be updated in place.
-            host = np.asarray(stacks[key][name])
+            host = np.asarray(fields["stacks"][key][name])
             for table in stack.tables:
-                tables[table.name][name] = host[table.first_row :][: table.rows].copy()
-    state = {"step": _counter.decode(step), "tables": tables}
-    rows = zip(layout.tables, np.asarray(rates), strict=True)
+                own = host[table.first_row :][: _length(stack, table, name)]
+                if not _columns(name):
+                    tables[table.name][name] = own.copy()
+                for i, column in enumerate(_columns(name)):
+                    tables[table.name][column] = own.reshape(len(own), -1)[:, [i]].astype("f4")
+    state = {"step": _counter.decode(fields["step"]), "tables": tables}
+    rows = zip(layout.tables, np.asarray(fields["rates"]), strict=True)
     if overrides := {name: float(rate) for name, (is_set, rate) in rows if is_set}:
         state["learning_rates"] = overrides
+    if fields["max_counter"] is not None:
+        state["max_counter"] = float(fields["max_counter"])
+    if _rounds_at_random(layout):
+        state["seed"] = _counter.decode(fields["seed"])
     return state
 
 
@@ -65,24 +109,48 @@ def _require_keys(
         )
 
 
-def restore(layout: Layout, state: Mapping[str, Any]) -> tuple[dict[str, Any], Any, Any]:
-    """Returns the stacks, the step and the rates."""
-    _require_keys(state, "the state dict", ("step", "tables"), ("learning_rates",))
+def _piece(stack: Stack, table: Table, name: str, given: Mapping[str, Any]) -> np.ndarray:
+    """A table's rows of one of its stack's arrays."""
+    like = stack.arrays[name]
+    shape = _length(stack, table, name), *like.shape[1:]
+
+    def read(key: str, shape: tuple[int, ...]) -> np.ndarray:
+        return _as_stored(given[key], shape, like.dtype, f"the {key} of table {table.name!r}")
+
+    if not _columns(name):
+        return read(name, shape)
+    return np.hstack([read(column, (shape[0], 1)) for column in _columns(name)]).reshape(shape)
+
+
+def restore(layout: Layout, state: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the fields of `Tables` that the state sets."""
+    required = ["step", "tables"] + ["max_counter"] * (layout.refresh_every is not None)
+    # A seed from a run that rounded otherwise does no harm.
+    _require_keys(state, "the state dict", required, ("learning_rates", "seed"))
     _require_keys(state["tables"], "the state dict's 'tables'", layout.tables)
     overrides = state.get("learning_rates", {})
     _require_keys(overrides, "the state dict's 'learning_rates'", (), layout.tables)
     rates = np.zeros((len(layout.tables), 2), np.float32)
     for name, rate in overrides.items():
         rates[layout.tables[name].index] = 1, _checks.number(item(rate), f"the rate of {name!r}")
+    fields = {"step": as_counter(state["step"], "step"), "rates": jnp.array(rates)}
+    if "seed" in state:
+        fields["seed"] = as_counter(state["seed"], "seed")
+    if "max_counter" in state:
+        largest = _checks.number(item(state["max_counter"]), "max_counter", positive=True)
+        fields["max_counter"] = jnp.float32(largest)
 
     stacks = {}
     for key, stack in layout.stacks.items():
-        pieces: dict[str, list[Any]] = {name: [] for name in stack.shapes()}
+        names = [column for name in stack.arrays for column in _columns(name) or [name]]
         for table in stack.tables:
-            given = state["tables"][table.name]
-            _require_keys(given, f"the state of table {table.name!r}", pieces)
-            for name, shape in stack.shapes(table.rows).items():
-                what = f"the {name} of table {table.name!r}"
-                pieces[name].append(as_float32(given[name], shape, what))
-        stacks[key] = {name: jnp.array(np.concatenate(arrays)) for name, arrays in pieces.items()}
-    return stacks, as_step(state["step"]), jnp.array(rates)
+            _require_keys(state["tables"][table.name], f"the state of table {table.name!r}", names)
+        stacks[key] = {
+            name: jnp.array(
+                np.concatenate(
+                    [_piece(stack, t, name, state["tables"][t.name]) for t in stack.tables]
+                )
+            )
+            for name in stack.arrays
+        }
+    return {**fields, "stacks": stacks}

@@ -1,26 +1,36 @@
 """Reading and updating whole `Tables`, on parts, with no differentiation."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from jtbe import _counter, _descriptors, _faults, _kernels
+from jtbe import _counter, _descriptors, _faults, _hyper, _kernels
+from jtbe._layout import Layout
 from jtbe._parts import Part
 from jtbe._tables import Tables
 
 
-def _weights(tables: Tables, parts: Sequence[Part]) -> dict[str, Any]:
-    keys = _descriptors.stacks_read(tables.layout, parts)
-    return {key: {"weight": tables.stacks[key]["weight"]} for key in keys}
+def _current_hyper(tables: Tables) -> Any:
+    return _hyper.current(tables.layout, tables.step, tables.rates, tables.seed, tables.max_counter)
+
+
+def _read_operands(tables: Tables, parts: Sequence[Part]) -> tuple[dict[str, Any], Any]:
+    layout = tables.layout
+    stacks = [layout.stacks[key] for key in _descriptors.stacks_read(layout, parts)]
+    arrays = {s.key: {n: tables.stacks[s.key][n] for n in s.read_by_lookup()} for s in stacks}
+    decays = any(stack.decays for stack in stacks)
+    return arrays, _current_hyper(tables) if decays else _hyper.fixed(layout)
 
 
 @jax.jit
 @jax.named_scope("jtbe.lookup")
 def read(tables: Tables, parts: Sequence[Part]) -> tuple[Any, tuple[Any, ...]]:
     """Returns a token, and each part's output."""
-    return _kernels.lookup(tables.layout, _weights(tables, parts), parts)
+    return _kernels.lookup(tables.layout, *_read_operands(tables, parts), parts)
 
 
 @jax.jit
@@ -29,39 +39,77 @@ def weight_grads(
     tables: Tables, parts: Sequence[Part], cotangents: Sequence[Any]
 ) -> tuple[Any, tuple[Any, ...]]:
     """Returns a token, and the gradient of each part's per-id weights."""
-    return _kernels.weight_grad(tables.layout, _weights(tables, parts), parts, cotangents)
+    return _kernels.weight_grad(tables.layout, *_read_operands(tables, parts), parts, cotangents)
 
 
-@jax.named_scope("jtbe.update")
-def _step(tables: Tables, parts: Sequence[Part], cotangents: Sequence[Any], token: Any) -> Tables:
-    layout = tables.layout
+def _trained(
+    layout: Layout, parts: Sequence[Part], cotangents: Sequence[Any]
+) -> tuple[list[str], list[Any]]:
+    """The stacks that a gradient changes, and its cotangents."""
     # Dropping a frozen feature's cotangent also spares the model the work of computing it.
     cotangents = [
         None if all(layout.table_of(feature).frozen for feature in part.features) else cotangent
         for part, cotangent in zip(parts, cotangents, strict=True)
     ]
     trained = [part for part, y in zip(parts, cotangents, strict=True) if y is not None]
-    stacks = {
-        key: tables.stacks[key]
-        for key in _descriptors.stacks_read(layout, trained)
-        if layout.stacks[key].kind != "frozen"
-    }
-    hyper = _descriptors.hyper(layout, _counter.saturated(tables.step), tables.rates)
-    faults, stacks = _kernels.update(layout, stacks, parts, cotangents, hyper, token)
-    counters = {
-        kind: _counter.add(tables.counters[kind], faults[:, i])
-        for i, kind in enumerate(_faults.KINDS)
-    }
-    return dataclasses.replace(
-        tables, stacks=stacks, step=_counter.add(tables.step, 1), counters=counters
+    keys = _descriptors.stacks_read(layout, trained)
+    return [key for key in keys if layout.stacks[key].kind != "frozen"], cotangents
+
+
+@functools.partial(jax.jit, static_argnums=0)
+@jax.named_scope("jtbe.norm")
+def squared_norm(layout: Layout, parts: Sequence[Part], cotangents: Sequence[Any]) -> jax.Array:
+    keys, cotangents = _trained(layout, parts, cotangents)
+    stacks: dict[str, Any] = {key: {} for key in keys}
+    return _kernels.norm(layout, stacks, _hyper.fixed(layout), parts, cotangents)
+
+
+def _refreshed_max_counter(tables: Tables, taken: Any) -> Any:
+    if not (every := tables.layout.refresh_every):
+        return tables.max_counter
+    stacks = [key for key, s in tables.layout.stacks.items() if s.kind == "counter_adagrad"]
+    counts = [tables.stacks[key]["row_counter"] for key in stacks]
+    return jax.lax.cond(
+        (_hyper.next_step(tables.step) % every == 0) & taken,
+        lambda: 1 + jnp.stack([count.max() for count in counts]).max(),
+        lambda: tables.max_counter,
     )
 
 
-_jitted_step = jax.jit(_step)
+@jax.jit
+@jax.named_scope("jtbe.update")
+def _step(
+    tables: Tables, parts: Sequence[Part], cotangents: Sequence[Any], token: Any, skip: Any
+) -> Tables:
+    layout = tables.layout
+    taken: Any = True
+    if skip is not None:
+        # Padding touches nothing, and unlike a cond it keeps the step in one CUDA graph.
+        parts = [dataclasses.replace(part, ids=jnp.where(skip, -1, part.ids)) for part in parts]
+        taken = ~skip
+    keys, cotangents = _trained(layout, parts, cotangents)
+    tables = dataclasses.replace(tables, max_counter=_refreshed_max_counter(tables, taken))
+    stacks = {key: tables.stacks[key] for key in keys}
+    hyper = _current_hyper(tables)
+    faults, stacks = _kernels.update(layout, stacks, hyper, parts, cotangents, token)
+    counters = {
+        kind: _counter.add(tables.counters[kind], faults[:, i] * taken)
+        for i, kind in enumerate(_faults.KINDS)
+    }
+    count = _counter.add(tables.step, jnp.int32(taken))
+    return dataclasses.replace(tables, stacks=stacks, step=count, counters=counters)
 
 
-def step(tables: Tables, parts: Sequence[Part], cotangents: Sequence[Any], token: Any) -> Tables:
+def step(
+    tables: Tables, parts: Sequence[Part], cotangents: Sequence[Any], token: Any, skip: Any = None
+) -> Tables:
     """Takes one optimizer step. A part whose cotangent is None is only checked."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if shared := [axis for axis in mesh.manual_axes if mesh.shape[axis] > 1]:
+        raise NotImplementedError(
+            f"tables cannot be updated inside shard_map or pmap (axis {shared[0]!r}), where each "
+            "device's copy would take a different step. Train them on one device."
+        )
     # The jitted half returns only the stacks that it changed: it would copy any others.
-    changed = _jitted_step(tables, parts, cotangents, token)
+    changed = _step(tables, parts, cotangents, token, skip)
     return dataclasses.replace(changed, stacks={**tables.stacks, **changed.stacks})

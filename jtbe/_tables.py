@@ -1,7 +1,6 @@
 """`Tables`, and access to its state."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,44 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe import _checks, _counter, _faults, _state_dict
+from jtbe import _backends, _checks, _counter, _faults, _rows, _state_dict
 from jtbe._layout import Layout, Table
 from jtbe._parts import Inputs, as_int32
 
 
-def _checked_ids(table: Table, ids: Any) -> Any:
+def _checked_ids(table: Table, ids: Any, lowest: int = 0) -> Any:
     ids = as_int32(ids, f"table {table.name!r}")
     if not isinstance(ids, jax.core.Tracer):
         ids = np.asarray(ids)
-        bad = ids[(ids < 0) | (ids >= table.rows)]
+        bad = ids[(ids < lowest) | (ids >= table.rows)]
         if bad.size:
             raise ValueError(f"id {bad[0]} is outside {table}. Ids run from 0 to rows - 1.")
     return ids
-
-
-def _stack_rows(stack: jax.Array, first_row: Any, rows: Any, ids: Any) -> jax.Array:
-    """Sends a bad id past the end of the stack, not into the next table."""
-    return jnp.where((ids >= 0) & (ids < rows), ids + first_row, stack.shape[0])
-
-
-@jax.jit
-def _get_rows(stack: jax.Array, first_row: Any, rows: Any, ids: Any) -> jax.Array:
-    return stack.at[_stack_rows(stack, first_row, rows, ids)].get(mode="fill", fill_value=0)
-
-
-@jax.jit
-def _set_rows(stack: jax.Array, first_row: Any, rows: Any, ids: Any, values: Any) -> jax.Array:
-    return stack.at[_stack_rows(stack, first_row, rows, ids)].set(values, mode="drop")
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _get_table(stack: jax.Array, first_row: Any, rows: int) -> jax.Array:
-    return jax.lax.dynamic_slice_in_dim(stack, first_row, rows)
-
-
-@jax.jit
-def _set_table(stack: jax.Array, first_row: Any, values: Any) -> jax.Array:
-    return jax.lax.dynamic_update_slice_in_dim(stack, values, first_row, axis=0)
 
 
 @jax.tree_util.register_dataclass
@@ -59,14 +33,24 @@ class Tables:
     """
 
     # The leaves' names and shapes are a stored format: Orbax saves them.
-    stacks: Mapping[str, Mapping[str, Any]]  # Stack key -> "weight" or slot -> array
+    stacks: Mapping[str, Mapping[str, Any]]  # Stack key -> name in Stack.arrays -> array
     step: Any  # A counter of updates.
     rates: Any  # [tables, 2]: whether with_learning_rate has set the rate, and to what.
     counters: Mapping[str, Any]  # Kind of fault -> a counter a table
+    seed: Any  # Of stochastic rounding, in a counter's digits.
+    max_counter: Any  # None unless a table has counter_adagrad.
     layout: Layout = dataclasses.field(metadata={"static": True})
 
     def __repr__(self) -> str:
         return f"Tables({self.layout!r})"
+
+    def _weights_of(self, table: Table) -> tuple[_rows.Store, dict[str, Any]]:
+        stack, arrays = self.layout.stacks[table.stack], self.stacks[table.stack]
+        return _rows.Store.of(self.layout, stack), {name: arrays[name] for name in stack.weights()}
+
+    def _with_arrays(self, table: Table, arrays: Mapping[str, Any]) -> "Tables":
+        stacks = {**self.stacks, table.stack: {**self.stacks[table.stack], **arrays}}
+        return dataclasses.replace(self, stacks=stacks)
 
     def weight(self, name: str, ids: Any = None) -> jax.Array:
         """Returns a float32 copy of a table, `[rows, dim]`, or of some rows, `[*ids.shape, dim]`.
@@ -74,16 +58,17 @@ class Tables:
         An id outside the table raises. Under `jit`, where it cannot, it gives a row of zeros.
         """
         table = self.layout.table(name)
-        stack = self.stacks[table.stack]["weight"]
         if ids is None:
-            return _get_table(stack, table.first_row, table.rows)
-        return _get_rows(stack, table.first_row, table.rows, _checked_ids(table, ids))
+            return _rows.get_table(*self._weights_of(table), table.first_row, table.rows)
+        ids = _checked_ids(table, ids)
+        return _rows.get_rows(*self._weights_of(table), table.first_row, table.rows, ids)
 
     def with_weight(self, name: str, array: Any, ids: Any = None) -> "Tables":
         """Returns these tables with one table, or some distinct rows of it, replaced.
 
-        Slots stay as they are. The array that holds the table is copied, unless the call is in a
-        jitted function that donates the tables; there, an id outside the table is skipped.
+        Values are rounded to nearest, and slots stay as they are. The array that holds the table is
+        copied, unless the call is in a jitted function that donates the tables; there, an id
+        outside the table is skipped, and the last of any repeats wins.
         """
         table = self.layout.table(name)
         if ids is not None:
@@ -92,26 +77,47 @@ class Tables:
                 raise ValueError(f"table {name!r}: ids repeat. Give each row once.")
         shape = (table.rows, table.dim) if ids is None else (*ids.shape, table.dim)
         values = _state_dict.as_float32(array, shape, f"the weight of table {name!r}")
-        arrays = self.stacks[table.stack]
+        store, arrays = self._weights_of(table)
         if ids is None:
-            weight = _set_table(arrays["weight"], table.first_row, values)
+            arrays = _rows.set_block(store, arrays, table.first_row, values)
         else:
-            weight = _set_rows(arrays["weight"], table.first_row, table.rows, ids, values)
-        stacks = {**self.stacks, table.stack: {**arrays, "weight": weight}}
-        return dataclasses.replace(self, stacks=stacks)
+            arrays = _rows.set_rows(store, arrays, table.first_row, table.rows, ids, values)
+        return self._with_arrays(table, arrays)
+
+    def reset_rows(self, name: str, ids: Any, weight: Any = None) -> "Tables":
+        """Returns these tables with some rows as if new, to hand them to other ids.
+
+        Their slots become zero, and their weights `weight` `[*ids.shape, dim]`, or zero. Id -1 is
+        skipped, so a list of fixed length compiles once. It copies as `with_weight` does.
+        """
+        table = self.layout.table(name)
+        ids = _checked_ids(table, ids, lowest=-1)
+        shape = (*ids.shape, table.dim)
+        weight = jnp.zeros(shape, jnp.float32) if weight is None else weight
+        values = _state_dict.as_float32(weight, shape, f"the weight of table {name!r}")
+        store, arrays = self._weights_of(table)
+        slots = {k: array for k, array in self.stacks[table.stack].items() if k not in arrays}
+        where = table.first_row, table.rows, ids
+        arrays = _rows.set_rows(store, arrays, *where, values)
+        return self._with_arrays(table, arrays | _rows.zero_slots(store, slots, *where))
 
     def state_dict(self) -> dict[str, Any]:
         """Returns host copies of all that an exact resume needs, however the tables are stacked.
 
-        The form is `{"step": int, "tables": {name: {"weight": array, slot: array}}}`. If
-        `with_learning_rate` has set any rates, they are under `"learning_rates"`, by table.
+        The form is `{"step": int, "tables": {name: {"weight": array, slot: array}}}`. `weight` is
+        in the stored dtype, and a value is `weight * scale + bias` where a table has those. Beside
+        `step` may be `learning_rates`, `max_counter` and the `seed` of stochastic rounding.
         """
-        return _state_dict.export(self.layout, self.stacks, self.step, self.rates)
+        return _state_dict.export(self.layout, vars(self))
 
     def with_state_dict(self, state: Mapping[str, Any]) -> "Tables":
         """Returns these tables with the state from `state_dict`, which must be whole."""
-        stacks, step, rates = _state_dict.restore(self.layout, state)
-        return dataclasses.replace(self, stacks=stacks, step=step, rates=rates)
+        return dataclasses.replace(self, **_state_dict.restore(self.layout, state))
+
+    def with_backend(self, backend: str) -> "Tables":
+        """Returns these tables for another backend, such as `"xla"` for `jax.export`."""
+        _backends.check(backend)
+        return dataclasses.replace(self, layout=dataclasses.replace(self.layout, backend=backend))
 
     def with_learning_rate(self, rate: Any, table: str | None = None) -> "Tables":
         """Returns these tables with a constant rate for one table, or for all.
@@ -136,7 +142,7 @@ class Tables:
         if isinstance(n, jax.core.Tracer):
             step = _counter.add(_counter.zeros(), jnp.maximum(as_int32(n, "with_step", "step"), 0))
         else:
-            step = _state_dict.as_step(n)
+            step = _state_dict.as_counter(n, "step")
         return dataclasses.replace(self, step=step)
 
     def stats(self) -> dict[str, dict[str, int]]:
@@ -167,11 +173,12 @@ def require_tables(tables: Any) -> None:
             "an EmbeddingBag's .tables."
         )
     for key, stack in tables.layout.stacks.items():
-        for name, shape in stack.shapes().items():
+        for name, like in stack.arrays.items():
             array = tables.stacks[key][name]
             found = getattr(array, "dtype", None), getattr(array, "shape", None)
-            if found != (np.float32, shape):
+            if found != (like.dtype, like.shape):
                 raise ValueError(
                     f"the {name} of table {stack.tables[0].name!r} is {found[0]} {found[1]}, not "
-                    f"float32 {shape}. Keep Tables out of any tree.map that casts or stacks."
+                    f"{like.dtype} {like.shape}. Keep Tables out of any tree.map that casts or "
+                    "stacks."
                 )

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jtbe import _gradients, _ops
@@ -16,6 +18,11 @@ from jtbe._tables import Tables
 
 def _is_node(value: Any) -> bool:
     return isinstance(value, nnx.Pytree | nnx.Variable)
+
+
+def _is_float_array(value: Any) -> bool:
+    is_array = isinstance(value, jax.Array | np.ndarray | float)
+    return is_array and jnp.issubdtype(jnp.result_type(value), jnp.inexact)
 
 
 def _holds_tables(path: Any, value: Any) -> bool:
@@ -38,6 +45,11 @@ class _Arguments:
         self._first = first
         nodes = jax.tree.leaves(first, is_leaf=lambda x: _is_node(x) or is_tables(x))
         self.is_model = any(map(_is_node, nodes))
+        if self.is_model and any(map(_is_float_array, nodes)):
+            raise TypeError(
+                "the first argument holds plain arrays beside an NNX module, and they would get no "
+                "gradient. Wrap each in nnx.Param, or pass it as a later argument."
+            )
         self._others, self._others_tree = jax.tree.flatten(others, is_leaf=_is_node)
         self._nodes = [first if self.is_model else None, *filter(_is_node, self._others)]
         split: Any = nnx.split(

@@ -14,7 +14,7 @@ def has_gpu():
 
 def available():
     names = [f"cpu-{name}" for name in _cpu.instruction_sets()]
-    return names + ["emulated"] * emulator.available() + ["cuda"] * has_gpu()
+    return [*names, "xla"] + ["emulated"] * emulator.available() + ["cuda"] * has_gpu()
 
 
 @contextlib.contextmanager

@@ -5,10 +5,17 @@ import dataclasses
 
 import jax
 import numpy as np
+import pytest
 
 import jtbe
 import reference
 from reference import Bag
+
+_GLOBAL = {"eps": 0.05, "weight_decay": 0.9, "decay_mode": "global"}
+_COUNTER = {"eps": 0.05, "weight_decay": 0.3, "max_counter_update_freq": 2}
+_COWCLIP = {"eps": 0.05, "weight_decay": 0.3, "weight_norm_coefficient": 0.9}
+_MOMENTS = {"eps": 0.05, "b1": 0.5, "b2": 0.8, "weight_decay": 0.2}
+_ENSEMBLE = {"eps": 0.05, "momentum": 0.3}
 
 # Each option of each optimizer appears at a value that changes the result. A large eps keeps the
 # step a smooth function of a gradient that cancels to nearly zero.
@@ -21,8 +28,54 @@ OPTIMIZERS = {
     "rowwise_decoupled": ("rowwise_adagrad", {"eps": 0.05, "weight_decay": 0.3}),
     "rowwise_max_norm": ("rowwise_adagrad", {"eps": 0.05, "max_norm": 0.6, "max_gradient": 1.5}),
     "adam": ("adam", {"eps": 0.05}),
-    "adam_decay": ("adam", {"eps": 0.05, "b1": 0.5, "b2": 0.8, "weight_decay": 0.2}),
+    "adam_decay": ("adam", _MOMENTS),
     "frozen": ("frozen", {}),
+    "global": ("rowwise_adagrad", _GLOBAL),
+    "global_bounded": (
+        "rowwise_adagrad",
+        {**_GLOBAL, "start_iter": 2, "lower_bound": 0.85, "max_norm": 0.6},
+    ),
+    "counter_l2": ("counter_adagrad", {**_COUNTER, "halflife": 2, "decay_mode": "l2"}),
+    "counter_no_memory": ("counter_adagrad", {**_COUNTER, "halflife": 0, "decay_mode": "l2"}),
+    "counter_increase": (
+        "counter_adagrad",
+        {**_COUNTER, "halflife": -1, "lr_mode": "tail_increase", "adjustment_ub": 1.5},
+    ),
+    "counter_decrease": (
+        "counter_adagrad",
+        {
+            **_COUNTER,
+            "halflife": 3,
+            "lr_mode": "tail_decrease",
+            "tail_threshold": 0.3,
+            "tail_is_ratio": True,
+        },
+    ),
+    "counter_sgd": (
+        "counter_adagrad",
+        {
+            **_COUNTER,
+            "halflife": 3,
+            "lr_mode": "counter_sgd",
+            "tail_threshold": 1.5,
+            "adjustment_ub": 0.5,
+            "adjustment_iter": 2,
+        },
+    ),
+    "cowclip": ("cowclip", {**_COWCLIP, "lower_bound": 0}),
+    "cowclip_l2": ("cowclip", {**_COWCLIP, "lower_bound": 0.6, "halflife": 2, "decay_mode": "l2"}),
+    "partial_adam": ("partial_rowwise_adam", _MOMENTS),
+    "lamb": ("lamb", _MOMENTS),
+    "partial_lamb": ("partial_rowwise_lamb", {**_MOMENTS, "max_gradient": 1.5}),
+    "lars": ("lars", {"momentum": 0.7, "trust_coefficient": 0.8, "weight_decay": 0.2}),
+    "ensemble": (
+        "ensemble_rowwise_adagrad",
+        {**_ENSEMBLE, "step_ema": 1, "step_swap": 2, "step_start": 1},
+    ),
+    "ensemble_iter": (
+        "ensemble_rowwise_adagrad",
+        {**_ENSEMBLE, "step_ema": 2, "step_swap": 3, "step_mode": "iter"},
+    ),
 }
 POOLINGS = ("sum", "mean", "sqrtn", None)
 
@@ -115,33 +168,40 @@ class Case:
         return ids, items, (*outer, self.model(feature).weight.shape[1])
 
     def ragged(self, features, batch, max_length, weighted=False, shards=None, **id_options):
-        """(Values, offsets, weights) with inert ids at both ends, items, and the output shape."""
+        """(Values, offsets, weights) with inert ids at both ends, items, and the output shape.
+
+        `batch` is a size, or a matrix of them by feature and rank.
+        """
         rng, count = self.rng, shards or 1
-        capacity = len(features) * batch * max_length + 3
+        sizes = np.array(batch if np.ndim(batch) else [[batch]] * len(features))
+        capacity = sizes.sum() * max_length + 3
         values = np.zeros((count, capacity), np.int32)
         weights = rng.normal(size=values.shape).astype(np.float32)
         used = weights if weighted else np.ones_like(weights)
-        lengths = rng.integers(0, max_length + 1, (count, len(features) * batch))
+        lengths = rng.integers(0, max_length + 1, (count, sizes.sum()))
         offsets = np.cumsum(np.c_[rng.integers(0, 3, count), lengths], axis=1, dtype=np.int32)
         dims = [self.model(f).weight.shape[1] for f in features]
         pooled = self.features[features[0]][1] is not None
-        items = []
-        for s, f, b in np.ndindex(count, len(features), batch):
-            begin, end = offsets[s, f * batch + b :][:2]
-            values[s, begin:end] = self.ids(features[f], end - begin, **id_options)
+        items, flat = [], 0
+        for s, r, f in np.ndindex(count, *sizes.T.shape):
             lead = (s,) if shards else ()
-            for span in (
-                [slice(begin, end)]
-                if pooled
-                else map(slice, range(begin, end), range(begin + 1, end + 1))
-            ):
-                columns = slice(sum(dims[:f]), sum(dims[: f + 1]))
-                output = (s * batch + b, columns) if pooled else (*lead, span.start)
-                bag = Bag(values[s, span], used[s, span])
-                items.append(Item(features[f], bag, output, (*lead, span)))
+            for b in range(sizes[f, r]):
+                begin, end = offsets[s, sizes[:f].sum() + sizes[f, :r].sum() + b :][:2]
+                values[s, begin:end] = self.ids(features[f], end - begin, **id_options)
+                if not pooled:
+                    spans = {(*lead, p): slice(p, p + 1) for p in range(begin, end)}.items()
+                elif np.ndim(batch):
+                    spans = [(slice(flat, flat := flat + dims[f]), slice(begin, end))]
+                else:
+                    columns = slice(sum(dims[:f]), sum(dims[: f + 1]))
+                    spans = [((s * batch + b, columns), slice(begin, end))]
+                for output, span in spans:
+                    bag = Bag(values[s, span], used[s, span])
+                    items.append(Item(features[f], bag, output, (*lead, span)))
         if not shards:
             values, offsets, weights = values[0], offsets[0], weights[0]
-        shape = (count * batch, sum(dims)) if pooled else (*values.shape, dims[0])
+        shape = (flat,) if np.ndim(batch) else (count * batch, sum(dims))
+        shape = shape if pooled else (*values.shape, dims[0])
         return (values, offsets, weights if weighted else None), items, shape
 
     def _expect(self, items, shape, weights):
@@ -158,10 +218,10 @@ class Case:
             self.bad_ids[table] += int(((bag.ids < -1) | (bag.ids >= len(model.weight))).sum())
         return cotangent, output, weight_grads
 
-    def check_batch(self, features, *args, **kwargs):
-        arrays, items, shape = self.ragged(features, *args, **kwargs)
+    def check_batch(self, features, size, *args, **kwargs):
+        arrays, items, shape = self.ragged(features, size, *args, **kwargs)
         cotangent, output, weight_grads = self._expect(items, shape, arrays[2])
-        batch = jtbe.Batch(*arrays, features=features)
+        batch = jtbe.Batch(*arrays, size if np.ndim(size) else None, features)
         out, grads, self.tables = _train(self.tables, batch, arrays[2], cotangent)
         assert_close(out, output, "output")
         if arrays[2] is not None:
@@ -187,6 +247,8 @@ class Case:
 
     def _check_state(self):
         state, stats = self.tables.state_dict(), self.tables.stats()
+        largest = reference.refresh_largest_count(self.models.values())
+        assert state.get("max_counter") == pytest.approx(largest)
         for name, model in self.models.items():
             model.step()
             assert state["step"] == model.t

@@ -20,6 +20,8 @@ def pytest_addoption(parser):
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         names = metafunc.config.getoption("backend") or backends.available()
+        if metafunc.definition.get_closest_marker("native"):
+            names = [name for name in names if name != "xla"]
         metafunc.parametrize("backend", names, indirect=True)
 
 

@@ -225,7 +225,7 @@ SGD = optim.sgd(1)
         (lambda: TableSpec(2**31, 2), ValueError, "rows must be from 1"),
         (lambda: TableSpec(1e6, 2), TypeError, "rows must be an int"),
         (lambda: TableSpec(8, 2**20 + 1), ValueError, "swapped"),
-        (lambda: TableSpec(3, 2, dtype=jnp.float64), NotImplementedError, "dtype='float64'"),
+        (lambda: TableSpec(3, 2, dtype=jnp.float64), ValueError, "int8, not float64"),
         (lambda: TableSpec(3, 2, memory="host"), NotImplementedError, "memory='host'"),
         (lambda: TableSpec(3, 2, initializer=np.ones((3, 2))), TypeError, "with_weight"),
         (lambda: FeatureSpec("a", "max"), ValueError, "unknown pooling 'max'"),

@@ -26,15 +26,15 @@ BUGS = {
         "(a race on|a read of unwritten) shared shared in plan",
     ),
     "a return before a barrier": (
-        "cuda/update.cu",
+        "cuda/chunks.cuh",
         "Stage(c, tile, terms);",
         "Stage(c, tile, terms); if (BUG && threadIdx.x == 127) return;",
         "returned before a barrier in chunks",
     ),
     "a full mask in divergent groups": (
         "cuda/device.cuh",
-        "__shfl_xor_sync(mask,",
-        "__shfl_xor_sync(BUG ? ~0u : mask,",
+        "+= __shfl_xor_sync(mask,",
+        "+= __shfl_xor_sync(BUG ? ~0u : mask,",
         "names a lane that never comes",
     ),
     "an unshifted mask": (
@@ -63,18 +63,18 @@ BUGS = {
     ),
     "an empty grid": (
         "cuda/lookup.cu",
-        "LookupKernel, Blocks(tiles)",
-        "LookupKernel, BUG ? 0 : Blocks(tiles)",
+        '"lookup", kernel, Blocks(tiles)',
+        '"lookup", kernel, BUG ? 0 : Blocks(tiles)',
         "an empty grid",
     ),
     "a plain sum for an atomic": (
-        "cuda/update.cu",
+        "cuda/expand.cu",
         "atomicAdd(&work.lengths[first], change);",
         "BUG ? work.lengths[first] += change : atomicAdd(&work.lengths[first], change);",
         "a race on workspace in expand",
     ),
     "a write to an input": (
-        "cuda/update.cu",
+        "cuda/expand.cu",
         "work.order[entry] = entry;",
         "work.order[entry] = entry; if (BUG) const_cast<int32_t*>(span.ids)[p] = 0;",
         "a write to input",
@@ -86,15 +86,15 @@ BUGS = {
         "part of result 2 was left unwritten",
     ),
     "a shared array overrun": (
-        "cuda/update.cu",
+        "cuda/chunks.cuh",
         "terms[i + i / c.tiling.chunk]",
         "terms[i + i / c.tiling.chunk + BUG * 640]",
         "outside every buffer in chunks",
     ),
     "reliance on lockstep": (
-        "cuda/row.cuh",
+        "cuda/step.cuh",
         "return group_.FromFirst(",
-        "if (BUG) return stack_.slots[i][index_];\n    return group_.FromFirst(",
+        "if (BUG) return static_cast<T*>(stack_.slots[i])[index_];\n    return group_.FromFirst(",
         "a race on aliased operand",
     ),
     "too few bits in the sort": (

@@ -1,5 +1,6 @@
 """Results recorded from FBGEMM, on every backend."""
 
+import dataclasses
 import json
 import pathlib
 
@@ -10,6 +11,7 @@ import pytest
 
 import jtbe
 
+DTYPES = {"FP32": jnp.float32, "FP16": jnp.float16}
 PATHS = sorted((pathlib.Path(__file__).parent / "golden").glob("train_*.npz"))
 
 
@@ -20,50 +22,78 @@ def make_optimizer(meta):
         "learning_rate": (lambda step: jnp.array(rates)[step]) if rates else h["learning_rate"],
         "max_gradient": h["max_gradient"] if h["gradient_clipping"] else None,
     }
-    match meta["optimizer"]:
-        case "EXACT_SGD":
+
+    def decay(mode):
+        strength = 0 if mode == "NONE" else h["weight_decay"]
+        mode = "l2" if mode == "L2" else "decoupled"
+        return {"eps": h["eps"], "weight_decay": strength, "decay_mode": mode, **common}
+
+    counted = {"halflife": h["counter_halflife"], **decay(h["counter_weight_decay_mode"])}
+    match meta["optimizer"], h["weight_decay_mode"]:
+        case "NONE", _:
+            return jtbe.optim.frozen()
+        case "EXACT_SGD", _:
             return jtbe.optim.sgd(**common)
-        case "EXACT_ADAGRAD":
+        case "EXACT_ADAGRAD", _:
             return jtbe.optim.adagrad(eps=h["eps"], **common)
-        case "EXACT_ROWWISE_ADAGRAD":
-            mode = h["weight_decay_mode"]
-            return jtbe.optim.rowwise_adagrad(
-                eps=h["eps"],
-                weight_decay=0 if mode == "NONE" else h["weight_decay"],
-                decay_mode="l2" if mode == "L2" else "decoupled",
-                **common,
+        case "EXACT_ROWWISE_ADAGRAD", "COUNTER":
+            return jtbe.optim.counter_adagrad(
+                adjustment_iter=h["adjustment_iter"],
+                adjustment_ub=h["adjustment_ub"],
+                lr_mode=h["learning_rate_mode"].lower().replace("_id_lr", ""),
+                tail_threshold=h["tail_id_threshold"],
+                tail_is_ratio=h["tail_id_is_ratio"],
+                max_counter_update_freq=h["max_counter_update_freq"],
+                **counted,
             )
-        case "ADAM":
-            return jtbe.optim.adam(
+        case "EXACT_ROWWISE_ADAGRAD", "COWCLIP":
+            return jtbe.optim.cowclip(
+                weight_norm_coefficient=h["weight_norm_coefficient"],
+                lower_bound=h["cowclip_lower_bound"],
+                **counted,
+            )
+        case "EXACT_ROWWISE_ADAGRAD", mode:
+            return jtbe.optim.rowwise_adagrad(**decay(mode))
+        case "ADAM" | "PARTIAL_ROWWISE_ADAM" as name, _:
+            return getattr(jtbe.optim, name.lower())(
                 b1=h["beta1"], b2=h["beta2"], eps=h["eps"], weight_decay=h["weight_decay"], **common
             )
     raise AssertionError(meta["optimizer"])
 
 
-def repaired(meta, ids, offsets):
+def repaired(meta, ids, offsets, sizes):
     """The input after FBGEMM's bounds check, and the feature of each position."""
     offsets = np.maximum.accumulate(np.r_[offsets[:-1], len(ids)].clip(0, len(ids)))
     features = len(meta["feature_table_map"])
-    edges = offsets[:: (len(offsets) - 1) // features]
+    bags = [(len(offsets) - 1) // features] * features if sizes is None else sizes.sum(axis=1)
+    edges = offsets[np.cumsum([0, *bags])]
     feature = (np.searchsorted(edges, np.arange(len(ids)), side="right") - 1).clip(0)
     rows = np.array([meta["tables"][t]["rows"] for t in meta["feature_table_map"]])[feature]
     return np.where((ids < -1) | (ids >= rows), 0, ids), offsets, feature
 
 
 @jax.jit
-def step(tables, ids, offsets, weights, trained, cotangent):
+def step(tables, batch, trained, cotangent):
     def loss(tables, weights):
         if weights is not None:
             weights = jnp.where(trained, weights, jax.lax.stop_gradient(weights))
-        out = jtbe.lookup(tables, jtbe.Batch(ids, offsets, weights))
+        out = jtbe.lookup(tables, dataclasses.replace(batch, weights=weights))
         return jnp.vdot(out, cotangent), out
 
-    (updated, weight_grads), out = jax.grad(loss, (0, 1), has_aux=True)(tables, weights)
+    grad = jax.grad(loss, (0, 1), has_aux=True, allow_int=True)
+    (updated, weight_grads), out = grad(tables, batch.weights)
     return jtbe.commit(tables, updated), out, weight_grads
 
 
+def dense_gradient(tables, batch, cotangent, name):
+    ids, values = jtbe.vjp(tables, batch)[1](cotangent).merged(name)
+    result = np.zeros(tables.weight(name).shape)
+    result[ids[ids >= 0]] = values[ids >= 0]
+    return result
+
+
 def test_the_vectors_are_there():
-    assert len(PATHS) == 17
+    assert len(PATHS) == 31
 
 
 @pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
@@ -73,24 +103,37 @@ def test_golden(backend, path):
     pooling = {"SUM": "sum", "MEAN": "mean", "NONE": None}[meta["pooling"]]
     tables = jtbe.init(
         0,
-        {str(t): jtbe.TableSpec(**spec) for t, spec in enumerate(meta["tables"])},
+        {
+            str(t): jtbe.TableSpec(
+                **spec, dtype=DTYPES[meta["weights_dtype"]], stochastic_rounding=False
+            )
+            for t, spec in enumerate(meta["tables"])
+        },
         {
             f"f{f}": jtbe.FeatureSpec(str(t), pooling)
             for f, t in enumerate(meta["feature_table_map"])
         },
         optimizer=make_optimizer(meta),
+        output_dtype=DTYPES[meta["output_dtype"]],
         backend=backend,
     ).with_step(meta["hyper"]["initial_step"])
     for t in range(len(meta["tables"])):
         tables = tables.with_weight(str(t), z[f"weights_{t}"])
+    if meta["hyper"]["weight_decay_mode"] == "COUNTER":
+        largest = meta["hyper"]["initial_max_counter"]
+        tables = tables.with_state_dict(tables.state_dict() | {"max_counter": largest})
 
     mine = {}
     for k in range(meta["steps"]):
-        ids, offsets, feature = repaired(meta, z[f"step{k}_indices"], z[f"step{k}_offsets"])
+        sizes = z.get(f"step{k}_batch_size_per_feature_per_rank")
+        ids, offsets, feature = repaired(meta, z[f"step{k}_indices"], z[f"step{k}_offsets"], sizes)
         flags = z.get(f"step{k}_feature_requires_grad", np.ones(len(meta["feature_table_map"])))
-        weights = z.get(f"step{k}_per_sample_weights")
+        batch = jtbe.Batch(ids, offsets, z.get(f"step{k}_per_sample_weights"), sizes)
+        cotangent = z[f"step{k}_cotangent"]
+        for t in range(len(meta["tables"]) * (meta["optimizer"] == "NONE")):
+            mine[f"step{k}_weights_grad_{t}"] = dense_gradient(tables, batch, cotangent, str(t))
         tables, mine[f"step{k}_output"], mine[f"step{k}_per_sample_weights_grad"] = step(
-            tables, ids, offsets, weights, flags[feature] != 0, z[f"step{k}_cotangent"]
+            tables, batch, flags[feature] != 0, cotangent
         )
     for t, arrays in tables.state_dict()["tables"].items():
         for name, array in arrays.items():

@@ -8,6 +8,8 @@ import jtbe
 from cases import constant_tables, step_with
 from jtbe import _descriptors, _native
 
+pytestmark = pytest.mark.native
+
 BAGS = {"t": jtbe.Jagged([0, 1, 1], [0, 1, 3], [1.0, 2.0, 3.0])}
 # Columns of a segment.
 PART, TABLE, LABEL, POOLING, SHARD, FIRST_BAG, BAGS_, _, STRIDE, BASE, BASE_HIGH = range(11)
@@ -62,8 +64,23 @@ def test_a_table_cannot_leave_its_stack(tables, monkeypatch, column, value):
         lambda args, attrs: args.__setitem__(-1, args[-1][:1]),
         lambda args, attrs: args.__setitem__(0, args[0][:, 1:]),
         lambda args, attrs: args.__setitem__(-1, args[-1].astype(np.float16)),
-        lambda args, attrs: attrs.update(optimizers=attrs["optimizers"] + 50),
-        lambda args, attrs: attrs.update(optimizers=attrs["optimizers"] - 1),
+        lambda args, attrs: attrs.update(stacks=attrs["stacks"][:-1]),
+        *[
+            lambda args, attrs, e=e: attrs.update(stacks=edited(attrs["stacks"], *e))
+            # Rows, dim, format, optimizer, narrow slots and the remap's length.
+            for e in [
+                (0, 3),
+                (0, -1),
+                (1, 0),
+                (1, 5),
+                (2, 1),
+                (2, 50),
+                (3, 50),
+                (3, 3),
+                (4, 1),
+                (5, 2),
+            ]
+        ],
         lambda args, attrs: attrs.update(bounds=np.int32(3)),
     ],
 )

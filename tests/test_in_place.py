@@ -96,9 +96,10 @@ def test_learned_weights_in_a_cond(tables):
         lambda t: (lambda value, grad: (value, jtbe.commit(t, grad)))(*jax.value_and_grad(read)(t)),
         lambda t: jax.lax.scan(lambda t, _: (step_with(t, INPUTS), None), t, length=3)[0],
         lambda t: t.with_weight("t", jnp.ones((8, DIM)), jnp.arange(8)),
+        lambda t: t.reset_rows("t", jnp.arange(8)),
         skipping,
     ],
-    ids=["vjp", "commit", "scan", "with_weight", "cond"],
+    ids=["vjp", "commit", "scan", "with_weight", "reset_rows", "cond"],
 )
 def test_other_steps(tables, step):
     assert_costs_no_table(jax.jit(step, donate_argnums=0), tables)

@@ -22,7 +22,7 @@ def test_the_self_check_runs_each_backend_and_can_fail(monkeypatch, capsys):
     names = ["cpu"] + [emulator.load().name for _ in range(emulator.available())]
     monkeypatch.setattr(_backends, "BACKENDS", {name: _backends.BACKENDS[name] for name in names})
     assert cli.main() == 0
-    assert capsys.readouterr().out.count(": ok on") == len(names)
+    assert capsys.readouterr().out.count(": ok on") == len([*names, "xla"])
     real = jtbe.optim.rowwise_adagrad
     monkeypatch.setattr(jtbe.optim, "rowwise_adagrad", lambda rate, eps: real(rate * 1.01, eps))
     assert cli.main() == 1
@@ -50,7 +50,10 @@ def test_missing_kernels_say_what_to_install(module, message):
 def test_a_backend_never_serves_another_platform():
     tables = jtbe.init(0, {"t": jtbe.TableSpec(2, 2)}, optimizer=jtbe.optim.sgd(1))
     traced = jax.jit(jtbe.lookup).trace(tables, {"t": np.array([1])})
-    with pytest.raises(RuntimeError, match="no kernels for platform 'tpu'"):
+    assert "jtbe_cpu_lookup" in traced.lower(lowering_platforms=("cpu",)).as_text()
+    assert "jtbe_cpu" not in traced.lower(lowering_platforms=("tpu",)).as_text()
+    traced = jax.jit(jtbe.lookup).trace(tables.with_backend("cpu"), {"t": np.array([1])})
+    with pytest.raises(RuntimeError, match="the program is for platform 'tpu'"):
         traced.lower(lowering_platforms=("tpu",))
     with jax.default_device(jax.devices("cpu")[0]), pytest.raises(RuntimeError, match=r"CUDA|cuda"):
         jtbe.init(0, {"t": jtbe.TableSpec(2, 2)}, optimizer=jtbe.optim.sgd(1), backend="cuda")

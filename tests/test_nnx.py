@@ -127,6 +127,17 @@ def test_bare_tables_in_a_model_raise():
         jtbe.value_and_grad(loss_fn)(model, IDS)
 
 
+def test_plain_arrays_beside_a_model_raise():
+    def loss(params):
+        return loss_fn(params["model"], IDS) * jnp.asarray(params["scale"][...])
+
+    with pytest.raises(TypeError, match=r"Wrap each in nnx\.Param"):
+        jtbe.value_and_grad(loss)({"model": Model(), "scale": jnp.ones(())})
+    params = {"model": Model(), "scale": nnx.Param(jnp.ones(()))}
+    value, grads = jtbe.value_and_grad(loss)(params)
+    assert_allclose(grads["scale"][...], value)
+
+
 def test_tables_can_be_assigned():
     model = Model()
     structure = jax.tree.structure(model)

@@ -16,22 +16,12 @@ DIMS = [
 ]
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_every_optimizer_with_every_pooling(backend, optimizer):
-    tables = {"a": (23, 8, optimizer), "b": (9, 5, optimizer), "c": (40, 8, optimizer)}
-    features = {f"{t}_{p}": (t, p) for t, p in zip("abac", POOLINGS, strict=True)}
-    case = Case(1, tables, features, backend)
-    for _ in range(3):
-        weighted = dict(zip(features, [True, True, False, True], strict=True))
-        case.check_dict({f: case.ragged([f], 6, 4, weighted[f]) for f in features})
-
-
 @pytest.mark.parametrize("dims", DIMS, ids=lambda dims: f"{dims[0]}-{dims[-1]}")
-@pytest.mark.parametrize("optimizer", ["rowwise_max_norm", "adam_decay"])
+@pytest.mark.parametrize("optimizer", ["global_bounded", "lamb"])
 def test_any_dim(backend, dims, optimizer):
     tables = {f"t{dim}": (11, dim, optimizer) for dim in dims}
     case = Case(2, tables, {name: (name, "mean") for name in tables}, backend)
-    weighted = optimizer == "adam_decay"
+    weighted = optimizer == "lamb"
     case.check_batch(list(tables), 5, 9, weighted)
     case.check_batch(list(tables), 5, 2, weighted)
 

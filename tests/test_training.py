@@ -1,5 +1,7 @@
 """The three ways to train: each loss gives the right step, or raises with the fix."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -268,10 +270,32 @@ def test_without_jit(tables):
         assert_one_step(train(twice(read), tables), 3)
 
 
-def test_lookup_under_vmap(backend):
-    tables = constant_tables([[1, 2], [3, 4]], optim.sgd(1), backend)
-    ids = np.array([[[0, 1], [1, -1], [-1, -1]]] * 2)
-    out = jax.vmap(lambda x: jtbe.lookup(tables, {"t": x})["t"], in_axes=1, out_axes=1)(ids)
-    assert out.tolist() == [[[4, 6], [3, 4], [0, 0]]] * 2
-    ensemble = jax.tree.map(lambda *xs: jnp.stack(xs), tables, tables.with_weight("t", np.eye(2)))
-    assert jax.vmap(read)(ensemble).tolist() == [3, 1]
+def test_a_loss_that_closes_over_its_tables_raises(tables):
+    with pytest.raises(ValueError, match="not ones it closes over"):
+        jtbe.value_and_grad(lambda _: read(tables))(tables)
+    # As a target that is not trained, they are fine.
+    assert_one_step(train(lambda t: read(t) + read(tables), tables), 1)
+
+
+@MODES
+@pytest.mark.parametrize("loss", [read, twice(read)])
+def test_a_gradient_that_bypasses_commit_is_reported(tables, caplog, wrap, loss):
+    gc.collect()
+    caplog.clear()
+    wrap(lambda t: jtbe.commit(t, jax.grad(read)(t)))(tables)
+    gc.collect()
+    assert not caplog.records
+    spoiled = wrap(lambda t: jax.tree.map(lambda p, g: p - 0.1 * g, t, jax.grad(loss)(t)))(tables)
+    gc.collect()
+    assert "tables ['t'], and the result never reached jtbe.commit" in caplog.text
+    with pytest.raises(ValueError, match="these tables are corrupted"):
+        spoiled.state_dict()
+
+
+def test_the_output_of_vjp_has_a_gradient_for_per_id_weights_only(tables):
+    def loss(tables, weights):
+        return jtbe.vjp(tables, {"t": jtbe.Jagged([1, 0], [0, 2], weights)})[0]["t"].sum()
+
+    assert jax.grad(loss, 1)(tables, jnp.ones(2)).tolist() == [20, 10]
+    with pytest.raises(TypeError, match="Use its pullback"):
+        jax.grad(loss)(tables, jnp.ones(2))

@@ -1,13 +1,15 @@
 // Decodes and checks the buffers of an FFI call, for every backend. Host only: it reads shapes and
-// attributes, never contents. jtbe/_kernels.py builds the calls.
+// attributes, never contents. jtbe/_native.py builds the calls.
 //
-//   lookup       segments, tables, stacks, parts                -> token, workspace, outputs
+//   lookup       segments, tables, hyper, stacks, parts         -> token, workspace, outputs
 //   weight_grad  segments, tables, hyper, stacks, parts         -> token, workspace, gradients
 //   update       segments, tables, hyper, token, stacks, parts  -> faults, workspace, stacks
+//   norm         segments, tables, hyper, parts                 -> squares, workspace
 //   fill         fills                                          -> array
 //
-// A stack is its weights, then its slots in an update. A part is its ids, then the offsets, weights
-// and cotangent that its flags announce.
+// A stack is its weights, then the scales and remap that it has, then the slots that the call
+// needs. A part is its ids, then the offsets, weights and cotangent that its flags announce. The
+// norm's result is any array whose sum is the gradient's squared norm.
 #pragma once
 
 #include <algorithm>
@@ -62,9 +64,12 @@ class Buffers {
     Require(next_arg_ < args_.size(), "too few operands");
     return Typed(*args_.get<ffi::AnyBuffer>(next_arg_++), type, what);
   }
-  ffi::AnyBuffer Result(ffi::DataType type, const char* what) {
+  ffi::AnyBuffer AnyResult() {
     Require(next_result_ < results_.size(), "too few results");
-    return Typed(**results_.get<ffi::AnyBuffer>(next_result_++), type, what);
+    return **results_.get<ffi::AnyBuffer>(next_result_++);
+  }
+  ffi::AnyBuffer Result(ffi::DataType type, const char* what) {
+    return Typed(AnyResult(), type, what);
   }
   // An operand whose rows are structs.
   template <class T>
@@ -99,22 +104,26 @@ inline int64_t Size(const ffi::AnyBuffer& buffer) {
   return static_cast<int64_t>(buffer.element_count());
 }
 
-// A [rows, dim] array of float32 as a stack without slots.
-inline Stack AsStack(const ffi::AnyBuffer& weights) {
-  const auto shape = weights.dimensions();
-  Require(shape.size() == 2 && shape[0] <= std::numeric_limits<int32_t>::max() && shape[1] >= 1 &&
-              shape[1] <= kMaxDim,
-          "a stack must be [rows, dim]");
-  return {Data<float>(weights),
-          {},
-          static_cast<int32_t>(shape[0]),
-          static_cast<int32_t>(shape[1]),
-          Optimizer::kFrozen};
+// One row of the `stacks` attribute.
+struct StackSpec {
+  int32_t rows;
+  int32_t dim;
+  Format format;
+  Optimizer optimizer;
+  int32_t narrow_slots;
+  int32_t remap_length;  // Zero for no remap.
+  int32_t exponent_bits;
+  int32_t exponent_bias;
+};
+
+inline ffi::DataType TypeOf(Format format) {
+  constexpr ffi::DataType kTypes[] = {ffi::F32, ffi::BF16, ffi::F16, ffi::F8E4M3FN, ffi::S8};
+  return IsPacked(format) ? ffi::U8 : kTypes[static_cast<int>(format)];
 }
 
 struct Attributes {
-  ffi::Span<const int32_t> optimizers;  // One a stack.
-  ffi::Span<const int32_t> flags;       // One a part.
+  ffi::Span<const int32_t> stacks;
+  ffi::Span<const int32_t> flags;  // One a part.
   Bounds bounds;
   std::string_view labels;
 };
@@ -127,17 +136,19 @@ class Call {
     in.num_labels = CountLabels(labels);
     in.segments = buffers.Rows<Segment>(ffi::S32, "segments must be int32 rows", in.num_segments);
     in.tables = buffers.Rows<Table>(ffi::S32, "tables must be int32 rows", in.num_tables);
-    if (op != Op::kLookup) {
-      int32_t count = 0;
-      hyper = buffers.Rows<Hyper>(ffi::F32, "hyper must be float32 rows", count);
-      Require(count == in.num_tables, "hyper must have a row a table");
-    }
+    int32_t count = 0;
+    hyper = buffers.Rows<Hyper>(ffi::U32, "hyper must be uint32 rows", count);
+    Require(count == in.num_tables, "hyper must have a row a table");
     if (op == Op::kUpdate) {
       buffers.Arg(ffi::F32, "the token must be float32");
       const ffi::AnyBuffer result = buffers.Result(ffi::S32, "faults must be int32");
       Require(Size(result) == int64_t{in.num_tables} * kFaultKinds,
               "faults must have a row a table");
       faults = Data<int32_t>(result);
+    } else if (op == Op::kNorm) {
+      const ffi::AnyBuffer result = buffers.Result(ffi::F32, "squares must be float32");
+      squares = Data<float>(result);
+      num_squares = Size(result);
     } else {
       const ffi::AnyBuffer result = buffers.Result(ffi::F32, "the token must be float32");
       Require(Size(result) == 1, "the token must be one number");
@@ -146,7 +157,13 @@ class Call {
     const ffi::AnyBuffer scratch = buffers.Result(ffi::U8, "the workspace must be uint8");
     workspace = Data<char>(scratch);
     workspace_size = Size(scratch);
-    for (int32_t optimizer : attributes.optimizers) ReadStack(buffers, Optimizer{optimizer});
+    constexpr size_t kFields = sizeof(StackSpec) / sizeof(int32_t);
+    Require(attributes.stacks.size() % kFields == 0, "stacks must be whole rows");
+    for (size_t i = 0; i < attributes.stacks.size(); i += kFields) {
+      StackSpec spec;
+      memcpy(&spec, &attributes.stacks[i], sizeof spec);
+      ReadStack(buffers, spec);
+    }
     for (int32_t flags : attributes.flags) ReadPart(buffers, flags);
     buffers.Finish();
     in.stacks = stacks.data();
@@ -170,35 +187,69 @@ class Call {
   int64_t num_offsets = 0;
   const Hyper* hyper = nullptr;
   int32_t* faults = nullptr;
+  float* squares = nullptr;
+  int64_t num_squares = 0;
   float* token = nullptr;  // Holds nothing: the update takes it, which makes it wait for the read.
   char* workspace = nullptr;
   int64_t workspace_size = 0;
 
  private:
-  ffi::AnyBuffer ReadState(Buffers& buffers) {
-    const ffi::AnyBuffer array = buffers.Arg(ffi::F32, "a stack must be float32");
+  void* ReadState(Buffers& buffers, ffi::DataType type, int64_t bytes) {
+    const ffi::AnyBuffer array = buffers.Arg(type, "an array of a stack has the wrong type");
+    Require(static_cast<int64_t>(array.size_bytes()) == bytes, "an array does not fit its stack");
     if (op == Op::kUpdate) {
-      const ffi::AnyBuffer result = buffers.Result(ffi::F32, "a stack must be float32");
+      const ffi::AnyBuffer result = buffers.Result(type, "an array of a stack has the wrong type");
       Require(result.untyped_data() == array.untyped_data() && Size(result) == Size(array),
               "an update's results must alias its stacks");
     }
-    return array;
+    return array.untyped_data();
   }
 
-  void ReadStack(Buffers& buffers, Optimizer optimizer) {
-    Stack stack = AsStack(ReadState(buffers));
-    if (op == Op::kUpdate) {
-      Slots slots{};
-      Require(VisitRule(optimizer, [&](auto rule) { slots = rule.slots(); }), "unknown optimizer");
-      stack.optimizer = optimizer;
-      for (int i = 0; i < kMaxSlots && slots.kind[i] != Slot::kNone; ++i) {
-        const ffi::AnyBuffer slot = ReadState(buffers);
-        const int64_t width = slots.kind[i] == Slot::kPerRow ? 1 : stack.dim;
-        Require(Size(slot) == stack.rows * width, "a slot does not fit its stack");
-        stack.slots[i] = Data<float>(slot);
-      }
+  void ReadStack(Buffers& buffers, const StackSpec& spec) {
+    const int64_t rows = spec.rows;
+    Require(rows >= 0 && spec.dim >= 1 && spec.dim <= kMaxDim && spec.remap_length >= 0,
+            "a stack's shape is out of range");
+    Stack& stack = stacks.emplace_back();
+    stack.rows = stack.ids = spec.rows;
+    stack.dim = spec.dim;
+    stack.optimizer = spec.optimizer;
+    stack.narrow_slots = spec.narrow_slots != 0;
+    if (op == Op::kNorm) return;
+
+    Storage& weights = stack.weights;
+    weights.format = spec.format;
+    weights.row_bytes = RowBytes(spec.format, spec.dim);
+    Require(weights.row_bytes > 0, "unknown format, or a dim that it cannot hold");
+    weights.exponent_bits = static_cast<int16_t>(spec.exponent_bits);
+    weights.exponent_bias = static_cast<int16_t>(spec.exponent_bias);
+    Require(spec.format != Format::kPackedFloat8 ||
+                PackedFloat8::Allows(spec.exponent_bits, spec.exponent_bias),
+            "an FP8 format is out of range");
+    weights.data =
+        static_cast<char*>(ReadState(buffers, TypeOf(spec.format), rows * weights.row_bytes));
+    if (const int bytes = ScaleBytes(spec.format)) {
+      const ffi::DataType type = spec.format == Format::kFloat8 ? ffi::BF16 : ffi::F32;
+      weights.scales = static_cast<char*>(ReadState(buffers, type, rows * bytes));
     }
-    stacks.push_back(stack);
+    if (spec.remap_length > 0) {
+      stack.ids = spec.remap_length;
+      stack.remap = static_cast<int32_t*>(ReadState(buffers, ffi::S32, int64_t{stack.ids} * 4));
+    }
+
+    Slots slots{};
+    if (!VisitRule(spec.optimizer, [&](auto rule) { slots = rule.slots(); })) {
+      Require(spec.optimizer == Optimizer::kFrozen && op != Op::kUpdate, "unknown optimizer");
+    } else {
+      Require(!IsPacked(spec.format) && !stack.remap, "a packed or pruned stack must be frozen");
+    }
+    const bool decays = spec.optimizer == Optimizer::kGlobalDecayAdagrad;
+    for (int i = 0; i < kMaxSlots && slots.kind[i] != Slot::kNone; ++i) {
+      if (op != Op::kUpdate && !(decays && i == kPrevIter)) continue;
+      const Slot kind = slots.kind[i];
+      const bool narrow = kind == Slot::kPerElement && stack.narrow_slots;
+      const ffi::DataType type = kind == Slot::kCount ? ffi::S32 : narrow ? ffi::BF16 : ffi::F32;
+      stack.slots[i] = ReadState(buffers, type, rows * SlotStorage(stack, i, kind).row_bytes);
+    }
   }
 
   void ReadPart(Buffers& buffers, int32_t flags) {
@@ -229,7 +280,7 @@ class Call {
       part.weights = Data<float>(weights);
     }
     const bool has_cotangent = flags & kHasCotangent;
-    Require(op == Op::kUpdate || has_cotangent == (op == Op::kWeightGrad), "wrong part flags");
+    Require(SumsRows(op) || has_cotangent == (op == Op::kWeightGrad), "wrong part flags");
     if (op == Op::kLookup || has_cotangent) {
       const ffi::AnyBuffer data = has_cotangent
                                       ? buffers.Arg(ffi::F32, "a cotangent must be float32")
@@ -246,32 +297,36 @@ class Call {
   }
 };
 
+// With no fills, the result may be any array, and becomes zeros.
 struct FillCall {
   explicit FillCall(Buffers buffers) {
     fills = buffers.Rows<Fill>(ffi::U32, "fills must be uint32 rows", num_fills);
-    Require(num_fills > 0, "no fills");
-    const ffi::AnyBuffer array = buffers.Result(ffi::F32, "a stack must be float32");
+    const ffi::AnyBuffer array = buffers.AnyResult();
     buffers.Finish();
-    if (array.dimensions().size() == 1) {
-      Require(Size(array) <= std::numeric_limits<int32_t>::max(), "too many rows");
-      target = {Data<float>(array), {}, static_cast<int32_t>(Size(array)), 1, Optimizer::kFrozen};
-    } else {
-      target = AsStack(array);
-    }
+    data = Data<char>(array);
+    bytes = static_cast<int64_t>(array.size_bytes());
+    if (num_fills == 0) return;
+    const auto shape = array.dimensions();
+    Require(array.element_type() == ffi::F32 && shape.size() == 2 && shape[0] <= INT32_MAX &&
+                shape[1] >= 1 && shape[1] <= kMaxDim,
+            "a fill's result must be float32 [rows, dim]");
+    target = {Data<float>(array), static_cast<int32_t>(shape[0]), static_cast<int32_t>(shape[1])};
   }
 
   const Fill* fills;
   int32_t num_fills = 0;
-  Stack target;
+  char* data;
+  int64_t bytes;
+  FillTarget target{};
 };
 
-// Completes the binding of a lookup, weight_grad or update handler, after its context.
+// Completes the binding of any handler but fill, after its context.
 template <class Binding>
 auto BindCall(Binding&& binding) {
   return std::forward<Binding>(binding)
       .RemainingArgs()
       .RemainingRets()
-      .template Attr<ffi::Span<const int32_t>>("optimizers")
+      .template Attr<ffi::Span<const int32_t>>("stacks")
       .template Attr<ffi::Span<const int32_t>>("flags")
       .template Attr<int32_t>("bounds")
       .template Attr<std::string_view>("labels");
@@ -280,10 +335,10 @@ auto BindCall(Binding&& binding) {
 // The function behind that binding: decodes the call, then runs `kRun(context, call)`.
 template <Op kOp, class Context, void (*kRun)(Context, Call&)>
 ffi::Error HandleCall(Context context, ffi::RemainingArgs args, ffi::RemainingRets results,
-                      ffi::Span<const int32_t> optimizers, ffi::Span<const int32_t> flags,
+                      ffi::Span<const int32_t> stacks, ffi::Span<const int32_t> flags,
                       int32_t bounds, std::string_view labels) {
   return Guarded([&] {
-    Call call(kOp, {args, results}, {optimizers, flags, Bounds{bounds}, labels});
+    Call call(kOp, {args, results}, {stacks, flags, Bounds{bounds}, labels});
     kRun(context, call);
   });
 }

@@ -2,66 +2,39 @@
 // jtbe/_descriptors.py holds the Python side of each layout.
 #pragma once
 
-#include <math.h>
-
-#include <cstdint>
-
-// Always inlined: the CPU kernels are compiled once per instruction set, and the linker must not
-// pick an AVX2 copy of a shared function for the baseline.
-#ifdef __CUDACC__
-#define JTBE_INLINE __host__ __device__ __forceinline__
-#else
-#define JTBE_INLINE inline __attribute__((always_inline))
-#endif
+#include "common/formats.h"
 
 namespace jtbe {
 
 inline constexpr int32_t kPadding = -1;
-inline constexpr int kMaxSlots = 2;
+// What a remap makes of a pruned id. It reads as zeros, but counts in a mean's length.
+inline constexpr int32_t kPruned = -2;
+inline constexpr int kMaxSlots = 3;
 
-template <class T>
-JTBE_INLINE constexpr T Min(T a, T b) {
-  return b < a ? b : a;
-}
-template <class T>
-JTBE_INLINE constexpr T Max(T a, T b) {
-  return a < b ? b : a;
-}
-// A NaN passes through.
-template <class T>
-JTBE_INLINE constexpr T Clamp(T x, T low, T high) {
-  return Min(Max(x, low), high);
-}
-template <class T>
-JTBE_INLINE constexpr T CeilDiv(T a, T b) {
-  return a / b + (a % b != 0);
-}
-// The number of bits that hold every value from 0 to `largest`.
-JTBE_INLINE constexpr int BitWidth(uint64_t largest) {
-  int bits = 0;
-  for (; largest != 0; largest >>= 1) ++bits;
-  return bits;
-}
+enum class Op { kLookup, kWeightGrad, kUpdate, kNorm };
+// Whether it sums the gradient of each row.
+JTBE_INLINE bool SumsRows(Op op) { return op == Op::kUpdate || op == Op::kNorm; }
 
-// The last index in [0, count) whose key is at most `value`, or 0. Keys must not fall.
-template <class Key, class T>
-JTBE_INLINE int32_t FindLast(int32_t count, T value, Key key) {
-  int32_t low = 0;
-  for (int32_t high = count; high - low > 1;) {
-    const int32_t middle = low + (high - low) / 2;
-    if (key(middle) <= value) {
-      low = middle;
-    } else {
-      high = middle;
-    }
-  }
-  return low;
-}
-
-enum class Op { kLookup, kWeightGrad, kUpdate };
 enum class Pooling : int32_t { kSum, kMean, kSqrtN, kNone };
 enum class Bounds : int32_t { kIgnore, kWarn, kError };
-enum class Optimizer : int32_t { kFrozen, kSgd, kAdagrad, kRowwiseAdagrad, kAdam };
+enum class Optimizer : int32_t {
+  kFrozen,
+  kSgd,
+  kAdagrad,
+  kRowwiseAdagrad,
+  kAdam,
+  kGlobalDecayAdagrad,
+  kCounterAdagrad,
+  kCowclip,
+  kPartialRowwiseAdam,
+  kLamb,
+  kPartialRowwiseLamb,
+  kLars,
+  kEnsembleRowwiseAdagrad,
+  kAssign,
+};
+// The slot with the step of each row's last update, in the optimizers that keep it.
+inline constexpr int kPrevIter = 1;
 
 // Also the columns of an update's `faults` result, which has a row a table.
 enum class FaultKind : int32_t { kId, kOffset };
@@ -91,13 +64,16 @@ struct Segment {
   uint32_t base_high;
 };
 
-// Tables of one dim and optimizer, in one [rows, dim] array.
+// Tables of one dim, format and optimizer, in one array. A norm's stacks have shapes only.
 struct Stack {
-  float* weights;
-  float* slots[kMaxSlots];
+  Storage weights;
+  void* slots[kMaxSlots];
+  const int32_t* remap;  // The row of each id, if the stack is one pruned table.
+  int32_t ids;           // The length of the remap, or else `rows`.
   int32_t rows;
   int32_t dim;
   Optimizer optimizer;
+  bool narrow_slots;  // Whether slots with a value an element are bfloat16.
 };
 
 // One input, such as a Batch or an entry of a dict, with its output or cotangent.
@@ -127,14 +103,17 @@ struct Span {
   const float* weights;
   float* weight_grads;
   float* data;
-  const float* table;  // Null if the ids are only checked.
-  Range live;          // The positions that belong to its bags.
+  Storage table;
+  const int32_t* remap;      // Or null.
+  const int32_t* prev_iter;  // Null unless rows owe a global decay.
+  Range live;                // The positions that belong to its bags.
   int32_t first;
   int32_t bag_length;
   int32_t bags;
   int32_t stride;
   int32_t rows;
-  int32_t dim;
+  int32_t stored_rows;  // Under a remap.
+  int32_t dim;          // Zero if the ids are only checked.
   Pooling pooling;
   int32_t table_index;
   int32_t label;
@@ -152,7 +131,13 @@ struct Span {
   JTBE_INLINE bool Averages() const {
     return pooling == Pooling::kMean || pooling == Pooling::kSqrtN;
   }
-  JTBE_INLINE const float* Row(int32_t id) const { return table + int64_t{id} * dim; }
+  JTBE_INLINE bool HasTable() const { return dim > 0; }
+  // The stored row of an id under the remap. Padding stays, and all that reads zeros is kPruned.
+  JTBE_INLINE int32_t Remapped(int32_t id) const {
+    if (!Holds(id)) return id == kPadding ? kPadding : kPruned;
+    const int32_t row = remap[id];
+    return row >= 0 && row < stored_rows ? row : kPruned;
+  }
   JTBE_INLINE float* Data(int32_t bag) const { return data + int64_t{bag} * stride; }
 };
 
@@ -183,7 +168,9 @@ JTBE_INLINE bool Within(int64_t first, int64_t count, int64_t size) {
 
 JTBE_INLINE bool IsValid(const Operands& in, const Table& table) {
   if (table.rows < 0 || table.stack >= in.num_stacks) return false;
-  return table.stack < 0 || Within(table.first_row, table.rows, in.stacks[table.stack].rows);
+  if (table.stack < 0) return true;
+  const Stack& stack = in.stacks[table.stack];
+  return Within(table.first_row, table.rows, stack.ids) && !(stack.remap && table.first_row != 0);
 }
 
 // Whether the segment's table and bags exist. Resolve() checks the rest.
@@ -241,7 +228,13 @@ JTBE_INLINE bool Resolve(const Operands& in, const Segment& s, bool cover, Span&
   if (!Within(base, int64_t{span.bags - 1} * s.stride + stack.dim, part.data_size)) return false;
   span.data = part.data + base;
   span.dim = stack.dim;
-  span.table = stack.weights + int64_t{table.first_row} * stack.dim;
+  if (!stack.weights.data) return true;
+  span.table = stack.weights.From(table.first_row);
+  span.remap = stack.remap;
+  span.stored_rows = stack.remap ? stack.rows : table.rows;
+  if (stack.optimizer == Optimizer::kGlobalDecayAdagrad) {
+    span.prev_iter = static_cast<const int32_t*>(stack.slots[kPrevIter]) + table.first_row;
+  }
   return true;
 }
 

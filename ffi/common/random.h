@@ -2,12 +2,13 @@
 // threads, devices or where a table lies in its stack.
 #pragma once
 
-#include "common/descriptors.h"
+#include "common/scalar.h"
 
 namespace jtbe {
 
 // A bijection in which every input bit affects every output bit: MurmurHash3's 32-bit finalizer.
-JTBE_INLINE uint32_t Mix(uint32_t x) {
+template <class U>
+JTBE_INLINE U Mix(U x) {
   x = (x ^ x >> 16) * 0x85EBCA6Bu;
   x = (x ^ x >> 13) * 0xC2B2AE35u;
   return x ^ x >> 16;
@@ -25,17 +26,29 @@ class RowRandom {
     return static_cast<float>((static_cast<int32_t>(bits) >> 7) | 1) * 0x1p-24f;
   }
 
+  // Half as much work, for rounding. U is uint32_t or a vector of it.
+  template <class U>
+  JTBE_INLINE U Bits(U column) const {
+    return Mix((inner_ + column * 0x9E3779B9u) ^ outer_);
+  }
+
  private:
   uint32_t inner_;
   uint32_t outer_;
 };
 
 // One row of the fill handler's operand. Its rows, up to the next one's, become uniform in
-// (-scale, scale), or zero.
+// (-scale, scale).
 struct Fill {
   int32_t first_row;
   float scale;
   uint32_t seed[2];
+};
+
+struct FillTarget {
+  float* data;
+  int32_t rows;
+  int32_t dim;
 };
 
 // The fill that holds `row`. There is at least one.
@@ -49,12 +62,8 @@ JTBE_INLINE void FillRow(const Fill& fill, int32_t row, int32_t dim, int32_t fir
   const RowRandom random(fill.seed,
                          static_cast<uint32_t>(row) - static_cast<uint32_t>(fill.first_row));
   const float scale = fill.scale;
-  if (scale == 0.0f) {
-    for (int32_t column = first; column < dim; column += step) out[column] = 0.0f;
-  } else {
-    for (int32_t column = first; column < dim; column += step) {
-      out[column] = scale * random.Signed(column);
-    }
+  for (int32_t column = first; column < dim; column += step) {
+    out[column] = scale * random.Signed(column);
   }
 }
 

@@ -16,6 +16,7 @@ std::vector<const Kernels*> SupportedKernels() {
   std::vector<const Kernels*> supported;
 #ifdef JTBE_HAS_AVX
   __builtin_cpu_init();
+  // Every processor with these has F16C too.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     if (__builtin_cpu_supports("avx512f")) supported.push_back(&avx512::kKernels);
     supported.push_back(&avx2::kKernels);
@@ -40,12 +41,42 @@ void CheckInput(const Call& call, const Plan& plan, const Threads& threads) {
   }
 }
 
+// A piece's span as the kernels take it: with a remap folded into the ids, and a decay into the
+// weights. Valid until this thread's next.
+Span Prepared(const Call& call, const Piece& piece) {
+  thread_local Scratch<int32_t> id_scratch;
+  thread_local Scratch<float> weight_scratch;
+  Span span = *piece.span;
+  if (call.op == Op::kWeightGrad) span.weights = nullptr;
+  if (!span.remap && !span.prev_iter) return span;
+  const Range positions = span.live = piece.positions();
+  if (span.remap) {
+    int32_t* ids = id_scratch.Reserve(positions.size()) - positions.begin;
+    for (int32_t p = positions.begin; p < positions.end; ++p) ids[p] = span.Remapped(span.ids[p]);
+    span.ids = ids;
+    span.rows = span.stored_rows;
+    return span;
+  }
+  const Hyper hyper = call.hyper[span.table_index];
+  float* weights = weight_scratch.Reserve(positions.size()) - positions.begin;
+  // Two loops, so that the first has many loads in flight.
+  for (int32_t p = positions.begin; p < positions.end; ++p) {
+    weights[p] = BitCast<float>(span.Holds(span.ids[p]) ? span.prev_iter[span.ids[p]] : 0);
+  }
+  for (int32_t p = positions.begin; p < positions.end; ++p) {
+    const float missed = MissedDecay(hyper, BitCast<int32_t>(weights[p]));
+    weights[p] = span.weights ? missed * span.weights[p] : missed;
+  }
+  span.weights = weights;
+  return span;
+}
+
 void Run(ffi::ThreadPool pool, Call& call) {
   const Kernels& kernels = *selected_kernels;
   const Plan plan(call);
   const Threads threads(pool, plan.cost());
   CheckInput(call, plan, threads);
-  if (call.op == Op::kUpdate) return Update(call, plan, kernels, threads);
+  if (SumsRows(call.op)) return Update(call, plan, kernels, threads);
 
   *call.token = 0.0f;
   for (const Part& part : call.parts) {
@@ -56,24 +87,31 @@ void Run(ffi::ThreadPool pool, Call& call) {
     }
   }
   threads.For(plan.pieces().size(), [&](int64_t i) {
-    const auto& [span, bags] = plan.pieces()[i];
-    if (call.op == Op::kLookup) return kernels.lookup(*span, bags);
-    kernels.weight_grad(*span, bags, call.hyper[span->table_index].max_gradient);
+    const Piece& piece = plan.pieces()[i];
+    const Span span = Prepared(call, piece);
+    if (call.op == Op::kLookup) return kernels.read.lookup(span, piece.bags);
+    kernels.read.weight_grad(span, piece.bags, call.hyper[span.table_index].max_gradient);
   });
 }
 
 ffi::Error HandleFill(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results) {
   return Guarded([&] {
     const FillCall call({args, results});
-    const Stack& target = call.target;
-    const int64_t size = int64_t{target.rows} * target.dim;
-    AdviseHugePages(target.weights, size * sizeof(float));
+    AdviseHugePages(call.data, call.bytes);
     // Several huge pages a task, so that threads seldom fault on the same one.
-    const int64_t step = CeilDiv(1 << 21, target.dim);
-    Threads(pool, size).For(CeilDiv<int64_t>(target.rows, step), [&](int64_t i) {
+    constexpr int64_t kTaskBytes = 8 << 20;
+    const Threads threads(pool, call.bytes / 4);
+    if (call.num_fills == 0) {
+      return threads.For(CeilDiv(call.bytes, kTaskBytes), [&](int64_t i) {
+        std::fill_n(call.data + i * kTaskBytes, Min(kTaskBytes, call.bytes - i * kTaskBytes), 0);
+      });
+    }
+    const FillTarget& target = call.target;
+    const int64_t step = CeilDiv<int64_t>(kTaskBytes / 4, target.dim);
+    threads.For(CeilDiv<int64_t>(target.rows, step), [&](int64_t i) {
       const auto end = static_cast<int32_t>(Min<int64_t>((i + 1) * step, target.rows));
-      selected_kernels.load()->fill(call.fills, call.num_fills, target,
-                                    {static_cast<int32_t>(i * step), end});
+      selected_kernels.load()->read.fill(call.fills, call.num_fills, target,
+                                         {static_cast<int32_t>(i * step), end});
     });
   });
 }
@@ -87,6 +125,7 @@ auto Bind() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JtbeCpuLookup, kHandle<Op::kLookup>, BindCall(Bind()));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JtbeCpuWeightGrad, kHandle<Op::kWeightGrad>, BindCall(Bind()));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JtbeCpuUpdate, kHandle<Op::kUpdate>, BindCall(Bind()));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JtbeCpuNorm, kHandle<Op::kNorm>, BindCall(Bind()));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JtbeCpuFill, HandleFill, Bind().RemainingArgs().RemainingRets());
 
 std::vector<std::string> InstructionSets() {

@@ -10,6 +10,7 @@ namespace jtbe::cpu {
 XLA_FFI_DECLARE_HANDLER_SYMBOL(JtbeCpuLookup);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(JtbeCpuWeightGrad);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(JtbeCpuUpdate);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(JtbeCpuNorm);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(JtbeCpuFill);
 
 // The instruction sets that this processor runs, best first. The first is used unless another is

@@ -1,10 +1,12 @@
-// The inner loops. kernels.cc is compiled once per instruction set, and one copy is chosen at run
-// time.
+// The inner loops. read_kernels.cc and step_kernels.cc are compiled once per instruction set, with
+// JTBE_ISA naming the namespace, and one copy is chosen at run time. They must call no function of
+// the C++ library that is not inlined, or the linker may share one copy of it with the others.
 #pragma once
 
 #include "common/descriptors.h"
 #include "common/optimizers.h"
 #include "common/random.h"
+#include "cpu/exact_sum.h"
 
 namespace jtbe::cpu {
 
@@ -28,26 +30,40 @@ struct Runs {
   const Source* sources;
 };
 
-struct Kernels {
-  const char* name;
+// These ignore a span's remap and decay: Prepared folds those into its ids and weights.
+struct ReadKernels {
   void (*lookup)(const Span& span, Range bags);
-  // Clamps the cotangent to the limit, if it is positive.
+  // Clamps the cotangent to the limit, if that is positive, and multiplies by the span's weights.
   void (*weight_grad)(const Span& span, Range bags, float limit);
-  // `grad` is scratch for one row.
-  void (*step)(const Stack& stack, int32_t first_row, const Hyper& hyper, const Runs& runs,
-               float* grad);
-  void (*fill)(const Fill* fills, int32_t num_fills, const Stack& target, Range rows);
+  void (*fill)(const Fill* fills, int32_t num_fills, const FillTarget& target, Range rows);
 };
 
-namespace baseline {
-extern const Kernels kKernels;
-}
-namespace avx512 {
-extern const Kernels kKernels;
-}
-namespace avx2 {
-extern const Kernels kKernels;
-}
+// The rows of scratch that these need: the gradient, the weights and the slots.
+inline constexpr int kScratchRows = 2 + kMaxSlots;
+
+struct StepKernels {
+  void (*step)(const Stack& stack, int32_t first_row, const Hyper& hyper, const Runs& runs,
+               float* scratch);
+  // Adds the squared norm of each row's gradient.
+  void (*measure)(int32_t dim, const Runs& runs, float* scratch, ExactSum& total);
+};
+
+struct Kernels {
+  const char* name;
+  const ReadKernels& read;
+  const StepKernels& step;
+};
+
+#define JTBE_DECLARE_KERNELS(isa)                        \
+  namespace isa {                                        \
+  extern const ReadKernels kRead;                        \
+  extern const StepKernels kStep;                        \
+  inline constexpr Kernels kKernels{#isa, kRead, kStep}; \
+  }
+JTBE_DECLARE_KERNELS(baseline)
+JTBE_DECLARE_KERNELS(avx2)
+JTBE_DECLARE_KERNELS(avx512)
+#undef JTBE_DECLARE_KERNELS
 
 // The pooling scale of a bag.
 JTBE_INLINE float BagScale(const Span& span, Range bag) {

@@ -33,6 +33,7 @@ NB_MODULE(_cpu, m) {
     handlers["lookup"] = Capsule(JtbeCpuLookup);
     handlers["weight_grad"] = Capsule(JtbeCpuWeightGrad);
     handlers["update"] = Capsule(JtbeCpuUpdate);
+    handlers["norm"] = Capsule(JtbeCpuNorm);
     handlers["fill"] = Capsule(JtbeCpuFill);
     return handlers;
   });

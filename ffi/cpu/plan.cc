@@ -44,7 +44,7 @@ Plan::Plan(Call& call) : call_(call) {
     Span& span = spans_[i];
     Require(IsValid(in, segment) && Resolve(in, segment, call.op == Op::kLookup, span),
             "a segment leaves its buffers");
-    Require(span.table || span.bags == 0 || call.op == Op::kUpdate, "a segment has no table");
+    Require(span.HasTable() || span.bags == 0 || SumsRows(call.op), "a segment has no table");
     ids += span.live.size();
     Require(ids <= call.num_ids, "segments overlap");
     const Part& part = in.parts[segment.part];

@@ -1,15 +1,33 @@
-// Vectors for the instruction set being compiled. For kernels.cc only.
+// Vectors for the instruction set being compiled. See kernels.h.
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
-#include "common/descriptors.h"
+#include "common/scalar.h"
 
-namespace jtbe::cpu::JTBE_ISA {
+namespace jtbe {
 
 using Vec4 = float __attribute__((vector_size(16)));
 using Vec8 = float __attribute__((vector_size(32)));
 using Vec16 = float __attribute__((vector_size(64)));
+
+template <class V>
+struct Lanes {
+  static constexpr int kCount = sizeof(V) / sizeof(float);
+  typedef int32_t Int __attribute__((vector_size(4 * kCount)));
+  typedef uint32_t Uint __attribute__((vector_size(4 * kCount)));
+  typedef uint16_t Halves __attribute__((vector_size(2 * kCount)));
+  typedef uint8_t Bytes __attribute__((vector_size(kCount)));
+
+  static JTBE_INLINE V ToFloat(Int x) { return __builtin_convertvector(x, V); }
+  static JTBE_INLINE Int Truncate(V x) { return __builtin_convertvector(x, Int); }
+};
+
+}  // namespace jtbe
+
+namespace jtbe::cpu::JTBE_ISA {
+
 #if defined(__AVX512F__)
 using Vec = Vec16;
 #elif defined(__AVX2__)
@@ -20,7 +38,26 @@ using Vec = Vec4;
 
 template <class V>
 inline constexpr int kLanes = sizeof(V) / sizeof(float);
-inline constexpr int kLineFloats = 16;
+inline constexpr int kLineBytes = 64;
+
+// A lane's worth of kBits each.
+template <class V, int kBits>
+using Codes = std::conditional_t<
+    kBits == 32, Uint<V>,
+    std::conditional_t<kBits == 16, typename Lanes<V>::Halves, typename Lanes<V>::Bytes>>;
+
+// first, first + 1, ...
+template <class V>
+JTBE_INLINE Uint<V> Columns(uint32_t first) {
+  if constexpr (kLanes<V> == 1) {
+    return first;
+  } else {
+    static constexpr uint32_t kSteps[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    Uint<V> steps;
+    __builtin_memcpy(&steps, kSteps, sizeof steps);
+    return steps + first;
+  }
+}
 
 template <class V>
 JTBE_INLINE V Load(const float* from) {
@@ -54,41 +91,56 @@ JTBE_INLINE V Sqrt(V x) {
   }
 }
 
-JTBE_INLINE float Total(float x) { return x; }
-JTBE_INLINE float Total(Vec4 x) { return (x[0] + x[2]) + (x[1] + x[3]); }
-#ifdef __AVX2__
-JTBE_INLINE float Total(Vec8 x) {
-  return Total(__builtin_shufflevector(x, x, 0, 1, 2, 3) +
-               __builtin_shufflevector(x, x, 4, 5, 6, 7));
+template <class V, class F>
+JTBE_INLINE float Fold(V x, F f) {
+  if constexpr (kLanes<V> == 1) {
+    return x;
+  } else if constexpr (kLanes<V> == 4) {
+    return f(f(x[0], x[2]), f(x[1], x[3]));
+  } else if constexpr (kLanes<V> == 8) {
+    return Fold(
+        f(__builtin_shufflevector(x, x, 0, 1, 2, 3), __builtin_shufflevector(x, x, 4, 5, 6, 7)), f);
+  } else {
+    return Fold(f(__builtin_shufflevector(x, x, 0, 1, 2, 3, 4, 5, 6, 7),
+                  __builtin_shufflevector(x, x, 8, 9, 10, 11, 12, 13, 14, 15)),
+                f);
+  }
 }
-#endif
-#ifdef __AVX512F__
-JTBE_INLINE float Total(Vec16 x) {
-  return Total(__builtin_shufflevector(x, x, 0, 1, 2, 3, 4, 5, 6, 7) +
-               __builtin_shufflevector(x, x, 8, 9, 10, 11, 12, 13, 14, 15));
+template <class V>
+JTBE_INLINE float Total(V x) {
+  return Fold(x, [](auto a, auto b) JTBE_LAMBDA { return a + b; });
 }
-#endif
+template <class V>
+JTBE_INLINE float Least(V x) {
+  return Fold(x, [](auto a, auto b) JTBE_LAMBDA { return Min(a, b); });
+}
 
-// Calls f(V{}, column) for vectors that tile a row exactly, widest first.
-template <class F>
+// Calls f(V{}, column) for vectors that tile a row exactly, widest first. kDim is `dim`, if that is
+// known to be whole vectors.
+template <int kDim = 0, class F>
 JTBE_INLINE void Tile(int32_t dim, F&& f) {
   int32_t column = 0;
-#pragma GCC unroll 8
-  for (; column + kLanes<Vec> <= dim; column += kLanes<Vec>) f(Vec{}, column);
-  if (column == dim) return;
-  if constexpr (kLanes<Vec> > 8) {
-    if (column + 8 <= dim) f(Vec8{}, column), column += 8;
+  if constexpr (kDim > 0) {
+#pragma GCC unroll 16
+    for (; column < kDim; column += kLanes<Vec>) f(Vec{}, column);
+  } else {
+    for (; column + kLanes<Vec> <= dim; column += kLanes<Vec>) f(Vec{}, column);
+    if (column == dim) return;
+    if constexpr (kLanes<Vec> > 8) {
+      if (column + 8 <= dim) f(Vec8{}, column), column += 8;
+    }
+    if (kLanes<Vec> > 4 && column + 4 <= dim) f(Vec4{}, column), column += 4;
+#pragma GCC unroll 1
+    for (int32_t i = 0; i < (dim & 3); ++i) f(0.0f, column + i);
   }
-  if (kLanes<Vec> > 4 && column + 4 <= dim) f(Vec4{}, column), column += 4;
-  for (; column < dim; ++column) f(0.0f, column);
 }
 
 // The sum of f(V{}, column) over such a tiling.
-template <class F>
+template <int kDim = 0, class F>
 JTBE_INLINE float TileSum(int32_t dim, F&& f) {
   Vec wide{};
   float rest = 0.0f;
-  Tile(dim, [&](auto v, int32_t column) {
+  Tile<kDim>(dim, [&](auto v, int32_t column) {
     if constexpr (sizeof v == sizeof wide) {
       wide += f(v, column);
     } else {
@@ -98,10 +150,10 @@ JTBE_INLINE float TileSum(int32_t dim, F&& f) {
   return Total(wide) + rest;
 }
 
-JTBE_INLINE void Prefetch(const float* row, int32_t floats) {
-  for (int32_t i = 0; i < floats; i += kLineFloats) __builtin_prefetch(row + i);
+JTBE_INLINE void Prefetch(const char* row, int32_t bytes) {
+  for (int32_t i = 0; i < bytes; i += kLineBytes) __builtin_prefetch(row + i);
   // Rows of other widths start within a line, and may reach into one more.
-  if (floats % kLineFloats != 0) __builtin_prefetch(row + floats - 1);
+  if (bytes % kLineBytes != 0) __builtin_prefetch(row + bytes - 1);
 }
 
 // The sum of some columns of several rows, held in N registers. The last vector starts at `last`
@@ -113,22 +165,24 @@ struct Block {
   V sum[N] = {};
 
   JTBE_INLINE int32_t Column(int i) const { return i + 1 < N ? first + i * kLanes<V> : last; }
-  JTBE_INLINE void Add(const float* row) {
+  template <class F>
+  JTBE_INLINE void Add(F vector_at) {
 #pragma GCC unroll 16
-    for (int i = 0; i < N; ++i) sum[i] += Load<V>(row + Column(i));
-  }
-  JTBE_INLINE void Add(const float* row, float scale, float limit = 0.0f) {
-#pragma GCC unroll 16
-    for (int i = 0; i < N; ++i) sum[i] += scale * LoadClipped<V>(row + Column(i), limit);
+    for (int i = 0; i < N; ++i) sum[i] += vector_at(Column(i));
   }
   JTBE_INLINE void Write(float* row, float scale) const {
 #pragma GCC unroll 16
     for (int i = 0; i < N; ++i) Store(row + Column(i), scale * sum[i]);
   }
-  JTBE_INLINE void Prefetch(const float* row, int32_t dim) const {
+  // Its columns of a row that has kBits for each, after kHeader bytes.
+  template <int kBits, int kHeader>
+  JTBE_INLINE void Prefetch(const char* row, int32_t row_bytes) const {
+    const auto byte = [](uint32_t column) JTBE_LAMBDA { return column * kBits / 8; };
 #pragma GCC unroll 16
-    for (int i = 0; i < N * kLanes<V>; i += kLineFloats) __builtin_prefetch(row + first + i);
-    if (dim % kLineFloats != 0) __builtin_prefetch(row + last + kLanes<V> - 1);
+    for (int i = 0; i < N * kLanes<V> * kBits / 8; i += kLineBytes) {
+      __builtin_prefetch(row + byte(first) + i);
+    }
+    if (row_bytes % kLineBytes != 0) __builtin_prefetch(row + kHeader + byte(last + kLanes<V>) - 1);
   }
 };
 

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <mutex>
 #include <numeric>
 #include <vector>
 
@@ -48,7 +49,7 @@ struct WorkerScratch {
   ArrayScratch arrays;
   Scratch<Key> spare_keys;
   Scratch<int32_t> starts;
-  Scratch<float> grad;
+  Scratch<float> rows;
 };
 
 WorkerScratch& Worker() {
@@ -90,10 +91,17 @@ Key* SortByRow(Key* keys, Key* spare, int32_t count, int32_t rows) {
   return keys;
 }
 
+// The result of a norm, which tasks add to.
+struct Squares {
+  std::mutex mutex;
+  ExactSum sum;
+};
+
 class TableUpdate {
  public:
-  TableUpdate(const Call& call, const Kernels& kernels, int32_t index)
-      : kernels_(kernels),
+  TableUpdate(const Call& call, const Kernels& kernels, int32_t index, Squares* squares)
+      : kernels_(kernels.step),
+        squares_(squares),
         table_(call.in.tables[index]),
         stack_(call.in.stacks[table_.stack]),
         hyper_(call.hyper[index]) {}
@@ -195,11 +203,17 @@ class TableUpdate {
       runs += RowOf(keys[i]) != RowOf(keys[i - 1]);
     }
     starts[runs] = count;
-    kernels_.step(stack_, table_.first_row, hyper_, {keys, starts, runs, sources},
-                  scratch.grad.Reserve(stack_.dim));
+    const Runs gradient{keys, starts, runs, sources};
+    float* rows = scratch.rows.Reserve(kScratchRows * stack_.dim);
+    if (!squares_) return kernels_.step(stack_, table_.first_row, hyper_, gradient, rows);
+    ExactSum sum;
+    kernels_.measure(stack_.dim, gradient, rows, sum);
+    const std::lock_guard lock(squares_->mutex);
+    squares_->sum.Add(sum);
   }
 
-  const Kernels& kernels_;
+  const StepKernels& kernels_;
+  Squares* const squares_;  // Null for an update.
   const Table& table_;
   const Stack& stack_;
   const Hyper& hyper_;
@@ -218,15 +232,16 @@ struct Task {
   int64_t cost;
 };
 
-std::vector<TableUpdate> GroupByTable(const Call& call, const Plan& plan, const Kernels& kernels) {
+std::vector<TableUpdate> GroupByTable(const Call& call, const Plan& plan, const Kernels& kernels,
+                                      Squares* squares) {
   std::vector<TableUpdate> tables;
   std::vector<int32_t> place(call.in.num_tables, -1);
   for (const Piece& piece : plan.pieces()) {
-    if (!piece.span->table || piece.positions().size() == 0) continue;
+    if (!piece.span->HasTable() || piece.positions().size() == 0) continue;
     int32_t& index = place[piece.span->table_index];
     if (index < 0) {
       index = static_cast<int32_t>(tables.size());
-      tables.emplace_back(call, kernels, piece.span->table_index);
+      tables.emplace_back(call, kernels, piece.span->table_index, squares);
     }
     tables[index].Add(piece);
     Require(tables[index].size().sources <= UINT32_MAX, "too many bags");
@@ -237,7 +252,9 @@ std::vector<TableUpdate> GroupByTable(const Call& call, const Plan& plan, const 
 }  // namespace
 
 void Update(const Call& call, const Plan& plan, const Kernels& kernels, const Threads& threads) {
-  std::vector<TableUpdate> tables = GroupByTable(call, plan, kernels);
+  Squares squares;
+  std::vector<TableUpdate> tables =
+      GroupByTable(call, plan, kernels, call.op == Op::kNorm ? &squares : nullptr);
   std::vector<TableUpdate*> large;
   std::vector<Task> tasks;
   Extent shared_size;
@@ -274,6 +291,10 @@ void Update(const Call& call, const Plan& plan, const Kernels& kernels, const Th
     const TableUpdate& table = *tasks[i].table;
     table.num_buckets() > 0 ? table.RunBucket(tasks[i].index) : table.RunWhole();
   });
+  if (call.op == Op::kNorm) {
+    Require(call.num_squares == 1, "squares must be one number");
+    *call.squares = squares.sum.Total();
+  }
 }
 
 }  // namespace jtbe::cpu

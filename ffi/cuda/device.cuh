@@ -1,6 +1,8 @@
 // Vectors, groups of lanes and reports, for all the kernels.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/platform.cuh"
 #include "cuda/work.h"
 
@@ -8,20 +10,23 @@
 
 namespace jtbe::cuda {
 
-// W floats of one thread, where W is 1 or 4.
+// W floats of one thread, where W is 1, 4 or 8.
 template <int W>
 struct Vec {
   float x[W];
 
   template <class F>
   static JTBE_INLINE Vec Of(F f) {
-    if constexpr (W == 4) {
+    if constexpr (W == 8) {
+      return {{f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)}};
+    } else if constexpr (W == 4) {
       return {{f(0), f(1), f(2), f(3)}};
     } else {
       return {{f(0)}};
     }
   }
   JTBE_INLINE float Total() const {
+    static_assert(W <= 4);
     if constexpr (W == 4) return (x[0] + x[1]) + (x[2] + x[3]);
     return x[0];
   }
@@ -52,35 +57,56 @@ JTBE_DEVICE Vec<W> Clip(Vec<W> v, float limit) {
   return Vec<W>::Of([&](int i) { return Clamp(v.x[i], -limit, limit); });
 }
 
-// kAligned promises a boundary of W floats, for one 16-byte access.
-template <int W, bool kAligned = true>
-JTBE_DEVICE Vec<W> Load(const float* from) {
-  if constexpr (W == 4 && kAligned) {
-    const float4 v = *Global(reinterpret_cast<const float4*>(from));
-    return {{v.x, v.y, v.z, v.w}};
+template <int kBytes>
+using Unsigned =
+    std::conditional_t<kBytes == 4, uint32_t, std::conditional_t<kBytes == 2, uint16_t, uint8_t>>;
+
+// One access of kBytes, on such a boundary.
+template <int kBytes>
+JTBE_DEVICE void LoadWords(const void* from, uint32_t* word) {
+  if constexpr (kBytes == 16) {
+    const uint4 v = *Global(static_cast<const uint4*>(from));
+    word[0] = v.x, word[1] = v.y, word[2] = v.z, word[3] = v.w;
+  } else if constexpr (kBytes == 8) {
+    const uint2 v = *Global(static_cast<const uint2*>(from));
+    word[0] = v.x, word[1] = v.y;
   } else {
-    return Vec<W>::Of([&](int i) { return Global(from)[i]; });
+    word[0] = *Global(static_cast<const Unsigned<kBytes>*>(from));
   }
 }
 
-alignas(16) static __device__ const float kZeros[4] = {};
+template <int kBytes>
+JTBE_DEVICE void StoreWords(void* to, const uint32_t* word) {
+  if constexpr (kBytes == 16) {
+    *Global(static_cast<uint4*>(to)) = uint4{word[0], word[1], word[2], word[3]};
+  } else if constexpr (kBytes == 8) {
+    *Global(static_cast<uint2*>(to)) = uint2{word[0], word[1]};
+  } else {
+    *Global(static_cast<Unsigned<kBytes>*>(to)) = static_cast<Unsigned<kBytes>>(word[0]);
+  }
+}
 
-// Selects the address and not the value. The assembler waits for each conditional load before it
-// starts the next, but issues plain ones together.
+// kAligned promises a 16-byte boundary, if W is over 1.
 template <int W, bool kAligned = true>
-JTBE_DEVICE Vec<W> LoadOrZero(bool wanted, const float* from) {
-  return Load<W, kAligned>(wanted ? from : kZeros);
+JTBE_DEVICE Vec<W> Load(const float* from) {
+  constexpr int kStep = kAligned ? Min(W, 4) : 1;
+  uint32_t word[W];
+#pragma unroll
+  for (int i = 0; i < W; i += kStep) LoadWords<4 * kStep>(from + i, word + i);
+  return Vec<W>::Of([&](int i) { return BitCast<float>(word[i]); });
 }
 
 template <int W, bool kAligned = true>
 JTBE_DEVICE void Store(float* to, Vec<W> v) {
-  if constexpr (W == 4 && kAligned) {
-    *Global(reinterpret_cast<float4*>(to)) = make_float4(v.x[0], v.x[1], v.x[2], v.x[3]);
-  } else {
+  constexpr int kStep = kAligned ? Min(W, 4) : 1;
+  uint32_t word[W];
 #pragma unroll
-    for (int i = 0; i < W; ++i) Global(to)[i] = v.x[i];
-  }
+  for (int i = 0; i < W; ++i) word[i] = BitCast<uint32_t>(v.x[i]);
+#pragma unroll
+  for (int i = 0; i < W; i += kStep) StoreWords<4 * kStep>(to + i, word + i);
 }
+
+alignas(16) static __device__ const char kZeros[16] = {};
 
 // In a Batch of mixed dims, a feature's columns can start anywhere.
 JTBE_DEVICE bool HasAlignedData(const Span& span) {
@@ -106,7 +132,14 @@ struct Group {
     for (int step = lanes / 2; step > 0; step /= 2) x += __shfl_xor_sync(mask, x, step);
     return x;
   }
-  JTBE_DEVICE float FromFirst(float x) const { return __shfl_sync(mask, x, 0, lanes); }
+  JTBE_DEVICE float Least(float x) const {
+    for (int step = lanes / 2; step > 0; step /= 2) x = fminf(x, __shfl_xor_sync(mask, x, step));
+    return x;
+  }
+  template <class T>
+  JTBE_DEVICE T FromFirst(T x) const {
+    return __shfl_sync(mask, x, 0, lanes);
+  }
 };
 
 // Calls f(item, tile within it) for this block's share of the tiles.
@@ -136,7 +169,7 @@ JTBE_DEVICE void ReportBadId(const Work& work, int32_t span, int32_t id) {
 }
 
 JTBE_DEVICE void CountFaults(const Work& work, int32_t table, FaultKind kind, int32_t count) {
-  atomicAdd(&work.faults[table * kFaultKinds + static_cast<int>(kind)], count);
+  if (work.faults) atomicAdd(&work.faults[table * kFaultKinds + static_cast<int>(kind)], count);
 }
 
 }  // namespace jtbe::cuda

@@ -50,7 +50,7 @@ bool IsAligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer
 
 Counts CountsOf(const Call& call) {
   Counts n{call.in.num_segments, 0, call.in.num_stacks, call.in.num_parts, call.num_offsets, 0};
-  if (call.op == Op::kUpdate) {
+  if (SumsRows(call.op)) {
     n.tables = call.in.num_tables;
     for (const Part& part : call.parts) {
       if (part.data_size > 0) n.entries += int64_t{part.shards} * part.capacity;
@@ -68,11 +68,13 @@ class Runner {
     int64_t keys = counts_.tables;
     for (const Stack& stack : call.stacks) {
       keys += stack.rows;
-      Require(
-          IsAligned(stack.weights) && std::all_of(stack.slots, stack.slots + kMaxSlots, IsAligned),
-          "a stack is misaligned");
+      Require(IsAligned(stack.weights.data) && IsAligned(stack.weights.scales) &&
+                  std::all_of(stack.slots, stack.slots + kMaxSlots, IsAligned),
+              "a stack is misaligned");
     }
-    Require(call.op != Op::kUpdate || keys <= UINT32_MAX, "too many rows for one update");
+    Require(!SumsRows(call.op) || keys <= UINT32_MAX, "too many rows for one update");
+    Require(call.op != Op::kNorm || call.num_squares == counts_.entries,
+            "squares must be one an entry");
 
     work_.in = call.in;
     work_.in.stacks = At<Stack>(layout_.stacks);
@@ -83,6 +85,7 @@ class Runner {
     work_.mailbox = OpenMailbox();
     work_.token = call.token;
     work_.faults = call.faults;
+    work_.squares = call.squares;
     work_.hyper = call.hyper;
     work_.status = At<Status>(layout_.status);
     work_.part_states = At<PartState>(layout_.part_states);
@@ -112,11 +115,10 @@ class Runner {
     if (to_prepare > 0) LaunchPrepare(stream_, work_, to_prepare);
     LaunchPlan(stream_, work_);
 
-    const int64_t vector_tiles = data / (4 * kThreads) + counts_.segments;
-    if (call_.op == Op::kLookup) LaunchLookup(stream_, work_, vector_tiles);
-    if (call_.op == Op::kWeightGrad) LaunchWeightGrad(stream_, work_, vector_tiles);
-    if (call_.op == Op::kUpdate) {
+    if (SumsRows(call_.op)) {
       LaunchExpand(stream_, work_, call_.num_ids / kThreads + counts_.segments);
+    } else {
+      Read(data / (4 * kThreads) + counts_.segments);
     }
     if (call_.bounds == Bounds::kError) WaitForFault();
     if (counts_.entries > 0) SortAndStep();
@@ -147,6 +149,17 @@ class Runner {
     LaunchUpload(stream_, words, call_.workspace);
   }
 
+  void Read(int64_t tiles) const {
+    std::vector<Reader> launched;
+    for (const Stack& stack : call_.stacks) {
+      const bool extras = stack.remap || stack.optimizer == Optimizer::kGlobalDecayAdagrad;
+      const Reader reader(stack.weights.format, extras);
+      if (std::count(launched.begin(), launched.end(), reader) > 0) continue;
+      launched.push_back(reader);
+      (call_.op == Op::kLookup ? LaunchLookup : LaunchWeightGrad)(stream_, work_, reader, tiles);
+    }
+  }
+
   void WaitForFault() const {
     FaultWord word = 0;
     Check(
@@ -164,7 +177,11 @@ class Runner {
     work_.order = sorted.values;
     int tile = ChunkTiling::kMaxEntries;
     for (const Stack& stack : call_.stacks) tile = Min(tile, ChunkTiling(stack.dim).entries());
-    LaunchStep(stream_, work_, counts_.entries / tile + Min(counts_.tables, counts_.segments));
+    const int64_t tiles = counts_.entries / tile + Min(counts_.tables, counts_.segments);
+    if (call_.op == Op::kNorm) return LaunchNorm(stream_, work_, tiles);
+    const size_t narrow = std::count_if(call_.stacks.begin(), call_.stacks.end(), IsNarrow);
+    if (narrow < call_.stacks.size()) LaunchPlainStep(stream_, work_, tiles);
+    if (narrow > 0) LaunchNarrowStep(stream_, work_, tiles);
   }
 
   const cudaStream_t stream_;
@@ -184,6 +201,7 @@ void Run(cudaStream_t stream, Call& call) {
 ffi::Error HandleFill(cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRets results) {
   return Guarded([&] {
     const FillCall call({args, results});
+    Require(call.num_fills > 0, "no fills");
     LaunchFill(stream, call.fills, call.num_fills, call.target);
   });
 }
@@ -198,6 +216,7 @@ constexpr ffi::Traits kGraphSafe = ffi::Traits::kCmdBufferCompatible;
 XLA_FFI_DEFINE_HANDLER(kLookup, kHandle<Op::kLookup>, BindCall(Bind()), {kGraphSafe});
 XLA_FFI_DEFINE_HANDLER(kWeightGrad, kHandle<Op::kWeightGrad>, BindCall(Bind()), {kGraphSafe});
 XLA_FFI_DEFINE_HANDLER(kUpdate, kHandle<Op::kUpdate>, BindCall(Bind()), {kGraphSafe});
+XLA_FFI_DEFINE_HANDLER(kNorm, kHandle<Op::kNorm>, BindCall(Bind()), {kGraphSafe});
 XLA_FFI_DEFINE_HANDLER(kFill, HandleFill, Bind().RemainingArgs().RemainingRets(), {kGraphSafe});
 XLA_FFI_DEFINE_HANDLER(kLookupChecked, kHandleChecked<Op::kLookup>, BindCall(Bind()));
 XLA_FFI_DEFINE_HANDLER(kUpdateChecked, kHandleChecked<Op::kUpdate>, BindCall(Bind()));
@@ -206,8 +225,13 @@ XLA_FFI_DEFINE_HANDLER(kUpdateChecked, kHandleChecked<Op::kUpdate>, BindCall(Bin
 
 std::span<const NamedHandler> Handlers() {
   static const NamedHandler handlers[] = {
-      {"lookup", kLookup}, {"weight_grad", kWeightGrad},       {"update", kUpdate},
-      {"fill", kFill},     {"lookup_checked", kLookupChecked}, {"update_checked", kUpdateChecked},
+      {"lookup", kLookup},
+      {"weight_grad", kWeightGrad},
+      {"update", kUpdate},
+      {"norm", kNorm},
+      {"fill", kFill},
+      {"lookup_checked", kLookupChecked},
+      {"update_checked", kUpdateChecked},
   };
   return handlers;
 }

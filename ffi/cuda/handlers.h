@@ -15,8 +15,8 @@ struct NamedHandler {
 // Those named "checked" serve bounds="error". They wait for the GPU, so no CUDA graph holds them.
 std::span<const NamedHandler> Handlers();
 
-// The shapes that decide a call's workspace. `tables` and `entries` are zero but for an update,
-// where `entries` counts the ids of the parts that have a cotangent.
+// The shapes that decide a call's workspace. `tables` and `entries` are zero but for an update or a
+// norm, where `entries` counts the ids of the parts that have a cotangent.
 struct Counts {
   int64_t segments, tables, stacks, parts, offsets, entries;
 };

@@ -48,6 +48,7 @@ __global__ void __launch_bounds__(kThreads) PrepareKernel(const __grid_constant_
   }
   for (int64_t i = first + blockIdx.y * step; i < work.capacity; i += gridDim.y * step) {
     work.lengths[i] = 0;
+    if (work.squares) work.squares[i] = 0.0f;
   }
 }
 
@@ -124,7 +125,7 @@ JTBE_DEVICE Totals PlanSpan(const Work& work, int32_t index) {
   const Segment segment = work.in.segments[index];
   Span span;
   if (!IsValid(work.in, segment) || !Resolve(work.in, segment, work.op == Op::kLookup, span) ||
-      !(span.table || span.bags == 0 || work.op == Op::kUpdate)) {
+      !(span.HasTable() || span.bags == 0 || SumsRows(work.op))) {
     return Reject(work), Totals{};
   }
   work.spans[index] = span;
@@ -134,17 +135,17 @@ JTBE_DEVICE Totals PlanSpan(const Work& work, int32_t index) {
         FindRepairs(state.given_offsets, work.parts[segment.part], segment);
     if (repairs.count > 0) {
       Report(work, static_cast<int>(FaultKind::kOffset), span.label, repairs.first);
-      if (work.faults) CountFaults(work, span.table_index, FaultKind::kOffset, repairs.count);
+      CountFaults(work, span.table_index, FaultKind::kOffset, repairs.count);
     }
   }
   if (span.bags == 0) return {};
   if (work.op == Op::kLookup) return {PoolTiling(span).tiles(span), 0, 0, 0};
   if (work.op == Op::kWeightGrad)
     return {CeilDiv(span.bags, kThreads / RowLanes(span.dim)), 0, 0, 0};
-  const int32_t entries = span.table ? span.live.size() : 0;
+  const int32_t entries = span.HasTable() ? span.live.size() : 0;
   TablePlan& table = work.table_plans[span.table_index];
   atomicAdd(&table.entries, entries);
-  if (span.table && !HasAlignedData(span)) atomicExch(&table.unaligned, 1);
+  if (span.HasTable() && !HasAlignedData(span)) atomicExch(&table.unaligned, 1);
   return {CeilDiv(span.live.size(), kThreads), entries, 0, 0};
 }
 
@@ -161,9 +162,10 @@ JTBE_DEVICE Totals PlanTable(const Work& work, int32_t index) {
 // Grid: one block. If anything is malformed it leaves no tiles, so nothing is touched.
 __global__ void __launch_bounds__(kThreads) PlanKernel(const __grid_constant__ Work work) {
   JTBE_SHARED(Totals, shared, kThreads);
-  const int32_t num_tables = work.op == Op::kUpdate ? work.in.num_tables : 0;
+  const int32_t num_tables = SumsRows(work.op) ? work.in.num_tables : 0;
   for (int32_t i = threadIdx.x; i < num_tables; i += kThreads) {
     work.table_plans[i] = {};
+    if (!work.faults) continue;
     for (int kind = 0; kind < kFaultKinds; ++kind) work.faults[i * kFaultKinds + kind] = 0;
   }
   if (work.status->disorder) RepairOffsets(work);
@@ -209,7 +211,7 @@ __global__ void __launch_bounds__(kThreads) PlanKernel(const __grid_constant__ W
 
 void LaunchUpload(cudaStream_t stream, std::span<const uint64_t> words, void* to) {
   // A launch copies all its parameters, so the usual call takes the small kernel. The large one
-  // holds some 450 inputs or stacks, within CUDA's 32,764 bytes.
+  // holds some 400 inputs or stacks, within CUDA's 32,764 bytes.
   constexpr size_t kSmall = 256, kLarge = 4088;
   auto* target = static_cast<uint64_t*>(to);
   if (words.size() <= kSmall) return Upload<kSmall>(stream, words, target);

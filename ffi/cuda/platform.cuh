@@ -2,6 +2,8 @@
 // and sort.cu, and runs the rest as it is.
 #pragma once
 
+#include <cuda_fp16.h>
+
 #include <cstdint>
 
 #include "cuda/status.h"
@@ -22,6 +24,10 @@ template <class T>
 __device__ __forceinline__ T* Global(T* pointer) {
   __builtin_assume(__isGlobal(pointer));
   return pointer;
+}
+
+__device__ __forceinline__ float HalfToFloat(uint32_t code) {
+  return __half2float(__ushort_as_half(static_cast<uint16_t>(code)));
 }
 
 // Starts a load into L2, which costs no register.

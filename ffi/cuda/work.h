@@ -79,6 +79,7 @@ struct Work {
   FaultWord* mailbox;
   float* token;
   int32_t* faults;
+  float* squares;  // A norm's result: a row's is at one of its entries, and the rest are zero.
   const Hyper* hyper;
   // The rest is in the workspace.
   Status* status;
@@ -87,7 +88,7 @@ struct Work {
   int32_t* repaired;
   Span* spans;
   SpanPlan* span_plans;
-  // For an update.
+  // For an update or a norm.
   TablePlan* table_plans;
   int32_t capacity;  // Of the next four.
   uint32_t* keys;
@@ -118,20 +119,46 @@ JTBE_INLINE int RowLanes(int32_t dim) {
   return lanes;
 }
 
+// Whether a row's vectors are no more than a warp's lanes.
+JTBE_INLINE bool RowFits(int32_t dim) { return dim <= VectorWidth(dim) * kWarp; }
+
+// The columns that a thread of a lookup takes, if they divide the dim. Otherwise it takes one.
+JTBE_INLINE constexpr int PoolWidth(Format format) { return format == Format::kFloat32 ? 4 : 8; }
+
+// Each format has a lookup kernel of its own, so that none pays for another's registers. So do
+// float32 rows with a remap or a decay.
+struct Reader {
+  Format format;
+  bool plain;
+
+  JTBE_INLINE Reader(Format format, bool extras)
+      : format(format), plain(format == Format::kFloat32 && !extras) {}
+  JTBE_INLINE bool operator==(const Reader& other) const {
+    return format == other.format && plain == other.plain;
+  }
+};
+
+// Likewise an update has kernels for stacks that are all float32, and for the others.
+JTBE_INLINE bool IsNarrow(const Stack& stack) {
+  return stack.weights.format != Format::kFloat32 || stack.narrow_slots;
+}
+
 // How a lookup divides a span. It needs no sum across threads, so a bag gets exactly as many as its
 // row has vectors.
 struct PoolTiling {
   static constexpr int kShortBags = 4;
 
+  int width;
   int lanes;
   int groups;
   int slices;          // Of a row with more vectors than a block has threads.
   int bags_per_group;  // Short bags go several at once, to keep as many rows in flight.
 
   JTBE_INLINE explicit PoolTiling(const Span& span)
-      : lanes(Min(span.dim / VectorWidth(span.dim), kThreads)),
+      : width(span.dim % PoolWidth(span.table.format) == 0 ? PoolWidth(span.table.format) : 1),
+        lanes(Min(span.dim / width, kThreads)),
         groups(kThreads / lanes),
-        slices(CeilDiv(span.dim / VectorWidth(span.dim), kThreads)),
+        slices(CeilDiv(span.dim / width, kThreads)),
         bags_per_group(span.live.size() / 3 < span.bags ? kShortBags : 1) {}
   JTBE_INLINE int bags() const { return groups * bags_per_group; }
   JTBE_INLINE int64_t tiles(const Span& span) const {
@@ -153,20 +180,29 @@ struct ChunkTiling {
   JTBE_INLINE int entries() const { return groups * chunk; }
 };
 
-// A chunk keeps two partial sums, for the rows that it shares with its neighbours. Rounded up so
-// that the next table's are aligned.
+// A chunk keeps two partial sums, for the rows that it shares with its neighbours. Weights that
+// are not held in registers may need a third.
+JTBE_INLINE int32_t ChunkFloats(int32_t dim) {
+  return (RowFits(dim) && dim % 4 == 0 ? 2 : 3) * dim;
+}
+
+// Rounded up so that the next table's are aligned.
 JTBE_INLINE int64_t PartialFloats(int64_t entries, int32_t dim) {
-  return CeilDiv<int64_t>(CeilDiv<int64_t>(entries, ChunkTiling(dim).chunk) * 2 * dim, 4) * 4;
+  const int64_t chunks = CeilDiv<int64_t>(entries, ChunkTiling(dim).chunk);
+  return CeilDiv<int64_t>(chunks * ChunkFloats(dim), 4) * 4;
 }
 
 // In the order that a call needs them. `elements` and `tiles` only size the grid.
 void LaunchUpload(cudaStream_t stream, std::span<const uint64_t> words, void* to);
 void LaunchPrepare(cudaStream_t stream, const Work& work, int64_t elements);
 void LaunchPlan(cudaStream_t stream, const Work& work);
-void LaunchLookup(cudaStream_t stream, const Work& work, int64_t tiles);
-void LaunchWeightGrad(cudaStream_t stream, const Work& work, int64_t tiles);
+void LaunchLookup(cudaStream_t stream, const Work& work, Reader reader, int64_t tiles);
+void LaunchWeightGrad(cudaStream_t stream, const Work& work, Reader reader, int64_t tiles);
 void LaunchExpand(cudaStream_t stream, const Work& work, int64_t tiles);
-void LaunchStep(cudaStream_t stream, const Work& work, int64_t tiles);
-void LaunchFill(cudaStream_t stream, const Fill* fills, int32_t num_fills, const Stack& target);
+void LaunchPlainStep(cudaStream_t stream, const Work& work, int64_t tiles);
+void LaunchNarrowStep(cudaStream_t stream, const Work& work, int64_t tiles);
+void LaunchNorm(cudaStream_t stream, const Work& work, int64_t tiles);
+void LaunchFill(cudaStream_t stream, const Fill* fills, int32_t num_fills,
+                const FillTarget& target);
 
 }  // namespace jtbe::cuda

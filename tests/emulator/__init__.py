@@ -32,9 +32,8 @@ CHECKED = ["-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"]
 # Unchecked files first, so that the linker keeps their copies of the library's inline functions.
 SOURCES = {
     **dict.fromkeys(["simt.cc", "memory.cc", "runtime.cc", "cuda/mailbox.cc"], ()),
-    **dict.fromkeys(
-        ["cuda/update.cu", "cuda/handlers.cc", "cuda/lookup.cu", "cuda/plan.cu"], CHECKED
-    ),
+    **dict.fromkeys(["cuda/narrow_update.cu", "cuda/update.cu", "cuda/lookup.cu"], CHECKED),
+    **dict.fromkeys(["cuda/handlers.cc", "cuda/expand.cu", "cuda/plan.cu"], CHECKED),
 }
 
 

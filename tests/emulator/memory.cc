@@ -15,7 +15,6 @@ extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[], _end[];
 namespace emulator {
 namespace {
 
-constexpr size_t kWord = 4;
 // Around each buffer, so that an overrun cannot land in the next one.
 constexpr size_t kGap = 1 << 16;
 constexpr size_t kSharedLimit = 48 << 10;
@@ -53,27 +52,29 @@ struct Free {
 };
 
 struct Buffer {
-  Buffer(std::string name, size_t bytes, bool writable)
+  Buffer(std::string name, size_t bytes, size_t unit, bool writable)
       : name(std::move(name)),
         bytes(bytes),
+        unit(unit),
         writable(writable),
         memory(std::aligned_alloc(256, (bytes + 2 * kGap + 255) / 256 * 256)),
         data(static_cast<char*>(memory.get()) + kGap),
-        words(static_cast<Word*>(std::calloc(bytes / kWord + 1, sizeof(Word)))) {}
+        words(static_cast<Word*>(std::calloc(bytes / unit + 1, sizeof(Word)))) {}
 
   void Forget() {
     std::memset(data, 0xFF, bytes);
-    std::fill_n(words.get(), bytes / kWord + 1, Word{});
+    std::fill_n(words.get(), bytes / unit + 1, Word{});
   }
   bool Holds(const void* address, size_t size) const {
     return address >= data && static_cast<const char*>(address) + size <= data + bytes;
   }
   Word* At(const void* address) const {
-    return words.get() + (static_cast<const char*>(address) - data) / kWord;
+    return words.get() + (static_cast<const char*>(address) - data) / unit;
   }
 
   std::string name;
   size_t bytes;
+  size_t unit;  // Of a Word.
   bool writable;
   std::unique_ptr<void, Free> memory;
   char* data;
@@ -102,15 +103,16 @@ void ForWords(const void* address, size_t bytes, F f) {
   if (bytes == 0) return;
   const Buffer* buffer = Find(address, bytes);
   if (!buffer) return Fail("the runtime was sent outside every buffer");
-  std::for_each_n(buffer->At(address), bytes / kWord, [&](Word& word) { f(*buffer, word); });
+  std::for_each_n(buffer->At(address), bytes / buffer->unit, [&](Word& word) { f(*buffer, word); });
 }
 
 }  // namespace
 
 void Watch(bool on) { watching = on; }
 
-void* Allocate(const std::string& name, size_t bytes, const void* contents, bool writable) {
-  auto buffer = std::make_unique<Buffer>(name, bytes, writable);
+void* Allocate(const std::string& name, size_t bytes, const void* contents, bool writable,
+               size_t unit) {
+  auto buffer = std::make_unique<Buffer>(name, bytes, unit, writable);
   char* data = buffer->data;
   buffers[data] = std::move(buffer);
   if (contents) {
@@ -170,7 +172,7 @@ void Touch(const void* address, size_t bytes, Access access) {
   }
   if (access != Access::kRead && !buffer->writable) Fail("a write to " + buffer->name);
   Word* word = buffer->At(address);
-  for (size_t done = 0; done < bytes; done += kWord, ++word) {
+  for (size_t done = 0; done < bytes; done += buffer->unit, ++word) {
     if (access != Access::kWrite && !word->written) Fail("a read of unwritten " + buffer->name);
     if (!buffer->writable) continue;
     for (int kind = 0; kind < 3; ++kind) {

@@ -47,7 +47,8 @@ class DeviceFrame {
       const auto alias = Bytes(Arg(i)) > 0 ? result_at.find(Arg(i).data) : result_at.end();
       const bool writable = alias != result_at.end();
       const std::string name = (writable ? "aliased operand " : "input ") + std::to_string(i);
-      buffers_[i].data = emulator::Allocate(name, Bytes(Arg(i)), Arg(i).data, writable);
+      const size_t unit = xla::ffi::ByteWidth(xla::ffi::DataType(Arg(i).dtype));
+      buffers_[i].data = emulator::Allocate(name, Bytes(Arg(i)), Arg(i).data, writable, unit);
       if (writable) buffers_[args + alias->second].data = buffers_[i].data;
       if (writable) aliased[alias->second] = true;
     }
@@ -108,8 +109,8 @@ XLA_FFI_Error* Emulate(XLA_FFI_CallFrame* host) {
   return xla::ffi::internal::CreateError(host->api, xla::ffi::Error::Internal(emulator::error));
 }
 
-constexpr std::array kEmulated = {Emulate<0>, Emulate<1>, Emulate<2>,
-                                  Emulate<3>, Emulate<4>, Emulate<5>};
+constexpr std::array kEmulated = {Emulate<0>, Emulate<1>, Emulate<2>, Emulate<3>,
+                                  Emulate<4>, Emulate<5>, Emulate<6>};
 
 const char* Keep(std::string text) {
   thread_local std::string kept;

@@ -31,19 +31,29 @@ cudaError_t cudaStreamSynchronize(cudaStream_t);
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*);
 cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned flags);
 
-// The host compiler may split a copy into floats, so the copy checks its own alignment.
-struct alignas(16) float4 {
-  float x, y, z, w;
+// The host compiler may split a copy into words, so the copy checks its own alignment.
+struct alignas(8) uint2 {
+  unsigned x, y;
 
-  float4(float x, float y, float z, float w) : x(x), y(y), z(z), w(w) {}
-  float4(const float4& other) : float4(0, 0, 0, 0) { *this = other; }
-  void operator=(const float4& other) {
+  uint2(unsigned x, unsigned y) : x(x), y(y) {}
+  uint2(const uint2& other) : uint2(0, 0) { *this = other; }
+  void operator=(const uint2& other) {
+    emulator::RequireAligned(this, 8);
+    emulator::RequireAligned(&other, 8);
+    x = other.x, y = other.y;
+  }
+};
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+
+  uint4(unsigned x, unsigned y, unsigned z, unsigned w) : x(x), y(y), z(z), w(w) {}
+  uint4(const uint4& other) : uint4(0, 0, 0, 0) { *this = other; }
+  void operator=(const uint4& other) {
     emulator::RequireAligned(this, 16);
     emulator::RequireAligned(&other, 16);
     x = other.x, y = other.y, z = other.z, w = other.w;
   }
 };
-inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 
 inline void __syncthreads() { emulator::Barrier(); }
 

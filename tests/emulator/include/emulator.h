@@ -44,8 +44,10 @@ extern std::string log;
 
 // memory.cc: checked memory.
 enum class Access { kRead, kWrite, kAtomic };
-// Makes a buffer of this call, apart from all others. Without `contents` it is unwritten.
-void* Allocate(const std::string& name, size_t bytes, const void* contents, bool writable);
+// Makes a buffer of this call, apart from all others. Without `contents` it is unwritten. Accesses
+// are told apart by words of `unit` bytes.
+void* Allocate(const std::string& name, size_t bytes, const void* contents, bool writable,
+               size_t unit = 4);
 void FreeAll();
 // One array for each place in the source, unwritten at the start of each block.
 void* Shared(const void* site, const char* name, size_t bytes);

@@ -4,6 +4,7 @@
 #include <tuple>
 #include <type_traits>
 
+#include "common/formats.h"
 #include "cuda/status.h"
 
 #define JTBE_SHARED(type, name, count) \
@@ -32,6 +33,8 @@ template <class T>
 T* Global(T* pointer) {
   return pointer;
 }
+
+inline float HalfToFloat(uint32_t code) { return Float16::ToFloat<float>(code); }
 
 // A wrong address would be harmless on a GPU, but slow.
 inline void Prefetch(const void* pointer) { emulator::Touch(pointer, 0, emulator::Access::kRead); }

@@ -1,0 +1,316 @@
+// How rows are stored, for host and device. jtbe/_formats.py holds the Python side.
+//
+// A row is a code of kBits for each column, after kHeader bytes. A value is
+// Decode(code) * scale + bias, with the row's Affine. A format that trains also has Fit, which
+// picks a row's Affine from its range, and Encode. V is float, or on a CPU a vector of it.
+#pragma once
+
+#include "common/random.h"
+#include "common/scalar.h"
+
+namespace jtbe {
+
+// The packed ones are FBGEMM's inference rows, and read-only.
+enum class Format : int32_t {
+  kFloat32,
+  kBfloat16,
+  kFloat16,
+  kFloat8,
+  kInt8,
+  kPackedFloat8,
+  kPackedInt8,
+  kPackedInt4,
+  kPackedInt2,
+};
+
+JTBE_INLINE bool IsPacked(Format format) { return format >= Format::kPackedFloat8; }
+// Of a row's entry in Storage::scales.
+JTBE_INLINE int ScaleBytes(Format format) {
+  return format == Format::kFloat8 ? 2 : format == Format::kInt8 ? 8 : 0;
+}
+
+struct Storage {
+  char* data;
+  char* scales;
+  int32_t row_bytes;
+  Format format;
+  int16_t exponent_bits;  // Of kPackedFloat8.
+  int16_t exponent_bias;
+
+  JTBE_INLINE char* Row(int64_t row) const { return data + row * row_bytes; }
+  JTBE_INLINE Storage From(int64_t row) const {
+    Storage rest = *this;
+    rest.data = Row(row);
+    if (scales) rest.scales += row * ScaleBytes(format);
+    return rest;
+  }
+};
+
+struct alignas(8) Affine {
+  float scale;
+  float bias;
+};
+
+// What Encode needs of a row: a code is the rounded (x - origin) * inverse.
+struct Fitted {
+  Affine affine;
+  float origin;
+  float inverse;
+};
+
+// Scaled rows saturate here, so that their range is finite.
+inline constexpr float kLargestScaled = 0x1p120f;
+
+// `poison` is NaN if the row has one, and otherwise zero.
+template <class Codec>
+JTBE_INLINE Fitted FitRange(float low, float high, float poison) {
+  return Codec::Fit(Clamp(low, -kLargestScaled, kLargestScaled) + poison,
+                    Clamp(high, -kLargestScaled, kLargestScaled) + poison);
+}
+
+// A row's choice between the two nearest codes.
+struct Rounding {
+  RowRandom random;
+  bool stochastic;
+
+  // For 0 <= x < 2^23. Stochastic rounding goes up with the probability of the fraction. Adding
+  // noise to x would round it once more, and could move a whole number.
+  template <class V>
+  JTBE_INLINE Int<V> ToInt(V x, Uint<V> column) const {
+    const Int<V> whole = Lanes<V>::Truncate(x);
+    // Just under a half if `whole` is odd, for ties to even.
+    V threshold = BitCast<V>(0x3F000000 - (whole & 1));
+    if (stochastic) {
+      threshold = Lanes<V>::ToFloat(BitCast<Int<V>>(random.Bits(column) >> 8)) * 0x1p-24f;
+    }
+    return x - Lanes<V>::ToFloat(whole) > threshold ? whole + 1 : whole;
+  }
+};
+
+// Floats of a sign, `exponent` bits and `fraction` bits, with subnormals. These two use no float32
+// subnormal, which XLA's threads flush to zero.
+template <class V>
+JTBE_INLINE V DecodeSmall(Uint<V> code, int exponent, int fraction, int bias) {
+  const auto magnitude = BitCast<Int<V>>(code & ((1u << (exponent + fraction)) - 1));
+  const V normal = BitCast<V>((magnitude << (23 - fraction)) + ((127 - bias) << 23));
+  const V subnormal = Lanes<V>::ToFloat(magnitude) * PowerOfTwo(1 - bias - fraction);
+  const V value = magnitude < (1 << fraction) ? subnormal : normal;
+  return BitCast<V>(BitCast<Uint<V>>(value) | code >> (exponent + fraction) << 31);
+}
+
+// Saturates at `largest`, as does a NaN.
+template <int kExponent, int kFraction, class V>
+JTBE_INLINE Uint<V> EncodeSmall(V x, float largest, const Rounding& rounding, Uint<V> column) {
+  constexpr int kLeast = 129 - (1 << (kExponent - 1));  // The least normal's float32 exponent.
+  const auto bits = BitCast<Uint<V>>(x);
+  V size = BitCast<V>(bits & 0x7FFFFFFFu);
+  size = size < largest ? size : V{} + largest;
+  const Int<V> exponent = Max(BitCast<Int<V>>(size) >> 23, Int<V>{} + kLeast);
+  const V steps = size * BitCast<V>((254 + kFraction - exponent) << 23);
+  const Int<V> code = ((exponent - kLeast) << kFraction) + rounding.ToInt(steps, column);
+  return BitCast<Uint<V>>(code) | bits >> 31 << (kExponent + kFraction);
+}
+
+template <Format kId, int kCodeBits>
+struct Unscaled {
+  static constexpr Format kFormat = kId;
+  static constexpr int kBits = kCodeBits;
+  static constexpr int kHeader = 0;
+  static constexpr bool kScaled = false;
+  static constexpr bool kBiased = false;
+
+  static JTBE_INLINE Affine AffineOf(const Storage&, int64_t) { return {1.0f, 0.0f}; }
+  static JTBE_INLINE Fitted Fit(float, float) { return {}; }
+  static JTBE_INLINE void SetAffine(const Storage&, int64_t, Affine) {}
+};
+
+struct Float32 : Unscaled<Format::kFloat32, 32> {
+  template <class V>
+  static JTBE_INLINE V Decode(Uint<V> code, const Storage&) {
+    return BitCast<V>(code);
+  }
+  template <class V>
+  static JTBE_INLINE Uint<V> Encode(V x, const Fitted&, const Rounding&, Uint<V>) {
+    return BitCast<Uint<V>>(x);
+  }
+};
+
+struct Bfloat16 : Unscaled<Format::kBfloat16, 16> {
+  template <class V>
+  static JTBE_INLINE V Decode(Uint<V> code, const Storage&) {
+    return BitCast<V>(code << 16);
+  }
+  template <class V>
+  static JTBE_INLINE Uint<V> Encode(V x, const Fitted&, const Rounding& rounding, Uint<V> column) {
+    const V largest = V{} + 0x1.FEp127f;
+    const auto bits = BitCast<Uint<V>>(Clamp(x, -largest, largest));
+    Uint<V> carry = 0x7FFFu + (bits >> 16 & 1u);
+    if (rounding.stochastic) carry = rounding.random.Bits(column) >> 16;
+    return x == x ? (bits + carry) >> 16 : Uint<V>{} + 0x7FC0u;
+  }
+};
+
+struct Float16 : Unscaled<Format::kFloat16, 16> {
+  template <class V>
+  static JTBE_INLINE V ToFloat(Uint<V> code) {
+    const auto finite = BitCast<Uint<V>>(DecodeSmall<V>(code, 5, 10, 15));
+    return BitCast<V>((code & 0x7C00u) == 0x7C00u ? finite | 0x7F800000u : finite);
+  }
+  template <class V>
+  static JTBE_INLINE V Decode(Uint<V> code, const Storage&) {
+    return ToFloat<V>(code);
+  }
+  template <class V>
+  static JTBE_INLINE Uint<V> Encode(V x, const Fitted&, const Rounding& rounding, Uint<V> column) {
+    return x == x ? EncodeSmall<5, 10>(x, 65504.0f, rounding, column) : Uint<V>{} + 0x7E00u;
+  }
+};
+
+// E4M3, with a power of two as each row's scale: a bfloat16 holds it, and a zero update leaves the
+// row as it is. A row with a NaN gets a NaN for its scale, so no code is one.
+struct Float8 : Unscaled<Format::kFloat8, 8> {
+  static constexpr bool kScaled = true;
+
+  template <class V>
+  static JTBE_INLINE V Decode(Uint<V> code, const Storage&) {
+    return DecodeSmall<V>(code, 4, 3, 7);
+  }
+  static JTBE_INLINE Affine AffineOf(const Storage& storage, int64_t row) {
+    const uint32_t code = reinterpret_cast<const uint16_t*>(storage.scales)[row];
+    return {Bfloat16::Decode<float>(code, storage), 0.0f};
+  }
+  // The least scale that brings the row within 448, which is 1.75 * 2^8.
+  static JTBE_INLINE Fitted Fit(float low, float high) {
+    if (low != low) return {{NAN, 0.0f}, 0.0f, 0.0f};
+    const int32_t largest = BitCast<int32_t>(Max(fabsf(low), fabsf(high)));
+    const int32_t exponent = Max(((largest + 0x1FFFFF) >> 23) - 127 - 8, -110);
+    return {{PowerOfTwo(exponent), 0.0f}, 0.0f, PowerOfTwo(-exponent)};
+  }
+  static JTBE_INLINE void SetAffine(const Storage& storage, int64_t row, Affine affine) {
+    reinterpret_cast<uint16_t*>(storage.scales)[row] = BitCast<uint32_t>(affine.scale) >> 16;
+  }
+  template <class V>
+  static JTBE_INLINE Uint<V> Encode(V x, const Fitted& fitted, const Rounding& rounding,
+                                    Uint<V> column) {
+    return EncodeSmall<4, 3>(x * fitted.inverse, 448.0f, rounding, column);
+  }
+};
+
+// Signed codes, with -128 and 127 at the row's least and greatest values.
+struct Int8 : Unscaled<Format::kInt8, 8> {
+  static constexpr bool kScaled = true;
+  static constexpr bool kBiased = true;
+
+  template <class V>
+  static JTBE_INLINE V Decode(Uint<V> code, const Storage&) {
+    return Lanes<V>::ToFloat(BitCast<Int<V>>(code << 24) >> 24);
+  }
+  static JTBE_INLINE Affine AffineOf(const Storage& storage, int64_t row) {
+    return reinterpret_cast<const Affine*>(storage.scales)[row];
+  }
+  static JTBE_INLINE Fitted Fit(float low, float high) {
+    const float range = high - low;
+    if (!(range > 0x1p-100f)) return {{0.0f, low}, low, 0.0f};
+    const float scale = range / 255.0f;
+    return {{scale, low + 128.0f * scale}, low, 255.0f / range};
+  }
+  static JTBE_INLINE void SetAffine(const Storage& storage, int64_t row, Affine affine) {
+    reinterpret_cast<Affine*>(storage.scales)[row] = affine;
+  }
+  template <class V>
+  static JTBE_INLINE Uint<V> Encode(V x, const Fitted& fitted, const Rounding& rounding,
+                                    Uint<V> column) {
+    V steps = (x - fitted.origin) * fitted.inverse;
+    steps = steps > 0.0f ? steps : V{};
+    steps = steps < 255.0f ? steps : V{} + 255.0f;
+    return BitCast<Uint<V>>(rounding.ToInt(steps, column) ^ 0x80);
+  }
+};
+
+// It has no scale, infinity or NaN.
+struct PackedFloat8 : Unscaled<Format::kPackedFloat8, 8> {
+  // Whether every code is a normal float32, or zero.
+  static JTBE_INLINE bool Allows(int32_t exponent_bits, int32_t bias) {
+    return exponent_bits >= 1 && exponent_bits <= 7 && bias >= 0 && bias <= 120;
+  }
+  template <class V>
+  static JTBE_INLINE V Decode(Uint<V> code, const Storage& storage) {
+    return DecodeSmall<V>(code, storage.exponent_bits, 7 - storage.exponent_bits,
+                          storage.exponent_bias);
+  }
+};
+
+// A float16 scale and bias, then unsigned codes from the low bits of each byte up.
+template <Format kId, int kCodeBits>
+struct PackedInt {
+  static constexpr Format kFormat = kId;
+  static constexpr int kBits = kCodeBits;
+  static constexpr int kHeader = 4;
+  static constexpr bool kScaled = true;
+  static constexpr bool kBiased = true;
+
+  template <class V>
+  static JTBE_INLINE V Decode(Uint<V> code, const Storage&) {
+    return Lanes<V>::ToFloat(BitCast<Int<V>>(code));
+  }
+  static JTBE_INLINE Affine AffineOf(const Storage& storage, int64_t row) {
+    const uint32_t header = *reinterpret_cast<const uint32_t*>(storage.Row(row));
+    return {Float16::ToFloat<float>(header & 0xFFFF), Float16::ToFloat<float>(header >> 16)};
+  }
+};
+
+// Calls f(format) for the formats that train. Gives false for any other.
+template <class F>
+JTBE_INLINE bool VisitTrainable(Format format, F&& f) {
+  switch (format) {
+    case Format::kFloat32:
+      return f(Float32{}), true;
+    case Format::kBfloat16:
+      return f(Bfloat16{}), true;
+    case Format::kFloat16:
+      return f(Float16{}), true;
+    case Format::kFloat8:
+      return f(Float8{}), true;
+    case Format::kInt8:
+      return f(Int8{}), true;
+    default:
+      return false;
+  }
+}
+
+// For the host only.
+template <class F>
+inline __attribute__((always_inline)) bool VisitFormat(Format format, F&& f) {
+  switch (format) {
+    case Format::kPackedFloat8:
+      return f(PackedFloat8{}), true;
+    case Format::kPackedInt8:
+      return f(PackedInt<Format::kPackedInt8, 8>{}), true;
+    case Format::kPackedInt4:
+      return f(PackedInt<Format::kPackedInt4, 4>{}), true;
+    case Format::kPackedInt2:
+      return f(PackedInt<Format::kPackedInt2, 2>{}), true;
+    case Format::kFloat32:
+      return f(Float32{}), true;
+    case Format::kBfloat16:
+      return f(Bfloat16{}), true;
+    case Format::kFloat16:
+      return f(Float16{}), true;
+    case Format::kFloat8:
+      return f(Float8{}), true;
+    case Format::kInt8:
+      return f(Int8{}), true;
+  }
+  return false;
+}
+
+// Packed rows are padded to whole words. Zero if the codes do not fill whole bytes.
+inline int32_t RowBytes(Format format, int32_t dim) {
+  int32_t bytes = 0;
+  VisitFormat(format, [&]<class Codec>(Codec) {
+    if (dim * Codec::kBits % 8 == 0) bytes = Codec::kHeader + dim * Codec::kBits / 8;
+  });
+  return IsPacked(format) ? CeilDiv(bytes, 4) * 4 : bytes;
+}
+
+}  // namespace jtbe

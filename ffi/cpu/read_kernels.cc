@@ -1,0 +1,114 @@
+// The kernels that only read tables, and the one that fills them. See kernels.h.
+#include "cpu/kernels.h"
+#include "cpu/rows.h"
+
+namespace jtbe::cpu::JTBE_ISA {
+namespace {
+
+// How many ids ahead a lookup prefetches: up to 32 KiB. Under skew most rows are cached already, so
+// it takes this distance to keep enough of the others in flight.
+JTBE_INLINE int32_t IdsAhead(int32_t row_bytes) { return Clamp(32768 / row_bytes, 4, 64); }
+
+template <class Codec>
+JTBE_INLINE void PrefetchScale(const Storage& table, int32_t id) {
+  if constexpr (Codec::kScaled && Codec::kHeader == 0) {
+    __builtin_prefetch(table.scales + int64_t{id} * ScaleBytes(Codec::kFormat));
+  }
+}
+
+// Without kWeighted, there are no weights and no scales.
+template <class Codec, class Shape, bool kWeighted>
+void Pool(const Span& shared, Range bags) {
+  const Span span = shared;  // A local copy stays in registers across the stores.
+  const Storage& table = span.table;
+  const int32_t ahead = IdsAhead(table.row_bytes);
+  const int32_t last = span.live.end - 1;
+  int32_t end = span.Start(bags.begin);
+  for (int32_t p = end; p < Min(end + ahead, span.live.end); ++p) {
+    if (span.Holds(span.ids[p])) Prefetch(table.Row(span.ids[p]), table.row_bytes);
+  }
+  for (int32_t bag = bags.begin; bag < bags.end; ++bag) {
+    const int32_t begin = end;
+    end = span.Start(bag + 1);
+    const float scale = BagScale(span, {begin, end});
+    Shape::ForBlocks(span.dim, [&]<class V, int N>(Block<V, N> block) JTBE_LAMBDA {
+      float bias = 0.0f;
+      for (int32_t p = begin; p < end; ++p) {
+        const int32_t next = span.ids[Min(p + ahead, last)];
+        if (span.Holds(next)) {
+          block.template Prefetch<Codec::kBits, Codec::kHeader>(table.Row(next), table.row_bytes);
+          PrefetchScale<Codec>(table, next);
+        }
+        const int32_t id = span.ids[p];
+        if (!span.Holds(id)) continue;
+        const char* row = table.Row(id);
+        float weight = kWeighted && span.weights ? span.weights[p] : 1.0f;
+        if constexpr (Codec::kScaled) {
+          const Affine affine = AffineOf<Codec>(table, id);
+          if (Codec::kBiased) bias += weight * affine.bias;
+          weight *= affine.scale;
+        }
+        block.Add([&](int32_t column) JTBE_LAMBDA {
+          const V x = Decode<Codec, V>(table, row, column);
+          return kWeighted ? weight * x : x;
+        });
+      }
+      if (Codec::kBiased) block.Add([&](int32_t) JTBE_LAMBDA { return V{} + bias; });
+      block.Write(span.Data(bag), scale);
+    });
+  }
+}
+
+void Lookup(const Span& span, Range bags) {
+  VisitFormat(span.table.format, [&]<class Codec>(Codec) {
+    VisitShape(span.dim, [&]<class Shape>(Shape) {
+      if constexpr (Codec::kFormat == Format::kFloat32) {
+        if (!span.weights) return Pool<Codec, Shape, false>(span, bags);
+      }
+      Pool<Codec, Shape, true>(span, bags);
+    });
+  });
+}
+
+template <class Codec>
+void Dots(const Span& span, Range bags, float limit) {
+  const Storage& table = span.table;
+  const int32_t ahead = IdsAhead(table.row_bytes);
+  for (int32_t bag = bags.begin; bag < bags.end; ++bag) {
+    const Range range = span.Bag(bag);
+    const float scale = BagScale(span, range);
+    const float* cotangent = span.Data(bag);
+    for (int32_t p = range.begin; p < range.end; ++p) {
+      const int32_t next = span.ids[Min(p + ahead, span.live.end - 1)];
+      if (span.Holds(next)) {
+        Prefetch(table.Row(next), table.row_bytes);
+        PrefetchScale<Codec>(table, next);
+      }
+      const int32_t id = span.ids[p];
+      if (!span.Holds(id)) continue;
+      const Affine affine = AffineOf<Codec>(table, id);
+      const float dot = TileSum(span.dim, [&]<class V>(V, int32_t column) {
+        return Apply<Codec>(affine, Decode<Codec, V>(table, table.Row(id), column)) *
+               LoadClipped<V>(cotangent + column, limit);
+      });
+      span.weight_grads[p] = (span.weights ? scale * span.weights[p] : scale) * dot;
+    }
+  }
+}
+
+void WeightGrad(const Span& span, Range bags, float limit) {
+  VisitFormat(span.table.format, [&]<class Codec>(Codec) { Dots<Codec>(span, bags, limit); });
+}
+
+void FillRows(const Fill* fills, int32_t num_fills, const FillTarget& target, Range rows) {
+  for (int32_t row = rows.begin; row < rows.end; ++row) {
+    FillRow(FindFill(fills, num_fills, row), row, target.dim, 0, 1,
+            target.data + int64_t{row} * target.dim);
+  }
+}
+
+}  // namespace
+
+const ReadKernels kRead = {Lookup, WeightGrad, FillRows};
+
+}  // namespace jtbe::cpu::JTBE_ISA

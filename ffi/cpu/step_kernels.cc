@@ -1,0 +1,180 @@
+// The kernels that sum each row's gradient. See kernels.h.
+#include "cpu/kernels.h"
+#include "cpu/rows.h"
+
+namespace jtbe::cpu::JTBE_ISA {
+namespace {
+
+// How many rows ahead an update prefetches. They are all distinct.
+JTBE_INLINE int32_t RowsAhead(int32_t dim) { return Clamp(2048 / dim, 2, 32); }
+
+template <class Shape>
+JTBE_INLINE void SumRun(const Runs& runs, int32_t run, int32_t dim, float limit, float* grad) {
+  const int32_t begin = runs.starts[run], end = runs.starts[run + 1];
+  const int32_t last = runs.starts[runs.count] - 1;
+  const int32_t ahead = RowsAhead(dim);
+  Shape::ForBlocks(dim, [&]<class V, int N>(Block<V, N> block) JTBE_LAMBDA {
+    for (int32_t i = begin; i < end; ++i) {
+      const Source& next = runs.sources[SourceOf(runs.keys[Min(i + ahead, last)])];
+      block.template Prefetch<32, 0>(reinterpret_cast<const char*>(next.cotangent), 4 * dim);
+      const Source& source = runs.sources[SourceOf(runs.keys[i])];
+      if (limit > 0.0f) {
+        block.Add([&](int32_t column) JTBE_LAMBDA {
+          return source.scale * LoadClipped<V>(source.cotangent + column, limit);
+        });
+      } else {
+        block.Add([&](int32_t column)
+                      JTBE_LAMBDA { return source.scale * Load<V>(source.cotangent + column); });
+      }
+    }
+    block.Write(grad, 1.0f);
+  });
+}
+
+JTBE_INLINE auto SumRunFor(int32_t dim) {
+  return VisitShape(dim, []<class Shape>(Shape) { return &SumRun<Shape>; });
+}
+
+// A row in float32, as the rules of optimizers.h see it.
+template <int kDim>
+struct Row {
+  float* grads;
+  float* weights;
+  float* slots[kMaxSlots];
+  int32_t width;
+
+  template <class V>
+  struct Cell {
+    const Row& row;
+    int32_t column;
+    JTBE_INLINE V grad() const { return Load<V>(row.grads + column); }
+    JTBE_INLINE V weight() const { return Load<V>(row.weights + column); }
+    JTBE_INLINE V slot(int i) const { return Load<V>(row.slots[i] + column); }
+    JTBE_INLINE void set_grad(V x) const { Store(row.grads + column, x); }
+    JTBE_INLINE void set_weight(V x) const { Store(row.weights + column, x); }
+    JTBE_INLINE void set_slot(int i, V x) const { Store(row.slots[i] + column, x); }
+  };
+
+  JTBE_INLINE int32_t dim() const { return width; }
+  JTBE_INLINE float scalar(int i) const { return *slots[i]; }
+  JTBE_INLINE void set_scalar(int i, float x) const { *slots[i] = x; }
+  JTBE_INLINE int32_t count(int i) const { return *reinterpret_cast<int32_t*>(slots[i]); }
+  JTBE_INLINE void set_count(int i, int32_t n) const { *reinterpret_cast<int32_t*>(slots[i]) = n; }
+  template <class F>
+  JTBE_INLINE void Each(F&& f) const {
+    Tile<kDim>(width, [&]<class V>(V, int32_t column) { f(Cell<V>{*this, column}); });
+  }
+  template <class F>
+  JTBE_INLINE float Sum(F&& f) const {
+    return TileSum<kDim>(width,
+                         [&]<class V>(V, int32_t column) { return f(Cell<V>{*this, column}); });
+  }
+  template <class V>
+  static JTBE_INLINE V Sqrt(V x) {
+    return JTBE_ISA::Sqrt(x);
+  }
+};
+
+// Narrow weights and slots take their step in scratch. These two are shared by all the rules.
+__attribute__((flatten, noinline)) void Widen(const Storage& storage, int64_t row, int32_t dim,
+                                              float* out) {
+  VisitTrainable(storage.format,
+                 [&]<class Codec>(Codec) { DecodeRow<Codec>(storage, row, dim, out); });
+}
+
+__attribute__((flatten, noinline)) void Narrow(const Storage& storage, int64_t row, int32_t dim,
+                                               const float* values, const Rounding& rounding,
+                                               int32_t first_column) {
+  VisitTrainable(storage.format, [&]<class Codec>(Codec) {
+    if (rounding.stochastic) {
+      EncodeRow<Codec>(storage, row, dim, values, {rounding.random, true}, first_column);
+    } else {
+      EncodeRow<Codec>(storage, row, dim, values, {rounding.random, false}, first_column);
+    }
+  });
+}
+
+// With kDim, the loops unroll and the gradient stays in registers. That leaves so few instructions
+// a row that the processor overlaps one row's square root with the next row's loads.
+template <class Rule, int kDim>
+__attribute__((flatten, noinline)) void StepRows(const Stack& stack, int32_t first_row,
+                                                 const Hyper hyper, const Runs runs,
+                                                 float* scratch) {
+  const int32_t dim = kDim ? kDim : stack.dim;
+  constexpr Slots kSlots = Rule::slots();
+  const Storage weights = stack.weights.From(first_row);
+  const bool narrow_weights = weights.format != Format::kFloat32, narrow_slots = stack.narrow_slots;
+  Storage slots[kMaxSlots] = {};
+  const auto for_slots = [&](auto f) {
+#pragma GCC unroll 3
+    for (int i = 0; i < kMaxSlots; ++i) {
+      if (kSlots.kind[i] != Slot::kNone) f(i, kSlots.kind[i] == Slot::kPerElement);
+    }
+  };
+  for_slots([&](int i, bool) { slots[i] = SlotStorage(stack, i, kSlots.kind[i]).From(first_row); });
+  const auto row_of = [&](int32_t run) { return RowOf(runs.keys[runs.starts[run]]); };
+  const auto prefetch = [&](const Storage& storage, int32_t row, bool narrow) {
+    narrow ? Prefetch(storage.Row(row), storage.row_bytes) : Prefetch(storage.Row(row), 4 * dim);
+  };
+
+  const auto sum_run = SumRunFor(dim);
+  const int32_t ahead = RowsAhead(dim);
+  for (int32_t run = -ahead; run < runs.count; ++run) {
+    if (run + ahead < runs.count) {
+      const int32_t next = row_of(run + ahead);
+      prefetch(weights, next, narrow_weights);
+      if (weights.scales) __builtin_prefetch(weights.From(next).scales);
+      for_slots([&](int i, bool wide) {
+        wide ? prefetch(slots[i], next, narrow_slots) : __builtin_prefetch(slots[i].Row(next));
+      });
+    }
+    if (run < 0) continue;
+
+    const int32_t index = row_of(run);
+    float local[kDim ? kDim : 1];
+    Row<kDim> row{kDim ? local : scratch, reinterpret_cast<float*>(weights.Row(index)), {}, dim};
+    if (narrow_weights) Widen(weights, index, dim, row.weights = scratch + dim);
+    for_slots([&](int i, bool wide) {
+      row.slots[i] = reinterpret_cast<float*>(slots[i].Row(index));
+      if (wide && narrow_slots) Widen(slots[i], index, dim, row.slots[i] = scratch + (2 + i) * dim);
+    });
+    if constexpr (kDim) {
+      SumRun<Shape<Vec, Min(kDim, kBlockFloats) / kLanes<Vec>>>(runs, run, dim, hyper.max_gradient,
+                                                                row.grads);
+    } else {
+      sum_run(runs, run, dim, hyper.max_gradient, row.grads);
+    }
+    Rule::Step(hyper, row);
+    if (!narrow_weights && !narrow_slots) continue;
+    const Rounding rounding = RoundingOf(hyper, index);
+    if (narrow_weights) Narrow(weights, index, dim, row.weights, rounding, 0);
+    for_slots([&](int i, bool wide) {
+      if (wide && narrow_slots) Narrow(slots[i], index, dim, row.slots[i], rounding, SlotColumn(i));
+    });
+  }
+}
+
+void Step(const Stack& stack, int32_t first_row, const Hyper& hyper, const Runs& runs,
+          float* scratch) {
+  VisitRule(stack.optimizer, [&]<class Rule>(Rule) {
+    VisitCommonDim(stack.dim, [&](auto dim) {
+      StepRows<Rule, dim.value>(stack, first_row, hyper, runs, scratch);
+    });
+  });
+}
+
+void Measure(int32_t dim, const Runs& runs, float* grad, ExactSum& total) {
+  const auto sum_run = SumRunFor(dim);
+  for (int32_t run = 0; run < runs.count; ++run) {
+    sum_run(runs, run, dim, 0.0f, grad);
+    total.Add(TileSum(dim, [&]<class V>(V, int32_t column) {
+      return Load<V>(grad + column) * Load<V>(grad + column);
+    }));
+  }
+}
+
+}  // namespace
+
+const StepKernels kStep = {Step, Measure};
+
+}  // namespace jtbe::cpu::JTBE_ISA

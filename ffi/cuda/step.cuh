@@ -1,0 +1,163 @@
+// One row in the hands of a group of lanes, as the rules of optimizers.h see it.
+#pragma once
+
+#include "cuda/rows.cuh"
+
+namespace jtbe::cuda {
+
+// Calls f(column) for each of this lane's vectors. With kFits, a lane has at most one.
+template <int W, bool kFits, class F>
+JTBE_DEVICE void ForColumns(const Group& group, int32_t dim, F f) {
+  if constexpr (kFits) {
+    if (group.lane * W < dim) f(group.lane * W);
+  } else {
+#pragma unroll 1
+    for (int32_t column = group.lane * W; column < dim; column += kWarp * W) f(column);
+  }
+}
+
+// A row that fits keeps its gradient and weights in registers. A wider one keeps its gradient in
+// `scratch`, and its weights in place, or after the gradient if they are narrow. Either way a lane
+// touches only its own columns, so lanes need no barrier. Without kNarrow, all is float32.
+template <int W, bool kFits, bool kNarrow>
+class Row {
+ public:
+  // `gradient(column)` sums the gradient of the lane's vector there.
+  template <class Gradient>
+  JTBE_DEVICE Row(const Stack& stack, const Hyper& hyper, int32_t first_row, int32_t row,
+                  const Group& group, float* scratch, Gradient gradient)
+      : stack_(stack),
+        hyper_(hyper),
+        group_(group),
+        scratch_(scratch),
+        row_(row),
+        index_(first_row + row) {
+    VisitCodec([&]<class Codec>(Codec) {
+      if (!kFits && Codec::kFormat == Format::kFloat32) return;
+      Affine affine{1.0f, 0.0f};
+      if constexpr (Codec::kScaled) {
+        affine = AffineOrZero<Codec>(stack.weights, index_, group.lane == 0);
+        affine = {group.FromFirst(affine.scale), group.FromFirst(affine.bias)};
+      }
+      Each([&](Cell c) {
+        const Vec<W> v =
+            Codes<Codec, W>::Load(stack.weights, index_, c.column).Decode(stack.weights);
+        c.set_weight(Codec::kScaled ? v * affine.scale + affine.bias : v);
+      });
+    });
+    Each([&](Cell c) { c.set_grad(gradient(c.column)); });
+  }
+
+  JTBE_DEVICE void Commit() {
+    VisitCodec([&]<class Codec>(Codec) {
+      if (!kFits && Codec::kFormat == Format::kFloat32) return;
+      Fitted fitted{};
+      if constexpr (Codec::kScaled) {
+        fitted = Fit<Codec>();
+        if (group_.lane == 0) Codec::SetAffine(stack_.weights, index_, fitted.affine);
+      }
+      const Rounding rounding = RoundingOf(hyper_, row_);
+      Each([&](Cell c) {
+        Codes<Codec, W>::Store(stack_.weights, index_, c.column, c.weight(), fitted, rounding, 0);
+      });
+    });
+  }
+
+  struct Cell {
+    Row& row;
+    int32_t column;
+
+    JTBE_DEVICE Vec<W> grad() const { return kFits ? row.grad_ : Load<W>(row.scratch_ + column); }
+    JTBE_DEVICE void set_grad(Vec<W> v) const {
+      kFits ? void(row.grad_ = v) : Store(row.scratch_ + column, v);
+    }
+    JTBE_DEVICE Vec<W> weight() const {
+      return kFits ? row.weight_ : Load<W>(row.WideWeights() + column);
+    }
+    JTBE_DEVICE void set_weight(Vec<W> v) const {
+      kFits ? void(row.weight_ = v) : Store(row.WideWeights() + column, v);
+    }
+    JTBE_DEVICE Vec<W> slot(int i) const {
+      if (!kNarrow || !row.stack_.narrow_slots) return Load<W>(row.WideSlot(i) + column);
+      const Storage storage = SlotStorage(row.stack_, i, Slot::kPerElement);
+      return Codes<Bfloat16, W>::Load(storage, row.index_, column).Decode(storage);
+    }
+    JTBE_DEVICE void set_slot(int i, Vec<W> v) const {
+      if (!kNarrow || !row.stack_.narrow_slots) return Store(row.WideSlot(i) + column, v);
+      Codes<Bfloat16, W>::Store(SlotStorage(row.stack_, i, Slot::kPerElement), row.index_, column,
+                                v, {}, RoundingOf(row.hyper_, row.row_), SlotColumn(i));
+    }
+  };
+
+  JTBE_DEVICE int32_t dim() const { return stack_.dim; }
+  JTBE_DEVICE float scalar(int i) const { return Get<float>(i); }
+  JTBE_DEVICE void set_scalar(int i, float x) const { Set(i, x); }
+  JTBE_DEVICE int32_t count(int i) const { return Get<int32_t>(i); }
+  JTBE_DEVICE void set_count(int i, int32_t n) const { Set(i, n); }
+  template <class F>
+  JTBE_DEVICE void Each(F f) {
+    ForColumns<W, kFits>(group_, stack_.dim, [&](int32_t column) { f(Cell{*this, column}); });
+  }
+  template <class F>
+  JTBE_DEVICE float Sum(F f) {
+    float sum = 0.0f;
+    Each([&](Cell c) { sum += f(c).Total(); });
+    return group_.Sum(sum);
+  }
+  static JTBE_DEVICE float Sqrt(float x) { return sqrtf(x); }
+  static JTBE_DEVICE Vec<W> Sqrt(Vec<W> v) {
+    return Vec<W>::Of([&](int i) { return sqrtf(v.x[i]); });
+  }
+
+ private:
+  template <class F>
+  JTBE_DEVICE void VisitCodec(F f) const {
+    if constexpr (kNarrow) {
+      VisitTrainable(stack_.weights.format, f);
+    } else {
+      f(Float32{});
+    }
+  }
+
+  template <class Codec>
+  JTBE_DEVICE Fitted Fit() {
+    float low = kLargestScaled, high = -kLargestScaled;
+    const float poison = Sum([&](Cell c) {
+      const Vec<W> w = c.weight();
+      return Vec<W>::Of([&](int i) {
+        low = Min(low, w.x[i]), high = Max(high, w.x[i]);
+        return w.x[i] == w.x[i] ? 0.0f : w.x[i];
+      });
+    });
+    return FitRange<Codec>(group_.Least(low), -group_.Least(-high), poison);
+  }
+
+  // Only the first lane touches a row's scalars, so none can read what it has already replaced.
+  template <class T>
+  JTBE_DEVICE T Get(int i) const {
+    return group_.FromFirst(group_.lane == 0 ? Global(static_cast<T*>(stack_.slots[i]))[index_]
+                                             : T{});
+  }
+  template <class T>
+  JTBE_DEVICE void Set(int i, T x) const {
+    if (group_.lane == 0) Global(static_cast<T*>(stack_.slots[i]))[index_] = x;
+  }
+  JTBE_DEVICE float* WideWeights() const {
+    if (kNarrow && stack_.weights.format != Format::kFloat32) return scratch_ + stack_.dim;
+    return reinterpret_cast<float*>(stack_.weights.Row(index_));
+  }
+  JTBE_DEVICE float* WideSlot(int i) const {
+    return static_cast<float*>(stack_.slots[i]) + int64_t{index_} * stack_.dim;
+  }
+
+  const Stack& stack_;
+  const Hyper& hyper_;
+  const Group& group_;
+  float* const scratch_;
+  const int32_t row_;    // In its table.
+  const int32_t index_;  // In its stack.
+  Vec<W> grad_{};
+  Vec<W> weight_{};
+};
+
+}  // namespace jtbe::cuda

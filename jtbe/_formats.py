@@ -1,0 +1,124 @@
+"""How rows are stored, and their codes in `jax.numpy`. ffi/common/formats.h holds the C++ side."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jtbe._random import Rounding
+
+TRAINABLE = ("float32", "bfloat16", "float16", "float8_e4m3fn", "int8")
+_PACKED_BITS = {"packed_fp8": 8, "packed_int8": 8, "packed_int4": 4, "packed_int2": 2}
+# In the order of the Format enum.
+NAMES = (*TRAINABLE, *_PACKED_BITS)
+_LARGEST_SCALED = 2.0**120
+
+Arrays = Mapping[str, Any]
+
+
+def _bits(x: Any) -> jax.Array:
+    return jax.lax.bitcast_convert_type(x, jnp.int32)
+
+
+def _power_of_two(exponent: Any) -> jax.Array:
+    return jax.lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)
+
+
+def _round_to(dtype: Any, x: jax.Array, rounding: Rounding | None) -> jax.Array:
+    """Saturates. A NaN stays."""
+    info = jnp.finfo(dtype)
+    x = jnp.clip(x, -float(info.max), float(info.max))
+    if rounding is None:
+        return x.astype(dtype)
+    exponent = jnp.clip((_bits(jnp.abs(x)) >> 23) - 127, info.minexp, 127)
+    step = jnp.maximum(exponent - info.nmant, -126)
+    size = rounding.to_whole(jnp.abs(x) * _power_of_two(-step)) * _power_of_two(step)
+    return jnp.copysign(size, x).astype(dtype)
+
+
+def small_float_values(exponent_bits: int, bias: int) -> np.ndarray:
+    """What each of the 256 codes of FBGEMM's inference FP8 stands for."""
+    exponent, fraction = np.divmod(np.arange(128), 128 >> exponent_bits)
+    significand = (exponent > 0) + fraction / (128 >> exponent_bits)
+    sizes = np.ldexp(significand, np.maximum(exponent, 1) - bias)
+    return np.r_[sizes, -sizes].astype(np.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    name: str
+    exponent_bits: int = 0  # Of packed_fp8.
+    exponent_bias: int = 0
+
+    def __str__(self) -> str:
+        fp8 = f"_e{self.exponent_bits}b{self.exponent_bias}"
+        return self.name + fp8 * (self.name == "packed_fp8")
+
+    @property
+    def packed(self) -> bool:
+        return self.name in _PACKED_BITS
+
+    def packed_bytes(self, dim: int) -> int:
+        """Of a packed row, before any padding."""
+        return 4 * (self.name != "packed_fp8") + dim * _PACKED_BITS[self.name] // 8
+
+    def arrays(self, rows: int, dim: int) -> dict[str, jax.ShapeDtypeStruct]:
+        if self.packed:
+            words = -(-self.packed_bytes(dim) // 4)
+            return {"weight": jax.ShapeDtypeStruct((rows, 4 * words), jnp.uint8)}
+        arrays = {"weight": jax.ShapeDtypeStruct((rows, dim), jnp.dtype(self.name))}
+        if self.name == "float8_e4m3fn":
+            arrays["scale"] = jax.ShapeDtypeStruct((rows,), jnp.bfloat16)
+        if self.name == "int8":
+            # Side by side, so that a lookup fetches one more cache line and not two.
+            arrays["scale_bias"] = jax.ShapeDtypeStruct((rows, 2), jnp.float32)
+        return arrays
+
+    def decode(self, rows: Arrays, dim: int) -> jax.Array:
+        """Some rows of those arrays, as float32."""
+        codes = rows["weight"]
+        if self.name == "packed_fp8":
+            values = small_float_values(self.exponent_bits, self.exponent_bias)
+            return jnp.asarray(values)[codes[..., :dim]]
+        if self.packed:
+            header = codes[..., :4].reshape(*codes.shape[:-1], 2, 2)
+            affine = jax.lax.bitcast_convert_type(header, jnp.float16).astype(jnp.float32)
+            bits = _PACKED_BITS[self.name]
+            data = codes[..., 4 : self.packed_bytes(dim), None]
+            codes = data >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
+            return codes.reshape(*affine.shape[:-1], dim) * affine[..., :1] + affine[..., 1:]
+        values = codes.astype(jnp.float32)
+        if self.name == "float8_e4m3fn":
+            return values * rows["scale"][..., None].astype(jnp.float32)
+        if self.name == "int8":
+            return values * rows["scale_bias"][..., :1] + rows["scale_bias"][..., 1:]
+        return values
+
+    def encode(self, values: jax.Array, rounding: Rounding | None) -> dict[str, jax.Array]:
+        """The inverse of `decode`, for a format that trains. None rounds to nearest."""
+        if self.name == "float32":
+            return {"weight": values}
+        if self.name in ("bfloat16", "float16"):
+            return {"weight": _round_to(jnp.dtype(self.name), values, rounding)}
+        poisoned = jnp.isnan(values).any(axis=-1, keepdims=True)
+        values = jnp.where(poisoned, 0, jnp.clip(values, -_LARGEST_SCALED, _LARGEST_SCALED))
+        if self.name == "float8_e4m3fn":
+            largest = jnp.abs(values).max(axis=-1, keepdims=True)
+            exponent = jnp.maximum(((_bits(largest) + 0x1FFFFF) >> 23) - 127 - 8, -110)
+            scale = jnp.where(poisoned, jnp.nan, _power_of_two(exponent))
+            codes = _round_to(jnp.float8_e4m3fn, values * _power_of_two(-exponent), rounding)
+            return {"weight": codes, "scale": scale[..., 0].astype(jnp.bfloat16)}
+        low = values.min(axis=-1, keepdims=True)
+        span = values.max(axis=-1, keepdims=True) - low
+        varies = span > 2.0**-100
+        scale = jnp.where(varies, span / 255, 0)
+        steps = jnp.clip((values - low) * jnp.where(varies, 255 / span, 0), 0, 255)
+        codes = (jnp.rint(steps) if rounding is None else rounding.to_whole(steps)) - 128
+        bias = jnp.where(poisoned, jnp.nan, low + 128 * scale)
+        return {"weight": codes.astype(jnp.int8), "scale_bias": jnp.concat([scale, bias], axis=-1)}
+
+
+FLOAT32 = Format("float32")

@@ -1,0 +1,50 @@
+"""The counter-based generator of ffi/common/random.h, in `jax.numpy`, bit for bit."""
+
+import hashlib
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_GOLDEN = np.uint32(0x9E3779B9)
+
+
+def name_words(name: str) -> np.ndarray:
+    """Two uint32 by which a table's random numbers differ from another's."""
+    return np.frombuffer(hashlib.sha256(name.encode(errors="surrogatepass")).digest()[:8], "<u4")
+
+
+def mix(x: Any) -> Any:
+    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
+    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
+    return x ^ x >> 16
+
+
+class RowRandom:
+    """All arguments are uint32, and broadcast."""
+
+    def __init__(self, seed0: Any, seed1: Any, row: Any) -> None:
+        self._inner = mix(mix(row ^ seed0) + seed1)
+        self._outer = mix(self._inner ^ seed0) + row
+
+    def signed(self, columns: Any) -> jax.Array:
+        bits = mix(mix(self._inner + columns * _GOLDEN) ^ self._outer)
+        odd = jax.lax.bitcast_convert_type(bits, jnp.int32) >> 7 | 1
+        return odd.astype(jnp.float32) * 2.0**-24
+
+    def bits(self, columns: Any) -> jax.Array:
+        return mix((self._inner + columns * _GOLDEN) ^ self._outer)
+
+
+class Rounding(NamedTuple):
+    random: RowRandom
+    stochastic: Any
+    first_column: int = 0
+
+    def to_whole(self, x: jax.Array) -> jax.Array:
+        """Rounds rows of non-negative numbers."""
+        columns = self.first_column + jnp.arange(x.shape[-1], dtype=jnp.uint32)
+        threshold = (self.random.bits(columns) >> 8).astype(jnp.float32) * 2.0**-24
+        whole = jnp.floor(x)
+        return jnp.where(self.stochastic, whole + (x - whole > threshold), jnp.rint(x))

@@ -1,0 +1,116 @@
+"""What tables hold, and what a batch asks of them."""
+
+import logging
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from jtbe import _faults
+from jtbe._layout import Layout, Table, layout_of
+from jtbe._parts import Inputs
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, str):
+        return value if value.isprintable() else repr(value)
+    if value is None:
+        return "-"
+    return f"{value:,.2f}" if isinstance(value, float) else f"{value:,}"
+
+
+class Summary(dict[str, dict[str, Any]]):
+    """A dict of figures by table, which prints as a table."""
+
+    def __str__(self) -> str:
+        first = next(iter(self.values()))
+        totals = {
+            key: sum(row[key] for row in self.values()) if key in _ADDED else "" for key in first
+        }
+        rows = [["table", *first]]
+        rows += [list(map(_cell, (name, *row.values()))) for name, row in self.items()]
+        rows.append(list(map(_cell, ("total", *totals.values()))))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        is_text = [True, *(isinstance(value, str) for value in first.values())]
+        return "\n".join(
+            "  ".join(
+                cell.ljust(width) if text else cell.rjust(width)
+                for cell, width, text in zip(row, widths, is_text, strict=True)
+            ).rstrip()
+            for row in rows
+        )
+
+
+_ADDED = ("rows", "weight_bytes", "slot_bytes", "ids", "distinct_ids", "bad_ids")
+
+
+def _describe(layout: Layout, table: Table) -> dict[str, Any]:
+    stack = layout.stacks[table.stack]
+
+    def share(arrays: Iterable[Any]) -> int:
+        return sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays) * table.rows // stack.ids
+
+    return {
+        "rows": table.rows,
+        "dim": table.dim,
+        "dtype": str(stack.format),
+        "optimizer": stack.kind,
+        "weight_bytes": share(stack.weights().values()),
+        "slot_bytes": share(stack.slots().values()),
+    }
+
+
+def _use(table: Table, pieces: list[Any], bags: int) -> dict[str, Any]:
+    ids = np.concatenate([np.zeros(0, np.int32), *pieces])
+    ids = ids[ids != -1]
+    rows, counts = np.unique(ids[(ids >= 0) & (ids < table.rows)], return_counts=True)
+    return {
+        "ids": ids.size,
+        "distinct_ids": rows.size,
+        "bad_ids": ids.size - int(counts.sum()),
+        "mean_bag_length": ids.size / bags if bags else None,
+        "hottest_row": int(rows[counts.argmax()]) if rows.size else None,
+        "hottest_count": int(counts.max(initial=0)),
+    }
+
+
+def _summary(layout: Layout) -> Summary:
+    return Summary({name: _describe(layout, table) for name, table in layout.tables.items()})
+
+
+def summary(tables: Any, inputs: Inputs | None = None) -> Summary:
+    """Returns a dict of figures for each table, which prints as a table.
+
+    They are `rows`, `dim`, `dtype`, `optimizer`, `weight_bytes` (with any scales) and `slot_bytes`.
+    Host inputs add `ids` (without padding), `distinct_ids`, `bad_ids`, `mean_bag_length`,
+    `hottest_row` and `hottest_count`, over all the features that read the table.
+
+    Args:
+      tables: `Tables`, or an embedding module.
+
+    Example:
+      >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
+      >>> item = jtbe.summary(tables, {"item": [[3, 7], [7, -1]]})["item"]
+      >>> item["weight_bytes"], item["mean_bag_length"], item["hottest_row"]
+      (3200, 1.5, 7)
+    """
+    layout = layout_of(tables)
+    result = _summary(layout)
+    if inputs is None:
+        return result
+    ids: dict[str, list[Any]] = {name: [] for name in layout.tables}
+    bags = dict.fromkeys(layout.tables, 0)
+    for part in _faults.host_parts(layout, inputs, "summary"):
+        for feature, live, count in _faults.live_positions(part):
+            name = layout.features[feature].table
+            ids[name].append(np.ravel(np.asarray(part.ids)[live]))
+            bags[name] += count
+    for name, table in layout.tables.items():
+        result[name] |= _use(table, ids[name], bags[name])
+    return result
+
+
+def log(layout: Layout) -> None:
+    if _faults.logger.isEnabledFor(logging.INFO):
+        _faults.logger.info("New tables:\n%s", _summary(layout))

@@ -1,0 +1,101 @@
+"""Flax Linen: an `EmbeddingBag`, and a `TrainState` that trains it.
+
+Example:
+  >>> embed = jtbe.linen.EmbeddingBag(
+  ...     {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.rowwise_adagrad(0.05)
+  ... )
+  >>> ids = {"item": jnp.array([3, 7])}
+  >>> state = jtbe.linen.TrainState.create(
+  ...     apply_fn=embed.apply, params=embed.init(jax.random.key(0), ids), tx=optax.adam(1e-3)
+  ... )
+  >>> @jax.jit(donate_argnums=0)
+  ... def train_step(state, ids):
+  ...     def loss(variables):
+  ...         return state.apply_fn(variables, ids)["item"].sum()
+  ...     _, grads = jtbe.value_and_grad(loss)(state.params)
+  ...     return state.apply_gradients(grads=grads)
+  >>> state = train_step(state, ids)
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import flax.linen
+import jax.numpy as jnp
+from flax import serialization
+from flax.training import train_state
+
+from jtbe import _init, _layout, _ops, _pytrees, _sparse
+from jtbe._optimizer import Optimizer
+from jtbe._parts import Inputs
+from jtbe._sites import View
+from jtbe._specs import FeatureSpec, TableSpec
+from jtbe._tables import Tables
+
+__all__ = ["EmbeddingBag", "TrainState"]
+
+# Flax's own checkpoints hold the state dict, which says what does not fit on a restore.
+serialization.register_serialization_state(Tables, Tables.state_dict, Tables.with_state_dict)
+
+
+class EmbeddingBag(flax.linen.Module):
+    """A collection of tables that train themselves, under `jtbe.value_and_grad`.
+
+    It takes the arguments of `jtbe.init`, and its key from the `"params"` RNG. Its `Tables` are the
+    variable `"state"` in the collection `"tables"`, so pass that collection with `"params"` as the
+    first argument of the loss. Calling it is `jtbe.lookup`.
+    """
+
+    tables: Mapping[str, TableSpec]
+    features: Mapping[str, FeatureSpec | str] | None = None
+    _: dataclasses.KW_ONLY
+    optimizer: Optimizer | None = None
+    output_dtype: Any = jnp.float32
+    bounds: str = "warn"
+    backend: str = "auto"
+    mesh: Any = None
+    batch_axes: Any = None
+
+    @property
+    def layout(self) -> _layout.Layout:
+        entries = _layout.entries(self.tables, self.optimizer)
+        return _layout.plan(entries, self.features, self.bounds, self.backend, self.output_dtype)
+
+    @flax.linen.nowrap
+    def _make(self) -> Tables:
+        names = "optimizer", "output_dtype", "bounds", "backend", "mesh", "batch_axes"
+        options = {name: getattr(self, name) for name in names}
+        return _init.init(self.make_rng("params"), self.tables, self.features, **options)
+
+    @flax.linen.compact
+    def __call__(self, inputs: Inputs) -> Any:
+        # These names are a stored format.
+        tables: Any = self.variable("tables", "state", self._make).value
+        # Always zero. A gradient that reaches it but not the tables would leave them untrained.
+        sentinel = self.param("sentinel", lambda _: jnp.zeros((), jnp.float32))
+        if isinstance(tables, Tables | View):
+            _sparse.require_same_tables(self.layout, tables.layout, "these variables are")
+            sentinel = sentinel if tables.layout.trainable else None
+        return _ops.guarded_lookup(tables, inputs, sentinel)
+
+
+class TrainState(train_state.TrainState):
+    """Flax's `TrainState`, whose `params` may hold `Tables`, as a model's whole variables do.
+
+    Optax sees only the other leaves. Keep collections that have no gradient, such as batch
+    statistics, in a field of their own.
+    """
+
+    @classmethod
+    def create(cls, *, apply_fn: Callable[..., Any], params: Any, tx: Any, **kwargs: Any) -> Self:
+        opt_state = tx.init(_pytrees.dense_params(params))
+        step = jnp.zeros((), jnp.int32)
+        return cls(
+            step=step, apply_fn=apply_fn, params=params, tx=tx, opt_state=opt_state, **kwargs
+        )
+
+    def apply_gradients(self, *, grads: Any, **kwargs: Any) -> Self:
+        """Takes the updated tables from the `grads` of `jtbe.value_and_grad`, and runs optax."""
+        params, opt_state = _pytrees.apply_gradients(self.tx, self.params, self.opt_state, grads)
+        return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **kwargs)
