@@ -1,6 +1,6 @@
 """Table-batched embeddings for JAX: many tables in one lookup, and a fused sparse update."""
 
-from jtbe import linen, optim
+from jtbe import linen, optim, quant
 from jtbe._autodiff import commit
 from jtbe._dense import DenseEmbeddingBag
 from jtbe._hashing import hash_ids
@@ -38,6 +38,7 @@ __all__ = [
     "linen",
     "lookup",
     "optim",
+    "quant",
     "sparse_value_and_grad",
     "split_batch",
     "summary",

@@ -144,6 +144,7 @@ def _issue(given: Tables, returned: Tables) -> None:
     integers = [leaf for leaf in jax.tree.leaves(returned) if not _is_float(leaf)]
     before, after = (list(map(weakref.ref, _floats(tables))) for tables in (given, returned))
     unclaimed = weakref.finalize(returned.step, _report_unclaimed, list(given.layout.tables)[:5])
+    unclaimed.atexit = False
     _receipts[id(returned.step)] = _Receipt(before, after, integers, unclaimed)
     weakref.finalize(returned.step, _receipts.pop, id(returned.step), None)
 

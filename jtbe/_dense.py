@@ -12,12 +12,9 @@ from jax.interpreters import ad
 
 from jtbe import _counter, _hyper, _init, _kernels, _layout, _parts
 from jtbe._layout import Layout
-from jtbe._optimizer import Optimizer
+from jtbe._optimizer import ASCENT
 from jtbe._parts import Inputs, Part
 from jtbe._specs import FeatureSpec, TableSpec
-
-# On a table of zeros, this leaves the gradient.
-_ASCENT = Optimizer("sgd", -1.0, ())
 
 
 def _quiet(layout: Layout) -> Layout:
@@ -36,7 +33,7 @@ def _jvp(primals: Any, tangents: Any, *, layout: Layout, tree: Any) -> tuple[Any
     stack_dots, _, part_dots = tree.unflatten(tangents)
     dots: list[Any] = [None] * len(parts)
     if not all(map(_is_zero, jax.tree.leaves(stack_dots, is_leaf=_is_zero))):
-        if any(table.optimizer != _ASCENT for table in layout.tables.values()):
+        if not layout.is_plain_array:
             raise TypeError(
                 "the output of jtbe.vjp cannot be differentiated with respect to the tables. Use "
                 "its pullback, or jtbe.lookup under jtbe.value_and_grad."
@@ -114,7 +111,7 @@ class DenseEmbeddingBag(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         _init.check_placement(backend, mesh, batch_axes)
-        entries = {n: e._replace(alone=True) for n, e in _layout.entries(tables, _ASCENT).items()}
+        entries = {n: e._replace(alone=True) for n, e in _layout.entries(tables, ASCENT).items()}
         for name, spec in tables.items():
             if spec.optimizer is not None or spec.dtype != jnp.float32:
                 raise ValueError(

@@ -63,6 +63,11 @@ def zeros(layout: Layout, arrays: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _kernels.zeros(layout, like=like) for name, like in arrays.items()}
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def empty_stack(layout: Layout, key: str) -> dict[str, Any]:
+    return zeros(layout, layout.stacks[key].arrays)
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _fill(layout: Layout, seeds: jax.Array) -> dict[str, Any]:
     return {

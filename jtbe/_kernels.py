@@ -53,11 +53,11 @@ class _Kernel:
         results = jax.tree.leaves(self._shapes(layout, *tree.unflatten(avals), **static))
         # In a shard_map, results differ between the devices that any operand does.
         varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
-        shaped = [jax.core.ShapedArray(result.shape, result.dtype) for result in results]
-        return [
-            aval.update(manual_axis_type=aval.manual_axis_type.update(varying=varying))
-            for aval in shaped
-        ]
+        where: dict[str, Any] = {}
+        if varying:
+            where["sharding"] = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
+            where["manual_axis_type"] = avals[0].manual_axis_type.update(varying=varying)
+        return [jax.core.ShapedArray(result.shape, result.dtype, **where) for result in results]
 
     def _run_now(self, *leaves: Any, **params: Any) -> Any:
         # Callers are jitted, so only jax.disable_jit leads here.
@@ -81,11 +81,16 @@ class _Kernel:
         bind = functools.partial(self.primitive.bind, tree=tree, **params)
         size = batch_size(leaves, axes)
         shared = sum(child.num_leaves for child in tree.children()[:2])
-        if self._name == "norm" or any(axis is not None for axis in axes[:shared]):
-            # Each member of an ensemble has tables of its own, and each gradient its own norm.
+        is_update = self._name == "update"
+        is_step = (
+            is_update and tree.children()[0].num_leaves and not params["layout"].is_plain_array
+        )
+        apart = self._name == "norm" or (is_update and not is_step)
+        if apart or any(axis is not None for axis in axes[:shared]):
+            # Each member of an ensemble has tables of its own, and each gradient its own result.
             results = jax.lax.map(lambda xs: bind(*xs), batch_first(leaves, axes, size))
             return results, [0] * len(results)
-        if self._name == "update":
+        if is_step:
             raise ValueError(
                 "an update under vmap would give each example its own copy of the tables. Use "
                 "jtbe.value_and_grad outside the vmap, which takes one step for all of them."

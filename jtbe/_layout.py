@@ -21,7 +21,7 @@ from jtbe._specs import FeatureSpec, TableSpec
 
 # In the order of the Bounds enum in ffi/common/descriptors.h.
 BOUNDS = ("ignore", "warn", "error")
-OUTPUT_DTYPES = ("float32", "bfloat16", "float16")
+OUTPUT_DTYPES = ("float32", "bfloat16", "float16", "uint8")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,6 +100,7 @@ class Layout:
     bounds: str
     backend: str
     output_dtype: Any
+    read_only: bool
 
     def table(self, name: str) -> Table:
         _checks.known("table", name, self.tables)
@@ -111,6 +112,19 @@ class Layout:
     @property
     def trainable(self) -> bool:
         return any(stack.kind != "frozen" for stack in self.stacks.values())
+
+    def require_writable(self, name: str) -> None:
+        if self.read_only:
+            raise TypeError(
+                f"table {name!r} is quantized for serving, and cannot be updated. Update the "
+                "tables that it was made from, and quantize again. To train a model around it, "
+                "apply jax.lax.stop_gradient to its output."
+            )
+
+    @property
+    def is_plain_array(self) -> bool:
+        """Whether an update only computes an array, and is no step of training."""
+        return next(iter(self.tables.values())).optimizer in (_optimizer.ASCENT, _optimizer.ASSIGN)
 
     @functools.cached_property
     def refresh_every(self) -> int | None:
@@ -126,7 +140,7 @@ class Layout:
 
     @functools.cached_property
     def _identity(self) -> tuple[Any, ...]:
-        options = self.bounds, self.backend, self.output_dtype
+        options = self.bounds, self.backend, self.output_dtype, self.read_only
         return tuple(self.tables.values()), tuple(self.features.items()), options
 
     # jit compares layouts on every call, so the usual case must not depend on their size.
@@ -243,10 +257,17 @@ def plan(
     bounds: str,
     backend: str,
     output_dtype: Any = jnp.float32,
+    read_only: bool = False,
 ) -> Layout:
     """Stacks a collection's tables."""
     _checks.known("bounds", bounds, BOUNDS)
     output_dtype = _checks.dtype(output_dtype, "output_dtype", OUTPUT_DTYPES)
+    for name, entry in given.items():
+        if output_dtype == jnp.uint8 and entry.optimizer.kind != "frozen":
+            raise ValueError(
+                f"uint8 output has no gradient, so table {name!r} would never train. Ask for it "
+                "when serving, in jtbe.quant.quantize."
+            )
     index = {name: i for i, name in enumerate(sorted(given))}
     groups: dict[tuple[str, str | None], list[str]] = {}
     for name in index:
@@ -274,4 +295,5 @@ def plan(
         bounds,
         backend,
         output_dtype,
+        read_only,
     )

@@ -5,11 +5,19 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jtbe import _autodiff, _gradients, _parts, _sites, _sparse, _steps
+from jtbe import _autodiff, _gradients, _int8_output, _parts, _sites, _sparse, _steps
 from jtbe._parts import Inputs
 from jtbe._sites import View
 from jtbe._sparse import SparseGrad
 from jtbe._tables import Tables, require_tables
+
+
+def _require_floats(tables: Tables | View) -> None:
+    if tables.layout.output_dtype == jnp.uint8:
+        raise TypeError(
+            f"tables {tables.layout!r} have uint8 output, which has no gradient. Use jtbe.lookup, "
+            "with the tables outside the loss's first argument."
+        )
 
 
 def guarded_lookup(tables: Tables | View, inputs: Inputs, sentinel: Any) -> Any:
@@ -20,7 +28,10 @@ def guarded_lookup(tables: Tables | View, inputs: Inputs, sentinel: Any) -> Any:
     if not parts:
         return {}
     if isinstance(tables, View):
+        _require_floats(tables)
         outputs = _sites.mark(tables, parts)
+    elif tables.layout.output_dtype == jnp.uint8:
+        outputs = _int8_output.read(tables, parts)
     else:
         _gradients.note_lookup(tables)
         outputs = _autodiff.read(None, tables, parts, None, sentinel)
@@ -64,6 +75,7 @@ def vjp(tables: Tables, inputs: Inputs) -> tuple[Any, Callable[[Any], SparseGrad
       >>> tables = jtbe.update(tables, pullback(cotangent))
     """
     _require_outside_loss(tables, "vjp")
+    _require_floats(tables)
     layout = tables.layout
     parts = _parts.to_parts(layout, inputs)
     token, outputs = _steps.read(tables, parts)

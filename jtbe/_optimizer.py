@@ -58,6 +58,11 @@ class Optimizer:
     refresh_every: int = 0  # The steps between counter_adagrad's looks at its largest count.
 
 
+# For plain arrays. The first leaves the gradient in a table of zeros, and the second sets rows.
+ASCENT = Optimizer("sgd", -1.0, ())
+ASSIGN = Optimizer("assign", 0.0, ())
+
+
 def make(
     kind: str,
     learning_rate: LearningRate,

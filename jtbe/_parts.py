@@ -19,6 +19,9 @@ Inputs = Batch | Mapping[str, Any]
 # kMaxIds in ffi/common/call.h.
 MAX_IDS = INT32_MAX - (1 << 16)
 
+# What int8 output adds to a row for its scale and bias: two float32 if pooled, else two float16.
+POOLED_INT8_BYTES, UNPOOLED_INT8_BYTES = 8, 4
+
 
 class Block(NamedTuple):
     """One rank's bags of one feature, in a shard with variable batch sizes."""
@@ -63,8 +66,16 @@ class Part:
     def dims(self, layout: Layout) -> list[int]:
         return [layout.table_of(feature).dim for feature in self.features]
 
+    def widths(self, layout: Layout) -> list[int]:
+        """Each feature's, in the output that users see."""
+        extra = POOLED_INT8_BYTES if self.pooled else UNPOOLED_INT8_BYTES
+        return [dim + extra * (layout.output_dtype == np.uint8) for dim in self.dims(layout)]
+
     def output_shape(self, layout: Layout) -> tuple[int, ...]:
-        dims = self.dims(layout)
+        """That of the kernels' float32 output."""
+        return self._shape(self.dims(layout))
+
+    def _shape(self, dims: list[int]) -> tuple[int, ...]:
         if not self.pooled:
             return (*self.ids.shape, dims[0])
         if self.offsets is None:
@@ -75,7 +86,7 @@ class Part:
 
     def public_shape(self, layout: Layout) -> tuple[int, ...]:
         """The output's shape as users see it, with shards and bags on one axis."""
-        shape = self.output_shape(layout)
+        shape = self._shape(self.widths(layout))
         if not self.pooled or self.offsets is None:
             return shape
         return (math.prod(shape),) if self.batch_sizes else (math.prod(shape[:-1]), shape[-1])

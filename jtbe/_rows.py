@@ -11,7 +11,7 @@ import numpy as np
 from jtbe import _formats, _hyper, _kernels, _layout
 from jtbe._formats import Format
 from jtbe._layout import Layout, Stack
-from jtbe._optimizer import Optimizer
+from jtbe._optimizer import ASSIGN
 from jtbe._parts import Part
 
 Arrays = dict[str, Any]
@@ -34,8 +34,7 @@ def write(store: Store, arrays: Arrays, rows: Any, values: Any) -> Arrays:
     if store.format == _formats.FLOAT32:
         return {"weight": arrays["weight"].at[rows].set(values, mode="drop")}
     # By the update's kernel, because XLA's scatter makes a wider copy of a narrow array.
-    assign = Optimizer("assign", 0.0, ())
-    entry = _layout.Entry(len(arrays["weight"]), store.dim, store.format, assign)
+    entry = _layout.Entry(len(arrays["weight"]), store.dim, store.format, ASSIGN)
     layout = _layout.plan({"rows": entry}, None, "ignore", store.backend)
     (key,) = layout.stacks
     part = Part(rows, None, None, ("rows",), pooled=False)

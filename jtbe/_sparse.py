@@ -145,11 +145,11 @@ def global_norm(*grads: Any) -> jax.Array:
     return jnp.sqrt(total)
 
 
-def require_same_tables(layout: Layout, other: Layout, what: str = "this gradient is") -> None:
+def require_same_tables(layout: Layout, other: Layout) -> None:
     if layout != other and (
         list(layout.stacks) != list(other.stacks) or layout.features != other.features
     ):
         raise ValueError(
-            f"{what} for other tables or features: {other!r}, not {layout!r}. "
+            f"this gradient is for other tables or features: {other!r}, not {layout!r}. "
             "Use the tables that were looked up."
         )

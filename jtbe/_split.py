@@ -43,7 +43,7 @@ def split_batch(tables: Any, batch: Batch, output: Any) -> list[dict[str, Any]]:
             f"this Batch's output has shape {part.public_shape(layout)}, not {jnp.shape(output)}."
         )
 
-    dims, shards = part.dims(layout), math.prod(part.ids.shape[:-1])
+    dims, shards = part.widths(layout), math.prod(part.ids.shape[:-1])
     if part.batch_sizes is None:
         columns = jnp.split(output, [sum(dims[: i + 1]) for i in range(len(dims) - 1)], axis=1)
         by_feature = [column.reshape(shards, part.edges[1], column.shape[1]) for column in columns]

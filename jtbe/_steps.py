@@ -104,6 +104,9 @@ def step(
     tables: Tables, parts: Sequence[Part], cotangents: Sequence[Any], token: Any, skip: Any = None
 ) -> Tables:
     """Takes one optimizer step. A part whose cotangent is None is only checked."""
+    for part, cotangent in zip(parts, cotangents, strict=True):
+        if cotangent is not None:
+            tables.layout.require_writable(tables.layout.features[part.features[0]].table)
     mesh = jax.sharding.get_abstract_mesh()
     if shared := [axis for axis in mesh.manual_axes if mesh.shape[axis] > 1]:
         raise NotImplementedError(

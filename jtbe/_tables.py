@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +44,14 @@ class Tables:
     def __repr__(self) -> str:
         return f"Tables({self.layout!r})"
 
+    def _refuse(self, other: Any) -> NoReturn:
+        raise TypeError(
+            "jtbe.Tables take no arithmetic, so keep them from optax. Use jtbe.apply_gradients, or "
+            "jtbe.linen.TrainState in place of Flax's."
+        )
+
+    __add__ = __radd__ = __mul__ = __rmul__ = _refuse
+
     def _weights_of(self, table: Table) -> tuple[_rows.Store, dict[str, Any]]:
         stack, arrays = self.layout.stacks[table.stack], self.stacks[table.stack]
         return _rows.Store.of(self.layout, stack), {name: arrays[name] for name in stack.weights()}
@@ -71,6 +79,7 @@ class Tables:
         outside the table is skipped, and the last of any repeats wins.
         """
         table = self.layout.table(name)
+        self.layout.require_writable(name)
         if ids is not None:
             ids = _checked_ids(table, ids)
             if isinstance(ids, np.ndarray) and np.unique(ids).size != ids.size:
@@ -91,6 +100,7 @@ class Tables:
         skipped, so a list of fixed length compiles once. It copies as `with_weight` does.
         """
         table = self.layout.table(name)
+        self.layout.require_writable(name)
         ids = _checked_ids(table, ids, lowest=-1)
         shape = (*ids.shape, table.dim)
         weight = jnp.zeros(shape, jnp.float32) if weight is None else weight

@@ -25,11 +25,7 @@ def _read(
     stack: Stack, arrays: Mapping[str, Any], hyper: Any, terms: Terms
 ) -> tuple[jax.Array, jax.Array]:
     """Whether each position reads a row of the stack, as a column, and that row or zeros."""
-    reads, rows = terms.in_stack(stack.key)
-    if stack.kept_rows is not None:
-        rows = _take(arrays["remap"], rows)
-        reads &= rows >= 0
-    rows = jnp.where(reads, rows, stack.rows)
+    reads, rows = terms.stored_rows(stack, arrays)
     found = {name: _take(array, rows) for name, array in arrays.items() if name != "remap"}
     values = stack.format.decode(found, stack.dim)
     if stack.decays:

@@ -2,14 +2,14 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe._layout import Layout, Table
+from jtbe._layout import Layout, Stack, Table
 from jtbe._parts import Part, blocks
 
 
@@ -88,6 +88,14 @@ class Terms:
         """Whether each position names a row of this stack, and which."""
         reads = self.held & self.by_feature([t.stack == key for t in self.tables], bool)
         return reads, self.ids + self.by_feature([table.first_row for table in self.tables])
+
+    def stored_rows(self, stack: Stack, arrays: Mapping[str, Any]) -> tuple[jax.Array, jax.Array]:
+        """Likewise, after any remap. A position that reads none gets a row past the end."""
+        reads, rows = self.in_stack(stack.key)
+        if stack.kept_rows is not None:
+            rows = jnp.asarray(arrays["remap"]).at[rows].get(mode="clip")
+            reads &= (rows >= 0) & (rows < stack.rows)
+        return reads, jnp.where(reads, rows, stack.rows)
 
     def sum_bags(self, values: jax.Array) -> jax.Array:
         if not self.part.pooled:

@@ -26,7 +26,7 @@ import jax.numpy as jnp
 from flax import serialization
 from flax.training import train_state
 
-from jtbe import _init, _layout, _ops, _pytrees, _sparse
+from jtbe import _init, _layout, _ops, _pytrees
 from jtbe._optimizer import Optimizer
 from jtbe._parts import Inputs
 from jtbe._sites import View
@@ -37,6 +37,19 @@ __all__ = ["EmbeddingBag", "TrainState"]
 
 # Flax's own checkpoints hold the state dict, which says what does not fit on a restore.
 serialization.register_serialization_state(Tables, Tables.state_dict, Tables.with_state_dict)
+
+
+def _require_same_shapes(declared: _layout.Layout, given: _layout.Layout) -> None:
+    """Formats may differ, so that one module serves quantized tables too."""
+
+    def shapes(layout: _layout.Layout) -> Any:
+        return [(t.name, t.rows, t.dim) for t in layout.tables.values()], layout.features
+
+    if shapes(declared) != shapes(given):
+        raise ValueError(
+            f"these variables are for other tables or features: {given!r}, not {declared!r}. "
+            "Use those from this module's init."
+        )
 
 
 class EmbeddingBag(flax.linen.Module):
@@ -75,7 +88,7 @@ class EmbeddingBag(flax.linen.Module):
         # Always zero. A gradient that reaches it but not the tables would leave them untrained.
         sentinel = self.param("sentinel", lambda _: jnp.zeros((), jnp.float32))
         if isinstance(tables, Tables | View):
-            _sparse.require_same_tables(self.layout, tables.layout, "these variables are")
+            _require_same_shapes(self.layout, tables.layout)
             sentinel = sentinel if tables.layout.trainable else None
         return _ops.guarded_lookup(tables, inputs, sentinel)
 

@@ -226,7 +226,7 @@ BAD_VALUES = {
     "rows must have shape": lambda: Jagged([1, 2], [0, 2]).to_padded(np.ones((1, 4)), 2),
     "offsets must have shapes": lambda: Jagged([[1]], [0, 1]).to_padded(np.ones((1, 1, 4)), 2),
     "needs the features' names": lambda: Batch([1], [0, 1]).to_padded(np.ones((1, 4)), 2),
-    "has batch_sizes": lambda: Batch([1], [0, 1], None, [[1]], ["a"]).to_padded(np.ones((1, 4)), 2),
+    "adds up to 2": lambda: Batch([1], [0, 1], None, [[2]], ["a"]).to_padded(np.ones((1, 4)), 2),
     "do not divide": lambda: Batch([1], [0, 1], features=["a", "b"]).to_padded(np.ones((1, 4)), 2),
     "'b' has no max_length": lambda: Batch.from_lists(TWO).to_padded(np.ones((6, 4)), {"a": 1}),
 }
@@ -239,7 +239,7 @@ BAD_TYPES = {
     "For one feature, use Jagged": lambda: Batch.from_lists([[1]]),
     "weights must be a dict": lambda: Batch.from_lists(TWO, weights=[[1], [1]]),
     r"Did you mean \['user'\]": lambda: Batch([], [0], features="user"),
-    "batch_sizes must be nested": lambda: Batch([], [0], batch_sizes=[1, 2]),
+    "batch_sizes is static nested": lambda: Batch([], [0], batch_sizes=[1, 2]),
 }
 
 

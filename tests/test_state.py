@@ -80,6 +80,7 @@ def test_the_stored_leaves_never_change(tables):
         f"stacks/{rowwise}/weight": (2, 3),
         f"stacks/{rowwise}/sum": (2,),
         "step": (3,),
+        "seed": (3,),
         "rates": (3, 2),
         "counters/bad_ids": (3, 3),
         "counters/bad_offsets": (3, 3),

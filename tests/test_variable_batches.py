@@ -59,6 +59,10 @@ def test_zeros_and_shards(backend, sizes, shards):
 def test_unpooled_features(backend):
     case = Case(0, {"a": (23, 8, "adagrad")}, {"x": ("a", None), "y": ("a", None)}, backend)
     case.check_batch(["x", "y"], [[1, 0], [2, 3]], 3, weighted=True)
+    batch = Batch.from_lists({"x": [[1, 2]], "y": [[3], []]}, batch_sizes="auto")
+    padded = batch.to_padded(jtbe.lookup(case.tables, batch), 2)
+    assert [mask.tolist() for _, mask in padded.values()] == [[[1, 1]], [[1, 0], [0, 0]]]
+    assert_array_equal(padded["y"][0][0, 0], case.tables.weight("a", 3))
 
 
 def test_features_and_bags_need_not_share_32_bits(backend):

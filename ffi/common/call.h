@@ -220,8 +220,8 @@ class Call {
     weights.format = spec.format;
     weights.row_bytes = RowBytes(spec.format, spec.dim);
     Require(weights.row_bytes > 0, "unknown format, or a dim that it cannot hold");
-    weights.exponent_bits = static_cast<int16_t>(spec.exponent_bits);
-    weights.exponent_bias = static_cast<int16_t>(spec.exponent_bias);
+    weights.exponent_bits = spec.exponent_bits;
+    weights.exponent_bias = spec.exponent_bias;
     Require(spec.format != Format::kPackedFloat8 ||
                 PackedFloat8::Allows(spec.exponent_bits, spec.exponent_bias),
             "an FP8 format is out of range");

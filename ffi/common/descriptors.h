@@ -2,6 +2,8 @@
 // jtbe/_descriptors.py holds the Python side of each layout.
 #pragma once
 
+#include <type_traits>
+
 #include "common/formats.h"
 
 namespace jtbe {
@@ -140,6 +142,9 @@ struct Span {
   }
   JTBE_INLINE float* Data(int32_t bag) const { return data + int64_t{bag} * stride; }
 };
+
+// One kernel writes a span and another copies it whole, so it must have no padding to leave unset.
+static_assert(std::has_unique_object_representations_v<Span>);
 
 // What a bag's sum is multiplied by. `length` counts every id but padding.
 JTBE_INLINE float PoolingScale(Pooling pooling, int32_t length) {

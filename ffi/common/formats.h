@@ -34,8 +34,8 @@ struct Storage {
   char* scales;
   int32_t row_bytes;
   Format format;
-  int16_t exponent_bits;  // Of kPackedFloat8.
-  int16_t exponent_bias;
+  int32_t exponent_bits;  // Of kPackedFloat8.
+  int32_t exponent_bias;
 
   JTBE_INLINE char* Row(int64_t row) const { return data + row * row_bytes; }
   JTBE_INLINE Storage From(int64_t row) const {
