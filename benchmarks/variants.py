@@ -1,9 +1,13 @@
 """Races variants of jtbe's step against each other, in one process, and prints Markdown tables.
 
 rows        one batch shape on tables of 100,000 to 10,000,000 rows
+vbe         variable batch sizes against a fixed one, with the same bags and ids
+optimizers  each optimizer's time per byte of weights and slots, on the uniform workload
+dtypes      each training dtype's lookup and step, on the uniform workload
 """
 
 import argparse
+import dataclasses
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from itertools import cycle
@@ -13,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from worker import measure
-from workloads import BATCHES, LEARNING_RATE
+from workloads import BATCHES, LEARNING_RATE, WORKLOADS, Workload, make_inputs
 
 import jtbe
 
@@ -22,6 +26,9 @@ import jtbe
 def _step(tables: jtbe.Tables, batch: Any, cotangent: Any) -> tuple[jtbe.Tables, Any]:
     output, pullback = jtbe.vjp(tables, batch)
     return jtbe.update(tables, pullback(cotangent)), output
+
+
+_lookup = jax.jit(jtbe.lookup)
 
 
 class Trainer:
@@ -42,6 +49,16 @@ class Trainer:
 
         jax.block_until_ready(step())
         return step
+
+    def reader(self, batches: Sequence[Any]) -> Callable[[], Any]:
+        """Likewise for a lookup."""
+        upcoming = cycle(jax.device_put(batches))
+
+        def read() -> Any:
+            return _lookup(self.tables, next(upcoming))
+
+        jax.block_until_ready(read())
+        return read
 
 
 def race(steps: dict[Any, Callable[[], Any]], rounds: int) -> dict[Any, float]:
@@ -79,7 +96,90 @@ def rows_race(scale: float, rounds: int) -> None:
     )
 
 
-RACES = {"rows": rows_race}
+def _workload(name: str, scale: float) -> tuple[Workload, list[jtbe.Batch]]:
+    workload = next(w for w in WORKLOADS if w.name == name).scaled(scale)
+    return workload, [jtbe.Batch(ids, workload.offsets) for ids in make_inputs(workload).ids]
+
+
+def _trainer(workload: Workload, optimizer: Any = None, dtype: str = "float32") -> Trainer:
+    specs = {
+        f"t{i:03}": jtbe.TableSpec(rows, workload.dim, dtype=dtype)
+        for i, rows in enumerate(workload.rows)
+    }
+    return Trainer(specs, optimizer or jtbe.optim.rowwise_adagrad(LEARNING_RATE))
+
+
+def vbe_race(scale: float, rounds: int) -> None:
+    rng, rows = np.random.default_rng(0), []
+    for name in ("uniform", "onehot", "many"):
+        workload, batches = _workload(name, scale)
+        trainer, features = _trainer(workload), len(workload.rows)
+        # The tables are alike, so any of them may take any of the bags.
+        shares = rng.dirichlet(np.ones(features * 8))
+        sizes = rng.multinomial(features * workload.batch, shares).reshape(features, 8)
+        variable = [dataclasses.replace(batch, batch_sizes=sizes) for batch in batches]
+        ms = race({"fixed": trainer.stepper(batches), "vbe": trainer.stepper(variable)}, rounds)
+        rows.append([name, *(f"{x:.2f}" for x in (*ms.values(), ms["vbe"] / ms["fixed"]))])
+    print_table(["Workload", "Fixed, ms", "Variable, ms", "Ratio"], rows)
+
+
+def _optimizers() -> dict[str, jtbe.optim.Optimizer]:
+    optim, rate = jtbe.optim, LEARNING_RATE
+    plain = ["sgd", "adagrad", "adam", "partial_rowwise_adam", "lamb", "partial_rowwise_lamb"]
+    return {
+        "global decay": optim.rowwise_adagrad(rate, weight_decay=1e-3, decay_mode="global"),
+        "counter_adagrad": optim.counter_adagrad(rate, 100, lr_mode="tail_increase"),
+        "cowclip": optim.cowclip(rate, 1, 1e-5, halflife=100),
+        **{
+            name: getattr(optim, name)(rate)
+            for name in (*plain, "lars", "ensemble_rowwise_adagrad")
+        },
+        "adam, bfloat16 moments": optim.adam(rate, moment_dtype=jnp.bfloat16),
+    }
+
+
+def _row_bytes(trainer: Trainer) -> float:
+    table = next(iter(jtbe.summary(trainer.tables).values()))
+    return (table["weight_bytes"] + table["slot_bytes"]) / table["rows"]
+
+
+def optimizers_race(scale: float, rounds: int) -> None:
+    workload, batches = _workload("uniform", scale)
+    base = _trainer(workload)
+    base_step = base.stepper(batches)
+
+    # One at a time against row-wise Adagrad, since all would not fit in memory.
+    def row(name: str, optimizer: jtbe.optim.Optimizer) -> list[str]:
+        trainer = _trainer(workload, optimizer)
+        ms = race({"base": base_step, name: trainer.stepper(batches)}, rounds)
+        ratio, size = ms[name] / ms["base"], _row_bytes(trainer)
+        per_byte = ratio * _row_bytes(base) / size
+        return [name, f"{size:.0f}", f"{ms[name]:.1f}", f"{ratio:.2f}", f"{per_byte:.2f}"]
+
+    print_table(
+        ["Optimizer", "Bytes a row", "Step, ms", "Ratio to rowwise_adagrad", "Ratio per byte"],
+        [row(*pair) for pair in _optimizers().items()],
+    )
+
+
+def dtypes_race(scale: float, rounds: int) -> None:
+    workload, batches = _workload("uniform", scale)
+    dtypes = "float32", "bfloat16", "float16", "float8_e4m3fn", "int8"
+    calls = {}
+    for dtype in dtypes:
+        trainer = _trainer(workload, dtype=dtype)
+        calls |= {(dtype, 0): trainer.reader(batches), (dtype, 1): trainer.stepper(batches)}
+    ms = race(calls, rounds)
+    print_table(
+        ["Tables", "Lookup, ms", "Step, ms"],
+        (
+            [d, *(f"{ms[d, i]:.1f} ({ms[d, i] / ms['float32', i]:.2f}x)" for i in (0, 1))]
+            for d in dtypes
+        ),
+    )
+
+
+RACES = {"rows": rows_race, "vbe": vbe_race, "optimizers": optimizers_race, "dtypes": dtypes_race}
 
 
 def main(argv: list[str] | None = None) -> None:

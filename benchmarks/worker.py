@@ -89,9 +89,13 @@ def serve(requests: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         }
 
 
-if __name__ == "__main__":
+def answer(server: Callable[[Iterator[dict[str, Any]]], Iterator[dict[str, Any]]]) -> None:
     # Libraries print too, so replies get the real stdout to themselves.
     with os.fdopen(os.dup(1), "w") as replies:
         os.dup2(2, 1)
-        for reply in serve(map(json.loads, sys.stdin)):
+        for reply in server(map(json.loads, sys.stdin)):
             print(json.dumps(reply), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    answer(serve)

@@ -32,9 +32,11 @@ TEST_BATCH_SIZE = 8192
 
 
 class Model(nnx.Module):
-    def __init__(self, table_rows: dict[str, int], rngs: nnx.Rngs) -> None:
+    def __init__(self, table_rows: dict[str, int], rngs: nnx.Rngs, dtype: str = "float32") -> None:
         self.embed = jtbe.EmbeddingBag(
-            tables={name: jtbe.TableSpec(rows, DIM) for name, rows in table_rows.items()},
+            tables={
+                name: jtbe.TableSpec(rows, DIM, dtype=dtype) for name, rows in table_rows.items()
+            },
             features={
                 "user": "user",
                 "item": "item",
@@ -120,6 +122,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--data", type=Path, metavar="DIR", help="holds ratings.csv and movies.csv")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     parser.add_argument("--epochs", type=int, default=2, help="default: %(default)s")
+    dtypes = ["float32", "bfloat16", "float16", "float8_e4m3fn", "int8"]
+    parser.add_argument("--dtype", choices=dtypes, default="float32", help="of the tables")
     args = parser.parse_args(argv)
     if args.seed < 0 or args.epochs < 0:
         parser.error("--seed and --epochs cannot be negative")
@@ -136,7 +140,7 @@ def main(argv: list[str] | None = None) -> None:
     print(f"{len(data.train.label):,} ratings to train on, {len(data.test.label):,} to test on")
 
     rng = np.random.default_rng(args.seed)
-    model = Model(data.table_rows, nnx.Rngs(args.seed))
+    model = Model(data.table_rows, nnx.Rngs(args.seed), args.dtype)
     draw_weights(model, data.table_rows, rng)
     train(model, data.train, args.epochs, rng)
     test_auc, log_loss = evaluate(model, data.test)

@@ -14,7 +14,7 @@ TRAINABLE = ("float32", "bfloat16", "float16", "float8_e4m3fn", "int8")
 _PACKED_BITS = {"packed_fp8": 8, "packed_int8": 8, "packed_int4": 4, "packed_int2": 2}
 # In the order of the Format enum.
 NAMES = (*TRAINABLE, *_PACKED_BITS)
-_LARGEST_SCALED = 2.0**120
+_LARGEST_SCALED = 448 * 2.0**112
 
 Arrays = Mapping[str, Any]
 

@@ -34,7 +34,8 @@ class RowRandom:
         return odd.astype(jnp.float32) * 2.0**-24
 
     def bits(self, columns: Any) -> jax.Array:
-        return mix((self._inner + columns * _GOLDEN) ^ self._outer)
+        x = self._inner + columns * _GOLDEN
+        return (x ^ x >> 16 ^ self._outer) * np.uint32(0x85EBCA6B)
 
 
 class Rounding(NamedTuple):
@@ -45,6 +46,6 @@ class Rounding(NamedTuple):
     def to_whole(self, x: jax.Array) -> jax.Array:
         """Rounds rows of non-negative numbers."""
         columns = self.first_column + jnp.arange(x.shape[-1], dtype=jnp.uint32)
-        threshold = (self.random.bits(columns) >> 8).astype(jnp.float32) * 2.0**-24
+        threshold = 1 - (self.random.bits(columns) >> 8).astype(jnp.float32) * 2.0**-24
         whole = jnp.floor(x)
-        return jnp.where(self.stochastic, whole + (x - whole > threshold), jnp.rint(x))
+        return jnp.where(self.stochastic, whole + (x - whole >= threshold), jnp.rint(x))

@@ -61,7 +61,8 @@ def _trained(
 def squared_norm(layout: Layout, parts: Sequence[Part], cotangents: Sequence[Any]) -> jax.Array:
     keys, cotangents = _trained(layout, parts, cotangents)
     stacks: dict[str, Any] = {key: {} for key in keys}
-    return _kernels.norm(layout, stacks, _hyper.fixed(layout), parts, cotangents)
+    # With no settings, so that max_gradient clips nothing.
+    return _kernels.norm(layout, stacks, 0 * _hyper.fixed(layout), parts, cotangents)
 
 
 def _refreshed_max_counter(tables: Tables, taken: Any) -> Any:

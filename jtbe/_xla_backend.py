@@ -13,7 +13,7 @@ from jtbe._layout import Layout, Stack
 from jtbe._native import Stacks
 from jtbe._parts import Part
 from jtbe._random import Rounding, RowRandom
-from jtbe._xla_terms import Terms, sum_rows
+from jtbe._xla_terms import Terms, find_last, sum_rows
 
 
 def _take(array: Any, rows: jax.Array) -> jax.Array:
@@ -72,7 +72,7 @@ def _new_rows(
     stack: Stack, old: Mapping[str, Any], hyper: Any, rows: jax.Array, grads: jax.Array
 ) -> dict[str, jax.Array]:
     first_rows = jnp.array([table.first_row for table in stack.tables], jnp.int32)
-    member = jnp.searchsorted(first_rows, rows, side="right") - 1
+    member = find_last(first_rows, rows)
     h = _hyper.unpack(hyper[jnp.array([table.index for table in stack.tables])[member]])
     slots = {
         name: old[name].astype(jnp.float32) if like.ndim == 2 else old[name][:, None]
@@ -185,17 +185,16 @@ class XlaBackend:
         cotangents: Sequence[Any],
     ) -> Any:
         found = [Terms(layout, part) for part in parts]
-        unclipped = jnp.zeros_like(hyper)
         total = jnp.zeros((), jnp.float32)
         for key in stacks:
-            if gradient := _gradient(layout.stacks[key], unclipped, found, cotangents):
+            if gradient := _gradient(layout.stacks[key], hyper, found, cotangents):
                 total += jnp.square(gradient[1]).sum()
         return total
 
     def fill(self, layout: Layout, fills: Any, *, shape: tuple[int, ...]) -> Any:
         rows = jnp.arange(shape[0], dtype=jnp.int32)
         first_rows = jax.lax.bitcast_convert_type(fills[:, 0], jnp.int32)
-        own = fills[jnp.searchsorted(first_rows, rows, side="right") - 1]
+        own = fills[find_last(first_rows, rows)]
         random = RowRandom(own[:, 2:3], own[:, 3:4], rows.astype(jnp.uint32)[:, None] - own[:, :1])
         scale = jax.lax.bitcast_convert_type(own[:, 1:2], jnp.float32)
         return scale * random.signed(jnp.arange(shape[1], dtype=jnp.uint32))

@@ -13,6 +13,15 @@ from jtbe._layout import Layout, Stack, Table
 from jtbe._parts import Part, blocks
 
 
+def find_last(starts: Any, values: jax.Array) -> jax.Array:
+    """The index of the last of these rising starts that each value has reached, or 0."""
+    if len(starts) == 1:
+        return jnp.zeros_like(values)
+    # A few comparisons fuse with their neighbours, and a search is a loop.
+    method = "compare_all" if len(starts) <= 32 else "scan"
+    return jnp.searchsorted(jnp.asarray(starts, jnp.int32)[1:], values, "right", method=method)
+
+
 class Terms:
     """What each position reads, and for which bag. An unpooled position is a bag of its own."""
 
@@ -53,9 +62,7 @@ class Terms:
         self.bags, self.bag = shards * bags, (local + shard * bags).ravel()
 
     def feature_of_bag(self, bag: jax.Array) -> jax.Array:
-        if len(self.tables) == 1:
-            return jnp.zeros_like(bag)
-        return jnp.searchsorted(jnp.array(self.part.edges[1:-1], jnp.int32), bag, side="right")
+        return find_last(self.part.edges[:-1], bag)
 
     def by_feature(self, values: Sequence[Any], dtype: Any = np.int32) -> Any:
         """Each position's choice of these."""

@@ -4,6 +4,8 @@ import collections
 import dataclasses
 
 import jax
+import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -89,10 +91,27 @@ def assert_close(actual, expected, what=""):
     np.testing.assert_allclose(actual, expected, rtol=2e-5, atol=1e-5 * scale, err_msg=what)
 
 
-def constant_tables(rows, optimizer, backend, pooling="sum", name="t", **options):
+def values_of(state):
+    """Decodes one table of a state dict."""
+    return state["weight"].astype(np.float64) * state.get("scale", 1) + state.get("bias", 0)
+
+
+def spacing(rows, dtype):
+    """The gap between the codes around each value."""
+    if dtype == "int8":
+        return np.ptp(rows, axis=-1, keepdims=True) / 255 + 0 * rows
+    info = ml_dtypes.finfo(dtype)
+    least = float(info.smallest_normal)
+    if dtype == "float8_e4m3fn":
+        largest = np.abs(rows).max(axis=-1, keepdims=True).clip(1e-30)
+        least = least * 2 ** np.ceil(np.log2(largest / 448))
+    return 2 ** np.floor(np.log2(np.maximum(np.abs(rows), least))) * float(info.eps)
+
+
+def constant_tables(rows, optimizer, backend, pooling="sum", name="t", spec=None, **options):
     """One table with these rows, read by one feature of the same name."""
     rows = np.asarray(rows, np.float32).reshape(len(rows), -1)
-    specs = {name: jtbe.TableSpec(*rows.shape)}
+    specs = {name: jtbe.TableSpec(*rows.shape, **spec or {})}
     features = {name: jtbe.FeatureSpec(name, pooling)}
     tables = jtbe.init(0, specs, features, optimizer=optimizer, backend=backend, **options)
     return tables.with_weight(name, rows)
@@ -101,7 +120,8 @@ def constant_tables(rows, optimizer, backend, pooling="sum", name="t", **options
 def step_with(tables, inputs, value=1.0):
     """One update in which every element of the cotangent is `value`, or broadcast from it."""
     out, pullback = jtbe.vjp(tables, inputs)
-    cotangent = jax.tree.map(lambda y: np.broadcast_to(np.float32(value), y.shape), out)
+    xp = jnp if isinstance(value, jax.Array) else np
+    cotangent = jax.tree.map(lambda y: xp.broadcast_to(xp.asarray(value, "f4"), y.shape), out)
     return jtbe.update(tables, pullback(cotangent))
 
 
@@ -125,9 +145,12 @@ def _train(tables, inputs, weights, cotangent):
 
 
 class Case:
-    """`tables` maps names to (rows, dim, key of OPTIMIZERS), `features` to (table, pooling)."""
+    """`tables` maps names to (rows, dim, key of OPTIMIZERS), `features` to (table, pooling).
 
-    def __init__(self, seed, tables, features, backend):
+    `dtypes` gives some tables another than float32.
+    """
+
+    def __init__(self, seed, tables, features, backend, dtypes=None):
         self.rng = np.random.default_rng(seed)
         self.features = features
         specs, rates = {}, {}
@@ -135,13 +158,14 @@ class Case:
             kind, options = OPTIMIZERS[key]
             rates[name] = {} if kind == "frozen" else {"learning_rate": 0.1 + 0.05 * len(specs)}
             optimizer = getattr(jtbe.optim, kind)(**rates[name], **options)
-            specs[name] = jtbe.TableSpec(rows, dim, optimizer=optimizer)
+            dtype = (dtypes or {}).get(name, "float32")
+            specs[name] = jtbe.TableSpec(rows, dim, dtype=dtype, optimizer=optimizer)
         declared = {name: jtbe.FeatureSpec(*spec) for name, spec in features.items()}
         self.tables = jtbe.init(seed, specs, declared, bounds="ignore", backend=backend)
         state = self.tables.state_dict()["tables"]
         self.models = {
             name: reference.Table(
-                state[name]["weight"], OPTIMIZERS[key][0], **rates[name], **OPTIMIZERS[key][1]
+                values_of(state[name]), OPTIMIZERS[key][0], **rates[name], **OPTIMIZERS[key][1]
             )
             for name, (_, _, key) in tables.items()
         }
@@ -204,7 +228,7 @@ class Case:
         shape = shape if pooled else (*values.shape, dims[0])
         return (values, offsets, weights if weighted else None), items, shape
 
-    def _expect(self, items, shape, weights):
+    def expect(self, items, shape, weights):
         """A cotangent, the output and the weights' gradient. Accumulates the rows' gradients."""
         cotangent = self.rng.normal(size=shape).astype(np.float32)
         output, weight_grads = np.zeros(shape), np.zeros(np.shape(weights))
@@ -220,7 +244,7 @@ class Case:
 
     def check_batch(self, features, size, *args, **kwargs):
         arrays, items, shape = self.ragged(features, size, *args, **kwargs)
-        cotangent, output, weight_grads = self._expect(items, shape, arrays[2])
+        cotangent, output, weight_grads = self.expect(items, shape, arrays[2])
         batch = jtbe.Batch(*arrays, size if np.ndim(size) else None, features)
         out, grads, self.tables = _train(self.tables, batch, arrays[2], cotangent)
         assert_close(out, output, "output")
@@ -235,7 +259,7 @@ class Case:
             inputs[name] = jtbe.Jagged(*value) if isinstance(value, tuple) else value
             if getattr(inputs[name], "weights", None) is not None:
                 weights[name] = value[2]
-            expected[name] = self._expect(items, shape, weights.get(name))
+            expected[name] = self.expect(items, shape, weights.get(name))
         cotangent = {name: e[0] for name, e in expected.items()}
         out, grads, self.tables = _train(self.tables, inputs, weights, cotangent)
         assert list(out) == sorted(entries)
@@ -250,9 +274,19 @@ class Case:
         largest = reference.refresh_largest_count(self.models.values())
         assert state.get("max_counter") == pytest.approx(largest)
         for name, model in self.models.items():
+            trained = list(model.grads)
             model.step()
             assert state["step"] == model.t
             assert stats[name] == {"bad_ids": self.bad_ids[name], "bad_offsets": 0}
-            for slot, array in state["tables"][name].items():
-                expected = model.weight if slot == "weight" else model.slot(slot, array.shape)
-                assert_close(array, expected, f"{slot} of {name}")
+            own = state["tables"][name]
+            for slot in own.keys() - {"weight", "scale", "bias"}:
+                assert_close(own[slot], model.slot(slot, own[slot].shape), f"{slot} of {name}")
+            stored = values_of(own)
+            if own["weight"].dtype == np.float32:
+                assert_close(stored, model.weight, f"weight of {name}")
+                continue
+            # A row that trained is rounded once, to either neighbour. The next step starts there.
+            slack = np.zeros_like(stored)
+            slack[trained] = spacing(model.weight[trained], own["weight"].dtype.name)
+            assert_close(stored, stored.clip(model.weight - slack, model.weight + slack), name)
+            model.weight = stored

@@ -51,7 +51,15 @@ def test_variants():
     command = [sys.executable, BENCHMARKS / "variants.py", "--scale", "0.002", "--rounds", "1"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "| 20,000 |" in done.stdout
+    for row in ("20,000", "onehot", "cowclip", "float8_e4m3fn"):
+        assert f"| {row} |" in done.stdout
+
+
+def test_serving():
+    command = [sys.executable, BENCHMARKS / "serving.py", "--scale=0.002", "--rounds=1", "--alone"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "| uniform | int4 | 1 |" in done.stdout
 
 
 def test_wrong_and_missing_contestants_are_reported(run, tmp_path, monkeypatch, capsys):

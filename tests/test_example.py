@@ -7,6 +7,8 @@ import movielens_data
 import numpy as np
 import pandas as pd
 import pytest
+import sequence_model
+import two_tower
 
 MOVIES = 'movieId,title,genres\n30,"Third, The",Drama\n10,First,Drama|Comedy\n20,Second,Action\n'
 RATINGS = (
@@ -105,18 +107,29 @@ def test_learns_which_movies_are_liked(tmp_path, capsys):
     assert auc > 0.99
 
 
-def test_sample_beats_the_dense_inputs(capsys):
+@pytest.mark.parametrize("dtype", ["float32", "float8_e4m3fn"])
+def test_sample_beats_the_dense_inputs(capsys, dtype):
     test = movielens_data.load().test
     baseline = movielens.auc(test.dense[:, 1], test.label)  # The user's share of likes so far.
-    _, auc, log_loss = run(capsys)
+    _, auc, log_loss = run(capsys, "--dtype", dtype)
     assert auc > baseline + 0.02
     assert log_loss < 0.6
 
 
-@pytest.mark.skipif(
+@pytest.mark.parametrize("example", [two_tower, sequence_model], ids=lambda module: module.__name__)
+def test_retrieval_examples_learn(capsys, example):
+    example.main(["--steps", "150"])
+    percent = float(re.search(r"ranks first of 32 in (\S+)%", capsys.readouterr().out)[1])
+    assert percent > 25  # By chance it is 3.
+
+
+needs_grouplens = pytest.mark.skipif(
     not os.environ.get("JTBE_MOVIELENS"),
     reason="JTBE_MOVIELENS does not name a folder with GroupLens's ml-latest-small",
 )
+
+
+@needs_grouplens
 def test_matches_reference_figures(capsys):
     """The figures come from the same model in plain Flax; FBGEMM 1.8 agrees with them."""
     losses, auc, log_loss = run(capsys, "--data", Path(os.environ["JTBE_MOVIELENS"]), "--seed", 0)

@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 import jtbe
+from jtbe import quant
 
-DTYPES = {"FP32": jnp.float32, "FP16": jnp.float16}
-PATHS = sorted((pathlib.Path(__file__).parent / "golden").glob("train_*.npz"))
+DTYPES = {"FP32": jnp.float32, "FP16": jnp.float16, "BF16": jnp.bfloat16, "INT8": jnp.uint8}
+FOLDER = pathlib.Path(__file__).parent / "golden"
+PATHS, INFERENCE = (sorted(FOLDER.glob(f"{kind}_*.npz")) for kind in ("train", "infer"))
 
 
 def make_optimizer(meta):
@@ -61,6 +63,12 @@ def make_optimizer(meta):
     raise AssertionError(meta["optimizer"])
 
 
+def make_features(meta):
+    pooling = {"SUM": "sum", "MEAN": "mean", "NONE": None}[meta["pooling"]]
+    tables = enumerate(meta["feature_table_map"])
+    return {f"f{f}": jtbe.FeatureSpec(str(t), pooling) for f, t in tables}
+
+
 def repaired(meta, ids, offsets, sizes):
     """The input after FBGEMM's bounds check, and the feature of each position."""
     offsets = np.maximum.accumulate(np.r_[offsets[:-1], len(ids)].clip(0, len(ids)))
@@ -93,14 +101,13 @@ def dense_gradient(tables, batch, cotangent, name):
 
 
 def test_the_vectors_are_there():
-    assert len(PATHS) == 31
+    assert (len(PATHS), len(INFERENCE)) == (31, 11)
 
 
 @pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
 def test_golden(backend, path):
     z = dict(np.load(path))
     meta = json.loads(str(z["meta"]))
-    pooling = {"SUM": "sum", "MEAN": "mean", "NONE": None}[meta["pooling"]]
     tables = jtbe.init(
         0,
         {
@@ -109,10 +116,7 @@ def test_golden(backend, path):
             )
             for t, spec in enumerate(meta["tables"])
         },
-        {
-            f"f{f}": jtbe.FeatureSpec(str(t), pooling)
-            for f, t in enumerate(meta["feature_table_map"])
-        },
+        make_features(meta),
         optimizer=make_optimizer(meta),
         output_dtype=DTYPES[meta["output_dtype"]],
         backend=backend,
@@ -142,3 +146,55 @@ def test_golden(backend, path):
     for key, (rtol, atol) in meta["expected"].items():
         if not key.endswith("_warnings"):
             np.testing.assert_allclose(mine[key], z[key], rtol=rtol, atol=atol, err_msg=key)
+
+
+@pytest.mark.parametrize("path", INFERENCE, ids=lambda path: path.stem)
+def test_inference(backend, path):
+    z = dict(np.load(path))
+    meta = json.loads(str(z["meta"]))
+    packed = {}
+    for t, spec in enumerate(meta["tables"]):
+        name, remap = spec["format"].lower(), z.get(f"remap_{t}")
+        packed[str(t)] = quant.PackedTable(z[f"packed_{t}"], name, spec["dim"], remap)
+        if f"packed_{t}" in meta["expected"]:
+            mine = quant.pack(z[f"source_{t}"], name, meta["row_alignment"])
+            np.testing.assert_array_equal(mine.data, z[f"packed_{t}"], name)
+        if remap is not None:
+            spec["rows"] = len(remap)
+    options = {"output_dtype": DTYPES[meta["output_dtype"]], "backend": backend}
+    tables = quant.from_packed(packed, make_features(meta), **options)
+    ids, offsets, _ = repaired(meta, z["indices"], z["offsets"], None)
+    out = jax.jit(jtbe.lookup)(tables, jtbe.Batch(ids, offsets, z.get("per_sample_weights")))
+    assert out.dtype == options["output_dtype"]
+    np.testing.assert_allclose(out.astype(np.float32), z["output"], *meta["expected"]["output"])
+
+
+def read_safetensors(path):
+    raw = path.read_bytes()
+    start = 8 + int.from_bytes(raw[:8], "little")
+    return {
+        name.split(".")[1]: np.frombuffer(
+            raw[start:][slice(*entry["data_offsets"])], np.uint8
+        ).reshape(entry["shape"])
+        for name, entry in json.loads(raw[8:start]).items()
+    }
+
+
+def test_torchrecs_int8_tables(backend):
+    folder = FOLDER / "torchrec"
+    specs = json.loads((folder / "config.json").read_text())["ebc"]["tables"]
+    data = read_safetensors(folder / "ebc_int8.safetensors")
+    z = np.load(folder / "ebc_io.npz")
+    bags = np.split(z["values"], z["lengths"].cumsum()[:-1])
+    by_key = {key: bags[6 * i : 6 * i + 6] for i, key in enumerate(z["keys"])}
+    packed, features, lists = {}, {}, {}
+    for spec in specs:
+        name, dim = spec["name"], spec["embedding_dim"]
+        packed[name] = quant.PackedTable(data[name], "int8", dim)
+        for key in spec["feature_names"]:
+            feature = key if key in z["out_keys"] else f"{key}@{name}"
+            features[feature] = jtbe.FeatureSpec(name, spec["pooling"].lower())
+            lists[feature] = by_key[key]
+    batch = jtbe.Batch.from_lists({key: lists[key] for key in z["out_keys"]})
+    out = jtbe.lookup(quant.from_packed(packed, features, backend=backend), batch)
+    np.testing.assert_allclose(out, z["int8_out_values"], rtol=0, atol=1e-6)

@@ -37,7 +37,8 @@ inline std::string Describe(FaultKind kind, std::string_view label, int32_t valu
            ". If these are raw ids, use jtbe.hash_ids. Padding is -1.";
   }
   return feature + " of " + table + ": offset " + std::to_string(value) +
-         " is out of order or out of range. Offsets must not fall, and must lie between 0 and len(values).";
+         " is out of order or out of range. Offsets must not fall, and must lie between 0 and "
+         "len(values).";
 }
 
 // Whether to log a fault. Bad input tends to come with every batch, and must not flood the log.

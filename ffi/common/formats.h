@@ -58,34 +58,45 @@ struct Fitted {
   float inverse;
 };
 
-// Scaled rows saturate here, so that their range is finite.
-inline constexpr float kLargestScaled = 0x1p120f;
+// Scaled rows saturate here, so that their range is finite. It is FP8's largest times a scale.
+inline constexpr float kLargestScaled = 448 * 0x1p112f;
 
-// `poison` is NaN if the row has one, and otherwise zero.
+// For a row with no NaN. One that has any gets Codec::Fit(NAN, NAN).
 template <class Codec>
-JTBE_INLINE Fitted FitRange(float low, float high, float poison) {
-  return Codec::Fit(Clamp(low, -kLargestScaled, kLargestScaled) + poison,
-                    Clamp(high, -kLargestScaled, kLargestScaled) + poison);
+JTBE_INLINE Fitted FitRange(float low, float high) {
+  return Codec::Fit(Clamp(low, -kLargestScaled, kLargestScaled),
+                    Clamp(high, -kLargestScaled, kLargestScaled));
 }
 
-// A row's choice between the two nearest codes.
+// A row's choice between the two nearest codes. Stochastic rounding adds random bits below the last
+// one that is kept, as integers: adding them as floats would round once more.
 struct Rounding {
   RowRandom random;
   bool stochastic;
 
-  // For 0 <= x < 2^23. Stochastic rounding goes up with the probability of the fraction. Adding
-  // noise to x would round it once more, and could move a whole number.
-  template <class V>
-  JTBE_INLINE Int<V> ToInt(V x, Uint<V> column) const {
-    const Int<V> whole = Lanes<V>::Truncate(x);
-    // Just under a half if `whole` is odd, for ties to even.
-    V threshold = BitCast<V>(0x3F000000 - (whole & 1));
-    if (stochastic) {
-      threshold = Lanes<V>::ToFloat(BitCast<Int<V>>(random.Bits(column) >> 8)) * 0x1p-24f;
-    }
-    return x - Lanes<V>::ToFloat(whole) > threshold ? whole + 1 : whole;
+  // Drops the low kDropped bits, going up with the probability of their fraction.
+  template <int kDropped, class U>
+  JTBE_INLINE U AtRandom(U fixed, U column) const {
+    return (fixed + (random.Bits(column) >> (32 - kDropped))) >> kDropped;
   }
 };
+
+// For 0 <= x < 2^23, with ties to even.
+template <class V>
+JTBE_INLINE Uint<V> Nearest(V x) {
+  return BitCast<Uint<V>>(x + 0x1p23f) - BitCast<uint32_t>(0x1p23f);
+}
+
+// Within [0, largest]. As integers, floats take one instruction to compare, and a NaN gets an end.
+template <class V>
+JTBE_INLINE V Saturate(V x, float largest) {
+  return BitCast<V>(Clamp(BitCast<Int<V>>(x), Int<V>{}, Int<V>{} + BitCast<int32_t>(largest)));
+}
+
+template <class V>
+JTBE_INLINE V Abs(V x) {
+  return BitCast<V>(BitCast<Uint<V>>(x) & 0x7FFFFFFFu);
+}
 
 // Floats of a sign, `exponent` bits and `fraction` bits, with subnormals. These two use no float32
 // subnormal, which XLA's threads flush to zero.
@@ -102,13 +113,20 @@ JTBE_INLINE V DecodeSmall(Uint<V> code, int exponent, int fraction, int bias) {
 template <int kExponent, int kFraction, class V>
 JTBE_INLINE Uint<V> EncodeSmall(V x, float largest, const Rounding& rounding, Uint<V> column) {
   constexpr int kLeast = 129 - (1 << (kExponent - 1));  // The least normal's float32 exponent.
-  const auto bits = BitCast<Uint<V>>(x);
-  V size = BitCast<V>(bits & 0x7FFFFFFFu);
-  size = size < largest ? size : V{} + largest;
-  const Int<V> exponent = Max(BitCast<Int<V>>(size) >> 23, Int<V>{} + kLeast);
-  const V steps = size * BitCast<V>((254 + kFraction - exponent) << 23);
-  const Int<V> code = ((exponent - kLeast) << kFraction) + rounding.ToInt(steps, column);
-  return BitCast<Uint<V>>(code) | bits >> 31 << (kExponent + kFraction);
+  const V size = Saturate(Abs(x), largest);
+  const Int<V> normal = Max(BitCast<Int<V>>(size), Int<V>{} + (kLeast << 23));
+  Uint<V> code;
+  if (rounding.stochastic) {
+    // The sum lines up a subnormal's bits as a code has them, and only doubles a normal.
+    const auto fixed = BitCast<Uint<V>>(size + BitCast<V>(normal)) - (kLeast << 23);
+    code = rounding.AtRandom<23 - kFraction>(fixed, column);
+  } else {
+    const Int<V> exponent = normal >> 23;
+    const V steps = size * BitCast<V>((254 + kFraction - exponent) << 23);
+    code = BitCast<Uint<V>>((exponent - kLeast) << kFraction) + Nearest(steps);
+  }
+  return code |
+         (BitCast<Uint<V>>(x) >> (31 - kExponent - kFraction) & 1u << (kExponent + kFraction));
 }
 
 template <Format kId, int kCodeBits>
@@ -142,11 +160,11 @@ struct Bfloat16 : Unscaled<Format::kBfloat16, 16> {
   }
   template <class V>
   static JTBE_INLINE Uint<V> Encode(V x, const Fitted&, const Rounding& rounding, Uint<V> column) {
-    const V largest = V{} + 0x1.FEp127f;
-    const auto bits = BitCast<Uint<V>>(Clamp(x, -largest, largest));
-    Uint<V> carry = 0x7FFFu + (bits >> 16 & 1u);
-    if (rounding.stochastic) carry = rounding.random.Bits(column) >> 16;
-    return x == x ? (bits + carry) >> 16 : Uint<V>{} + 0x7FC0u;
+    const auto size = BitCast<Uint<V>>(Saturate(Abs(x), 0x1.FEp127f));
+    const Uint<V> bits = size | (BitCast<Uint<V>>(x) & 0x80000000u);
+    const Uint<V> code = rounding.stochastic ? rounding.AtRandom<16>(bits, column)
+                                             : (bits + 0x7FFFu + (bits >> 16 & 1u)) >> 16;
+    return x == x ? code : Uint<V>{} + 0x7FC0u;
   }
 };
 
@@ -220,10 +238,10 @@ struct Int8 : Unscaled<Format::kInt8, 8> {
   template <class V>
   static JTBE_INLINE Uint<V> Encode(V x, const Fitted& fitted, const Rounding& rounding,
                                     Uint<V> column) {
-    V steps = (x - fitted.origin) * fitted.inverse;
-    steps = steps > 0.0f ? steps : V{};
-    steps = steps < 255.0f ? steps : V{} + 255.0f;
-    return BitCast<Uint<V>>(rounding.ToInt(steps, column) ^ 0x80);
+    const V steps = Saturate((x - fitted.origin) * fitted.inverse, 255.0f);
+    if (!rounding.stochastic) return Nearest(steps) ^ 0x80u;
+    const auto fixed = BitCast<Uint<V>>(Lanes<V>::Truncate(steps * 0x1p23f));
+    return rounding.AtRandom<23>(fixed, column) ^ 0x80u;
   }
 };
 

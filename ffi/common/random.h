@@ -22,17 +22,27 @@ class RowRandom {
 
   // Uniform in (-1, 1), and exact in float32, so that every backend gives the same bits.
   JTBE_INLINE float Signed(uint32_t column) const {
-    const uint32_t bits = Mix(Mix(inner_ + column * 0x9E3779B9u) ^ outer_);
+    const uint32_t bits = Mix(Mix(inner_ + column * kStride) ^ outer_);
     return static_cast<float>((static_cast<int32_t>(bits) >> 7) | 1) * 0x1p-24f;
   }
 
-  // Half as much work, for rounding. U is uint32_t or a vector of it.
+  // For rounding, which draws for every element of every step. Each draw is uniform, and only the
+  // high bits are well mixed. U is uint32_t or a vector of it.
   template <class U>
   JTBE_INLINE U Bits(U column) const {
-    return Mix((inner_ + column * 0x9E3779B9u) ^ outer_);
+    const U x = inner_ + column * kStride;
+    return (x ^ x >> 16 ^ outer_) * 0x85EBCA6Bu;
+  }
+
+  // The same numbers, with that column as the first.
+  JTBE_INLINE RowRandom From(uint32_t column) const {
+    RowRandom rest = *this;
+    rest.inner_ += column * kStride;
+    return rest;
   }
 
  private:
+  static constexpr uint32_t kStride = 0x9E3779B9u;
   uint32_t inner_;
   uint32_t outer_;
 };

@@ -68,17 +68,49 @@ JTBE_INLINE Vec8 DecodeEight(const Storage& storage, const char* codes, int32_t 
 }
 #endif
 
+#ifdef __AVX512F__
+template <class Codec>
+JTBE_INLINE Vec16 DecodeSixteen(const Storage& storage, const char* codes, int32_t column) {
+  // The masked forms of these leave no lane undefined, which g++ 12 would warn of.
+  constexpr __mmask16 kAll = 0xFFFF;
+  const char* from = codes + static_cast<uint32_t>(column) * Codec::kBits / 8;
+  Uint<Vec16> wide;
+  if constexpr (Codec::kBits == 16) {
+    const __m256i raw = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+    if constexpr (Codec::kFormat == Format::kFloat16) return _mm512_maskz_cvtph_ps(kAll, raw);
+    wide = BitCast<Uint<Vec16>>(_mm512_maskz_cvtepu16_epi32(kAll, raw));
+  } else if constexpr (Codec::kFormat == Format::kFloat8) {
+    const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(LoadBytes<16>(from)), 7);
+    return _mm512_maskz_cvtph_ps(kAll, _mm256_andnot_si256(_mm256_set1_epi16(0x4000), shifted)) *
+           256.0f;
+  } else if constexpr (Codec::kFormat == Format::kInt8) {
+    return _mm512_maskz_cvtepi32_ps(kAll, _mm512_maskz_cvtepi8_epi32(kAll, LoadBytes<16>(from)));
+  } else if constexpr (Codec::kBits == 8) {
+    wide = BitCast<Uint<Vec16>>(_mm512_maskz_cvtepu8_epi32(kAll, LoadBytes<16>(from)));
+  } else {
+    // A permutation reads the low four bits of each lane, so it both masks and converts.
+    constexpr uint32_t kBits = Codec::kBits;
+    const Uint<Vec16> lane = Columns<Vec16>(0);
+    wide = Uint<Vec16>{} + LoadWord<4>(from);
+    if (kBits == 4) wide = lane < 8 ? wide : Uint<Vec16>{} + LoadWord<4>(from + 4);
+    const Vec16 values = Codec::template Decode<Vec16>(lane % (1 << kBits), storage);
+    return _mm512_maskz_permutexvar_ps(kAll, BitCast<__m512i>(wide >> lane * kBits % 32), values);
+  }
+  return Codec::template Decode<Vec16>(wide, storage);
+}
+#endif
+
 // The codes of a row from `column`, as floats, before the row's Affine.
 template <class Codec, class V>
 JTBE_INLINE V Decode(const Storage& storage, const char* row, int32_t column) {
   const char* codes = row + Codec::kHeader;
   if constexpr (Codec::kFormat == Format::kFloat32) {
     return Load<V>(reinterpret_cast<const float*>(codes) + column);
-#ifdef __AVX2__
+#ifdef __AVX512F__
   } else if constexpr (kLanes<V> == 16) {
-    return __builtin_shufflevector(DecodeEight<Codec>(storage, codes, column),
-                                   DecodeEight<Codec>(storage, codes, column + 8), 0, 1, 2, 3, 4, 5,
-                                   6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+    return DecodeSixteen<Codec>(storage, codes, column);
+#endif
+#ifdef __AVX2__
   } else if constexpr (kLanes<V> == 8) {
     return DecodeEight<Codec>(storage, codes, column);
 #endif
@@ -109,6 +141,11 @@ JTBE_INLINE void StoreCodes(char* row, int32_t column, Uint<V> codes) {
   char* to = row + int64_t{column} * (kBits / 8);
   if constexpr (kLanes<V> == 1) {
     __builtin_memcpy(to, &codes, kBits / 8);
+#ifdef __AVX512F__
+  } else if constexpr (kLanes<V> == 16 && kBits == 8) {
+    const __m128i packed = _mm512_maskz_cvtepi32_epi8(0xFFFF, BitCast<__m512i>(codes));
+    __builtin_memcpy(to, &packed, sizeof packed);
+#endif
 #ifdef __AVX2__
   } else if constexpr (kLanes<V> == 8 && kBits < 32) {
     const auto wide = BitCast<__m256i>(codes);
@@ -123,42 +160,44 @@ JTBE_INLINE void StoreCodes(char* row, int32_t column, Uint<V> codes) {
   }
 }
 
-template <class Codec>
+template <class Codec, int kDim>
 JTBE_INLINE void DecodeRow(const Storage storage, int64_t row, int32_t dim, float* out) {
   const Affine affine = AffineOf<Codec>(storage, row);
-  Tile(dim, [&]<class V>(V, int32_t column) {
+  Tile<kDim>(dim, [&]<class V>(V, int32_t column) {
     Store(out + column, Apply<Codec>(affine, Decode<Codec, V>(storage, storage.Row(row), column)));
   });
 }
 
-template <class Codec>
+template <class Codec, int kDim>
 JTBE_INLINE Fitted FitRow(const float* values, int32_t dim) {
   if constexpr (!Codec::kScaled) return {};
+  // A NaN has the largest size of all, as an integer.
   Vec low = Vec{} + kLargestScaled, high = -low;
-  float least = kLargestScaled, greatest = -kLargestScaled;
-  const float poison = TileSum(dim, [&]<class V>(V, int32_t column) {
-    const V x = Load<V>(values + column);
-    if constexpr (sizeof(V) == sizeof(Vec)) {
-      low = Min(low, x), high = Max(high, x);
-    } else {
-      least = Min(least, Least(x)), greatest = Max(greatest, -Least(-x));
-    }
-    return x == x ? V{} : x;
-  });
-  return FitRange<Codec>(Min(least, Least(low)), Max(greatest, -Least(-high)), poison);
+  Int<Vec> size{};
+  const auto take = [&](Vec x) {
+    if (Codec::kBiased) low = Min(x, low), high = Max(x, high);
+    size = Max(size, BitCast<Int<Vec>>(Abs(x)));
+  };
+  const int32_t whole = kDim ? kDim : dim - dim % kLanes<Vec>;
+  for (int32_t column = 0; column < whole; column += kLanes<Vec>) take(Load<Vec>(values + column));
+  if (!kDim && whole > 0 && whole < dim) take(Load<Vec>(values + dim - kLanes<Vec>));
+  for (int32_t column = 0; whole == 0 && column < dim; ++column) take(values[column] - Vec{});
+
+  const auto largest = BitCast<float>(Greatest(size));
+  if (largest != largest) return Codec::Fit(NAN, NAN);
+  if (!Codec::kBiased) return FitRange<Codec>(0.0f, largest);
+  return FitRange<Codec>(Least(low), Greatest(high));
 }
 
-// `first_column` picks the random numbers.
-template <class Codec>
+template <class Codec, int kDim>
 JTBE_INLINE void EncodeRow(const Storage storage, int64_t row, int32_t dim, const float* values,
-                           const Rounding rounding, int32_t first_column) {
-  const Fitted fitted = FitRow<Codec>(values, dim);
+                           const Rounding rounding) {
+  const Fitted fitted = FitRow<Codec, kDim>(values, dim);
   Codec::SetAffine(storage, row, fitted.affine);
-  Tile(dim, [&]<class V>(V, int32_t column) {
+  Tile<kDim>(dim, [&]<class V>(V, int32_t column) {
     const V x = Load<V>(values + column);
-    StoreCodes<V, Codec::kBits>(
-        storage.Row(row), column,
-        Codec::Encode(x, fitted, rounding, Columns<V>(first_column + column)));
+    StoreCodes<V, Codec::kBits>(storage.Row(row), column,
+                                Codec::Encode(x, fitted, rounding, Columns<V>(column)));
   });
 }
 

@@ -92,11 +92,12 @@ JTBE_INLINE V Sqrt(V x) {
 }
 
 template <class V, class F>
-JTBE_INLINE float Fold(V x, F f) {
+JTBE_INLINE auto Fold(V x, F f) {
   if constexpr (kLanes<V> == 1) {
     return x;
   } else if constexpr (kLanes<V> == 4) {
-    return f(f(x[0], x[2]), f(x[1], x[3]));
+    x = f(x, __builtin_shufflevector(x, x, 2, 3, 0, 1));
+    return f(x, __builtin_shufflevector(x, x, 1, 0, 3, 2))[0];
   } else if constexpr (kLanes<V> == 8) {
     return Fold(
         f(__builtin_shufflevector(x, x, 0, 1, 2, 3), __builtin_shufflevector(x, x, 4, 5, 6, 7)), f);
@@ -113,6 +114,11 @@ JTBE_INLINE float Total(V x) {
 template <class V>
 JTBE_INLINE float Least(V x) {
   return Fold(x, [](auto a, auto b) JTBE_LAMBDA { return Min(a, b); });
+}
+
+template <class V>
+JTBE_INLINE auto Greatest(V x) {
+  return Fold(x, [](auto a, auto b) JTBE_LAMBDA { return Max(a, b); });
 }
 
 // Calls f(V{}, column) for vectors that tile a row exactly, widest first. kDim is `dim`, if that is

@@ -76,21 +76,18 @@ struct Row {
 };
 
 // Narrow weights and slots take their step in scratch. These two are shared by all the rules.
+template <int kDim>
 __attribute__((flatten, noinline)) void Widen(const Storage& storage, int64_t row, int32_t dim,
                                               float* out) {
   VisitTrainable(storage.format,
-                 [&]<class Codec>(Codec) { DecodeRow<Codec>(storage, row, dim, out); });
+                 [&]<class Codec>(Codec) { DecodeRow<Codec, kDim>(storage, row, dim, out); });
 }
 
+template <int kDim, bool kStochastic>
 __attribute__((flatten, noinline)) void Narrow(const Storage& storage, int64_t row, int32_t dim,
-                                               const float* values, const Rounding& rounding,
-                                               int32_t first_column) {
+                                               const float* values, RowRandom random) {
   VisitTrainable(storage.format, [&]<class Codec>(Codec) {
-    if (rounding.stochastic) {
-      EncodeRow<Codec>(storage, row, dim, values, {rounding.random, true}, first_column);
-    } else {
-      EncodeRow<Codec>(storage, row, dim, values, {rounding.random, false}, first_column);
-    }
+    EncodeRow<Codec, kDim>(storage, row, dim, values, {random, kStochastic});
   });
 }
 
@@ -133,10 +130,11 @@ __attribute__((flatten, noinline)) void StepRows(const Stack& stack, int32_t fir
     const int32_t index = row_of(run);
     float local[kDim ? kDim : 1];
     Row<kDim> row{kDim ? local : scratch, reinterpret_cast<float*>(weights.Row(index)), {}, dim};
-    if (narrow_weights) Widen(weights, index, dim, row.weights = scratch + dim);
+    if (narrow_weights) Widen<kDim>(weights, index, dim, row.weights = scratch + dim);
     for_slots([&](int i, bool wide) {
       row.slots[i] = reinterpret_cast<float*>(slots[i].Row(index));
-      if (wide && narrow_slots) Widen(slots[i], index, dim, row.slots[i] = scratch + (2 + i) * dim);
+      if (wide && narrow_slots)
+        Widen<kDim>(slots[i], index, dim, row.slots[i] = scratch + (2 + i) * dim);
     });
     if constexpr (kDim) {
       SumRun<Shape<Vec, Min(kDim, kBlockFloats) / kLanes<Vec>>>(runs, run, dim, hyper.max_gradient,
@@ -146,10 +144,12 @@ __attribute__((flatten, noinline)) void StepRows(const Stack& stack, int32_t fir
     }
     Rule::Step(hyper, row);
     if (!narrow_weights && !narrow_slots) continue;
-    const Rounding rounding = RoundingOf(hyper, index);
-    if (narrow_weights) Narrow(weights, index, dim, row.weights, rounding, 0);
+    const auto [random, stochastic] = RoundingOf(hyper, index);
+    const auto narrow = stochastic ? Narrow<kDim, true> : Narrow<0, false>;
+    if (narrow_weights) narrow(weights, index, dim, row.weights, random);
     for_slots([&](int i, bool wide) {
-      if (wide && narrow_slots) Narrow(slots[i], index, dim, row.slots[i], rounding, SlotColumn(i));
+      if (wide && narrow_slots)
+        narrow(slots[i], index, dim, row.slots[i], random.From(SlotColumn(i)));
     });
   }
 }

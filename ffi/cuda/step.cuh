@@ -129,7 +129,8 @@ class Row {
         return w.x[i] == w.x[i] ? 0.0f : w.x[i];
       });
     });
-    return FitRange<Codec>(group_.Least(low), -group_.Least(-high), poison);
+    low = group_.Least(low), high = -group_.Least(-high);
+    return poison == poison ? FitRange<Codec>(low, high) : Codec::Fit(NAN, NAN);
   }
 
   // Only the first lane touches a row's scalars, so none can read what it has already replaced.
