@@ -36,5 +36,6 @@ install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml CMakeLists.txt cmake/Cuda.cmake $(filter ffi/%,$(NATIVE))
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	@echo "Building jtbe. With CUDA this takes several minutes: JTBE_CUDA=OFF leaves that out."
 	$(BIN)/python -m pip install -q -e '.[test,lint]' $(PIP_ARGS)
 	touch $@

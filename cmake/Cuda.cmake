@@ -39,6 +39,13 @@ if(problem)
   message(FATAL_ERROR "jtbe cannot build its CUDA kernels: ${problem}. ${advice}")
 endif()
 
+# The nvcc from pip looks for its libraries in lib64, but they are in lib.
+cmake_path(SET pip_libraries NORMALIZE "${CMAKE_CUDA_COMPILER}/../../lib")
+if(EXISTS "${pip_libraries}/libcudart_static.a")
+  string(APPEND CMAKE_CUDA_FLAGS " $ENV{CUDAFLAGS} -L${pip_libraries}")
+  link_directories("${pip_libraries}")
+endif()
+
 set(CMAKE_CUDA_ARCHITECTURES ${JTBE_CUDA_ARCHITECTURES})
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)

@@ -2,7 +2,7 @@
 
 This Python must have JAX for CUDA, flax, optax, xxhash, nanobind and pytest (pytest-xdist makes it
 faster, and torch and fbgemm-gpu add to the race). cmake, nvcc and compute-sanitizer must be on the
-PATH. The kernels are built for this GPU alone, into the checkout's jtbe/ folder.
+PATH. The kernels are built for this GPU alone, into a copy of the package in build/gpu-check.
 """
 
 import argparse
@@ -17,7 +17,17 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build" / "gpu-check"
+# Commands run here, so that they import the package beside its new kernels and no other.
+STAGE = BUILD / "stage"
 PYTHON = sys.executable
+# An editable install hooks into import, and would win over the stage.
+IMPORTS_STAGE = f"""
+import jtbe, jtbe._cuda
+for module in (jtbe, jtbe._cuda):
+    assert module.__file__.startswith({str(STAGE)!r}), (
+        f"{{module.__file__}} hides the kernels just built. Run `pip uninstall jtbe` first."
+    )
+"""
 Command = list[str | Path]
 
 
@@ -27,7 +37,9 @@ class Steps:
     def __init__(self, rehearse: bool) -> None:
         self.rehearse = rehearse
         self.backend = "emulated" if rehearse else "cuda"
-        self.pytest: Command = [PYTHON, "-m", "pytest", "-q", f"--backend={self.backend}"]
+
+    def pytest(self, path: str, *options: str) -> Command:
+        return [PYTHON, "-m", "pytest", "-q", f"--backend={self.backend}", ROOT / path, *options]
 
     def build(self) -> list[Command]:
         nanobind = Path(find_spec("nanobind").origin).parent / "cmake"
@@ -38,22 +50,29 @@ class Steps:
             "JTBE_CUDA": "ON",
             "JTBE_CUDA_ARCHITECTURES": "90-real" if self.rehearse else "native",
         }
-        # A rehearsal must not leave kernels for one GPU where they hide the installed ones.
-        prefix = BUILD / "rehearsal" if self.rehearse else ROOT
+        ignored = shutil.ignore_patterns("*.so", "__pycache__")
+        shutil.rmtree(STAGE, ignore_errors=True)
+        shutil.copytree(ROOT / "jtbe", STAGE / "jtbe", ignore=ignored)
         return [
             ["cmake", "-S", ROOT, "-B", BUILD, *(f"-D{k}={v}" for k, v in settings.items())],
             ["cmake", "--build", BUILD, "--parallel", str(os.cpu_count())],
-            ["cmake", "--install", BUILD, "--prefix", prefix],
+            ["cmake", "--install", BUILD, "--prefix", STAGE],
+            [PYTHON, "-c", IMPORTS_STAGE],
             [PYTHON, "-m", "jtbe"],
         ]
 
     def suite(self) -> list[Command]:
         workers = ["-n", "auto", "--maxprocesses=8"] if find_spec("xdist") else []
-        return [[*self.pytest, "-m", "backend", "--ignore=tests/test_gpu.py", *workers]]
+        # The last two need pandas, and have no test of a backend.
+        ignored = [
+            f"--ignore={ROOT}/tests/test_{name}.py" for name in ("gpu", "example", "hashing")
+        ]
+        return [self.pytest("tests", "-m", "backend", *ignored, *workers)]
 
     def sanitizer(self) -> list[Command]:
         # Without XLA's pool, each buffer has bounds of its own.
-        target: Command = ["env", "XLA_PYTHON_CLIENT_ALLOCATOR=platform", PYTHON, "-m", "jtbe"]
+        target: Command = ["env", "XLA_PYTHON_CLIENT_ALLOCATOR=platform"]
+        target += self.pytest("tests/test_gpu.py", "-k", "every_kernel")
         if self.rehearse:
             print("A rehearsal runs the target without compute-sanitizer.")
             return [target]
@@ -65,21 +84,21 @@ class Steps:
         ]
 
     def sort(self) -> list[Command]:
-        return [[*self.pytest, "tests/test_gpu.py", "-k", "scratch_bound"]]
+        return [self.pytest("tests/test_gpu.py", "-k", "scratch_bound")]
 
     def graphs(self) -> list[Command]:
-        return [[*self.pytest, "tests/test_gpu.py", "-k", "replay"]]
+        return [self.pytest("tests/test_gpu.py", "-k", "replay")]
 
     def large(self) -> list[Command]:
         platform = "cpu" if self.rehearse else "cuda"
-        return [[*self.pytest, "tests/test_scale.py", "-k", f"2_to_the_31 and {platform}"]]
+        return [self.pytest("tests/test_scale.py", "-k", f"2_to_the_31 and {platform}")]
 
     def benchmark(self) -> list[Command]:
         peers = {"torch": "torch", "fbgemm": "fbgemm_gpu"}
         found = [name for name, module in peers.items() if find_spec(module)]
         for name in peers.keys() - found:
             print(f"{name} is not installed, so it does not race.")
-        command: Command = [PYTHON, "benchmarks/run.py", "--rounds=2"]
+        command: Command = [PYTHON, ROOT / "benchmarks/run.py", "--rounds=2"]
         command += ["--contestants", "jtbe", "jax", *found, *[f"--peers={PYTHON}"] * bool(found)]
         if self.rehearse:
             return [[*command, "--scale=0.01", "--cores=1", "--workloads", "h100", "dlrm"]]
@@ -102,7 +121,7 @@ def has_gpu() -> bool:
 
 
 def run(step: Callable[[], list[Command]]) -> bool:
-    return all(subprocess.run(command, cwd=ROOT).returncode == 0 for command in step())
+    return all(subprocess.run(command, cwd=STAGE).returncode == 0 for command in step())
 
 
 def main() -> int:
@@ -115,7 +134,9 @@ def main() -> int:
     if absent := missing(args.steps, args.rehearse):
         sys.exit(f"error: install {', '.join(absent)} first.")
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STAGE), os.getenv("PYTHONPATH")]))
+    if "build" not in args.steps and not STAGE.exists():
+        sys.exit("error: nothing is built yet. Add build to --steps.")
     if not args.rehearse and not has_gpu():
         sys.exit("error: JAX finds no NVIDIA GPU. Without one, pass --rehearse.")
 

@@ -15,13 +15,16 @@ def pytest_addoption(parser):
     parser.addoption(
         "--backend",
         action="append",
-        help="run the backend suite on these backends only (default: all that this machine has)",
+        help="run the backend suite only on cpu, cpu-avx2 and the like, cpu-all, xla, emulated or "
+        "cuda (default: all that this machine has)",
     )
 
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         names = metafunc.config.getoption("backend") or backends.available()
+        every_cpu = [name for name in backends.available() if name.startswith("cpu-")]
+        names = [name for given in names for name in (every_cpu if given == "cpu-all" else [given])]
         if metafunc.definition.get_closest_marker("native"):
             names = [name for name in names if name != "xla"]
         metafunc.parametrize("backend", names, indirect=True)

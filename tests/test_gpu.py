@@ -15,6 +15,23 @@ GRAPHS = {"xla_gpu_graph_min_graph_size": 1}
 NO_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
 
 
+def test_every_kernel_in_one_small_run(backend):
+    """The target of compute-sanitizer, under which the whole suite would take too long."""
+    tables = {"a": (50, 16, "adam"), "b": (9, 5, "global"), "c": (9, 260, "lamb")}
+    tables |= {"d": (9, 32, "rowwise"), "e": (9, 260, "sgd")}
+    features = {name: (name, "mean") for name in tables} | {"rows": ("a", None)}
+    case = Case(0, tables, features, backend, {"d": "float8_e4m3fn", "e": "int8"})
+    case.check_batch(list(tables), 300, 12, weighted=True, hot=0.8)
+    case.check_dict({"rows": case.ragged(["rows"], 5, 4), "a": case.dense("a", (9, 1))})
+    served = jtbe.quant.quantize(case.tables, dict.fromkeys(tables, "int8") | {"d": "int4"})
+    bags = {"d": jtbe.Jagged([1, 2, 3], [0, 2, 1, 9])}
+    out, pullback = jtbe.vjp(case.tables, bags)
+    np.testing.assert_allclose(jtbe.lookup(served, bags)["d"], out["d"], atol=0.1)
+    assert jtbe.global_norm(pullback(out)) == pytest.approx(
+        np.linalg.norm(pullback(out).merged("d")[1])
+    )
+
+
 def test_the_sorts_scratch_bound_holds(backend):
     """The handler fails if CUB asks for more. CUB changes its method with the size."""
     tables = constant_tables(np.zeros(1000), jtbe.optim.sgd(1), backend)

@@ -13,6 +13,7 @@ from jax.experimental import topologies
 
 import jtbe
 from jtbe import _backends, _in_place
+from test_in_place import fresh_bytes
 
 HAS_PLUGIN = any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))
 pytestmark = pytest.mark.skipif(
@@ -28,7 +29,7 @@ gpu_device_info {
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
   memory_bandwidth: 3352320000000 l2_cache_size: 52428800 device_memory_size: 84942979072
   registers_per_core_limit: 65536 registers_per_block_limit: 65536
-  cuda_compute_capability { major: 9 }
+  cuda_compute_capability { major: 9 } driver_version: "12.9.0" runtime_version: "12.9.0"
 }
 platform_name: "CUDA"
 device_description_str: "NVIDIA H100 80GB HBM3"
@@ -101,11 +102,6 @@ def test_the_handlers_are_registered(gpu):
 def test_a_donated_step_copies_no_table(gpu):
     model, optimizer = abstract_training()
     stacks = model.embed.tables.layout.stacks
-
-    def fresh_bytes(compiled):
-        memory = compiled.memory_analysis()
-        return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-
     compiled = compile_for(gpu, DONATED, model, optimizer, BAGS)
     _in_place.check_compiled(compiled.as_text(), stacks)
     assert fresh_bytes(compiled) < TABLE_BYTES / 100
@@ -114,6 +110,20 @@ def test_a_donated_step_copies_no_table(gpu):
     assert fresh_bytes(control) >= TABLE_BYTES
     with pytest.raises(AssertionError, match="copies table 'item'"):
         _in_place.check_compiled(control.as_text(), stacks)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "int8"])
+def test_a_clipped_step_on_a_narrow_table_copies_nothing(gpu, dtype):
+    def step(tables, bags):
+        out, pullback = jtbe.vjp(tables, {"item": bags})
+        norm = jtbe.global_norm(grad := pullback(out))
+        return jtbe.update(tables, grad / norm, skip=jnp.isnan(norm))
+
+    specs, adam = {"item": jtbe.TableSpec(ROWS, DIM, dtype=dtype)}, jtbe.optim.adam(1)
+    tables = jax.eval_shape(lambda: jtbe.init(0, specs, optimizer=adam))
+    compiled = compile_for(gpu, jax.jit(step, donate_argnums=0), tables, BAGS)
+    assert '"jtbe_cuda_norm"' in compiled.as_text()
+    assert fresh_bytes(compiled) < TABLE_BYTES / 100
 
 
 @pytest.mark.parametrize(

@@ -25,11 +25,14 @@ def tables():
     return jtbe.init(0, SPECS, optimizer=jtbe.optim.adam(0.1))
 
 
+def fresh_bytes(compiled):
+    memory = compiled.memory_analysis()
+    return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+
+
 def assert_costs_no_table(step, *args):
     jtbe.assert_in_place(step, *args)
-    memory = step.lower(*args).compile().memory_analysis()
-    fresh = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    assert fresh < ROWS * DIM * 4 / 10
+    assert fresh_bytes(step.lower(*args).compile()) < ROWS * DIM * 4 / 10
 
 
 def weighted(params):

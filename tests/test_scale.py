@@ -9,6 +9,7 @@ import pytest
 import backends
 from processes import python
 
+ROWS = 2_000_000
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's affinity and /proc")
 
 
@@ -19,22 +20,47 @@ def run(code, before="", platform="cpu"):
     return result.stdout
 
 
+def peak_bytes(setup, action):
+    """How far `action(rows)` raises the peak of memory. A first small run loads the compiler."""
+    lines = [
+        "import re",
+        'def kilobytes(n): return int(re.search(n + r":\\s*(\\d+)", open("/proc/self/status").read())[1])',
+        f"def setup(rows): return jax.block_until_ready({setup})",
+        f"def action(rows, given): return jax.block_until_ready({action})",
+        "action(10, setup(10))",
+        f"given = setup({ROWS})",
+        'before = kilobytes("VmRSS")',
+        f"action({ROWS}, given)",
+        'print((kilobytes("VmHWM") - before) * 1024)',
+    ]
+    return int(run("\n".join(lines)))
+
+
+def making(options):
+    return (
+        f"jtbe.init(0, dict(t=jtbe.TableSpec(rows, 128, {options})), optimizer=jtbe.optim.sgd(1))"
+    )
+
+
 @linux
-@pytest.mark.parametrize("initializer", ["None", "jax.nn.initializers.normal(0.1)"])
-def test_making_a_table_needs_little_more_than_the_table(initializer):
-    ratio = run(f"""
-        import re
-        def kilobytes(name):
-            return int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
-        def make(rows):
-            specs = {{"t": jtbe.TableSpec(rows, 128, initializer={initializer})}}
-            return jax.block_until_ready(jtbe.init(0, specs, optimizer=jtbe.optim.sgd(1)))
-        make(10)
-        before = kilobytes("VmRSS")
-        make(2_000_000)
-        print((kilobytes("VmHWM") - before) * 1024 / (2_000_000 * 128 * 4))
-    """)
-    assert 0.95 < float(ratio) < 1.25
+@pytest.mark.parametrize(
+    ("options", "row_bytes"),
+    [
+        ("", 512),
+        ("initializer=jax.nn.initializers.normal(0.1)", 512),
+        ("dtype='float8_e4m3fn'", 130),
+        ("dtype='bfloat16', initializer=jax.nn.initializers.normal(0.1)", 256),
+    ],
+)
+def test_making_a_table_needs_little_more_than_the_table(options, row_bytes):
+    assert 0.95 < peak_bytes("None", making(options)) / (ROWS * row_bytes) < 1.25
+
+
+@linux
+@pytest.mark.parametrize(("name", "row_bytes"), [("int8", 132), ("fp16", 256)])
+def test_quantizing_needs_little_more_than_its_result(name, row_bytes):
+    peak = peak_bytes(making("dtype='float8_e4m3fn'"), f"jtbe.quant.quantize(given, {name!r})")
+    assert 0.9 < peak / (ROWS * row_bytes) < 1.25
 
 
 @linux
@@ -63,9 +89,13 @@ def test_the_last_row_of_a_table_of_over_2_to_the_31_elements(platform):
         np.testing.assert_allclose(tables.weight("a", ids), before - [[1], [0], [0]], atol=1e-6)
         np.testing.assert_allclose(tables.weight("b")[:, 0], [1, 0], atol=1e-6)
         set_last = lambda tables: tables.with_weight("a", np.full(128, 7), rows - 1)
-        state = jax.jit(set_last, donate_argnums=0)(tables).state_dict()["tables"]["a"]
+        tables = jax.jit(set_last, donate_argnums=0)(tables)
+        state = tables.state_dict()["tables"]["a"]
         assert (state["weight"][-1] == 7).all() and (state["weight"][4] == before[1]).all()
         assert state["sum"][-1] == 1
+        del state
+        served = jtbe.lookup(jtbe.quant.quantize(tables, "int8"), {"a": ids})["a"]
+        np.testing.assert_allclose(served, tables.weight("a", ids), atol=1e-3)
     """
     run(code, platform=platform)
 
@@ -79,11 +109,13 @@ def test_results_do_not_depend_on_the_thread_count():
         import hashlib
         rng = np.random.default_rng(0)
         specs = {"big": jtbe.TableSpec(50_000, 20), "small": jtbe.TableSpec(100, 20)}
+        specs["fp8"] = jtbe.TableSpec(50_000, 20, dtype="float8_e4m3fn")
         tables = jtbe.init(0, specs, optimizer=jtbe.optim.rowwise_adagrad(1))
         ids = rng.zipf(1.2, (4000, 20)) % 50_000
-        inputs = {"big": ids, "small": ids[:, :2] % 100}
+        inputs = {"big": ids, "fp8": ids, "small": ids[:, :2] % 100}
         out, pullback = jtbe.vjp(tables, inputs)
         state = jtbe.update(tables, pullback(out)).state_dict()["tables"]
+        out["norm"] = jtbe.global_norm(pullback(out))
         print(hashlib.sha256(b"".join(x.tobytes() for x in jax.tree.leaves((out, state)))).digest())
     """
     one, many = (
