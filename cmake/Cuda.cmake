@@ -8,10 +8,10 @@ if(NOT JTBE_CUDA STREQUAL "AUTO" AND NOT JTBE_CUDA)
   return()
 endif()
 
-# NVIDIA's pip packages come first: they are only in the build environment if they were asked for.
+# NVIDIA's pip packages come first. JAX installs their nvcc too, but not the headers that it needs.
 execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c
-          "import sys; print(';'.join(path + '/nvidia/cu13/bin' for path in sys.path if path))"
+  COMMAND "${Python_EXECUTABLE}" -c "import os, sys; print(';'.join(
+    f'{p}/nvidia/cu13/bin' for p in sys.path if os.path.isdir(f'{p}/nvidia/cu13/include/cccl')))"
   OUTPUT_VARIABLE pip_toolkits OUTPUT_STRIP_TRAILING_WHITESPACE)
 if(DEFINED ENV{CUDACXX} AND NOT CMAKE_CUDA_COMPILER)
   set(CMAKE_CUDA_COMPILER "$ENV{CUDACXX}")

@@ -22,18 +22,22 @@ def run(code, before="", platform="cpu"):
 
 def peak_bytes(setup, action):
     """How far `action(rows)` raises the peak of memory. A first small run loads the compiler."""
-    lines = [
-        "import re",
-        'def kilobytes(n): return int(re.search(n + r":\\s*(\\d+)", open("/proc/self/status").read())[1])',
-        f"def setup(rows): return jax.block_until_ready({setup})",
-        f"def action(rows, given): return jax.block_until_ready({action})",
-        "action(10, setup(10))",
-        f"given = setup({ROWS})",
-        'before = kilobytes("VmRSS")',
-        f"action({ROWS}, given)",
-        'print((kilobytes("VmHWM") - before) * 1024)',
-    ]
-    return int(run("\n".join(lines)))
+    return int(
+        run(f"""
+        import re
+        def kilobytes(name):
+            return int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+        def setup(rows):
+            return jax.block_until_ready({setup})
+        def action(rows, given):
+            return jax.block_until_ready({action})
+        action(10, setup(10))
+        given = setup({ROWS})
+        before = kilobytes("VmRSS")
+        action({ROWS}, given)
+        print((kilobytes("VmHWM") - before) * 1024)
+        """)
+    )
 
 
 def making(options):
