@@ -64,10 +64,16 @@ def read(tables: Tables, parts: Sequence[Part]) -> list[jax.Array]:
     floats = iter(jax.lax.stop_gradient(_steps.read(tables, computed)[1]) if computed else ())
     faults = np.zeros(1, np.int32)
     if checked:
-        operands = {}, _hyper.fixed(layout), checked, [None] * len(checked), np.zeros(1, np.float32)
+        operands: Any = (
+            {},
+            _hyper.fixed(layout),
+            checked,
+            [None] * len(checked),
+            np.zeros(1, np.float32),
+        )
         faults, _ = _kernels.update(layout, *operands)
 
-    outputs = []
+    outputs: list[Any] = []
     for part, (keys, whole) in zip(parts, copied, strict=True):
         if part.pooled:
             outputs.append(_pooled(layout, part, next(floats)))

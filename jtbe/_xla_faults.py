@@ -62,7 +62,7 @@ def _on_host(layout: Layout, labels: list[tuple[str, str]], counts: Any, values:
 
 def report(layout: Layout, parts: Sequence[Terms]) -> jax.Array:
     """Logs or raises. Returns false, which whatever must wait for this should depend on."""
-    found = [(terms, *fault) for terms in parts for fault in _find(terms)]
+    found: list[Any] = [(terms, *fault) for terms in parts for fault in _find(terms)]
     labels = [(kind, feature) for terms, kind, *_ in found for feature in terms.part.features]
     counts, values = (jnp.concatenate([fault[i] for fault in found]) for i in (2, 3))
     callback = functools.partial(_on_host, layout, labels)

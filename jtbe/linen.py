@@ -86,7 +86,7 @@ class EmbeddingBag(flax.linen.Module):
         # These names are a stored format.
         tables: Any = self.variable("tables", "state", self._make).value
         # Always zero. A gradient that reaches it but not the tables would leave them untrained.
-        sentinel = self.param("sentinel", lambda _: jnp.zeros((), jnp.float32))
+        sentinel: Any = self.param("sentinel", lambda _: jnp.zeros((), jnp.float32))
         if isinstance(tables, Tables | View):
             _require_same_shapes(self.layout, tables.layout)
             sentinel = sentinel if tables.layout.trainable else None
