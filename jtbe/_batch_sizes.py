@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
+import jax
 import numpy as np
 
 from jtbe import _ragged
@@ -24,7 +25,9 @@ def _entries(value: Any, name: str) -> list[Any]:
             f"{name} must be a list, not {value!r}. batch_sizes is static nested lists of ints, "
             "[feature][rank]."
         )
-    if not (entries := list(value.tolist() if isinstance(value, np.ndarray) else value)):
+    if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
+        value = value.tolist()
+    if not (entries := list(value)):
         raise ValueError(f"{name} is empty. batch_sizes needs at least one feature and one rank.")
     return entries
 

@@ -88,8 +88,9 @@ class DenseEmbeddingBag(nnx.Module):
     """The lookup of `EmbeddingBag` over ordinary parameters, which any optax optimizer trains.
 
     Each table is an `nnx.Param` `[rows, dim]` in `.weights`, by name, with a dense gradient under
-    `nnx.grad` or `jtbe.value_and_grad`. A step costs what the tables cost, so it suits small ones.
-    The specs must be float32, with no optimizer.
+    `nnx.grad`, or beside an `EmbeddingBag` under `jtbe.value_and_grad`. There is no second
+    derivative. A step costs what the tables cost, so it suits small ones. The specs must be
+    float32, with no optimizer.
 
     Example:
       >>> embed = jtbe.DenseEmbeddingBag({"genre": jtbe.TableSpec(20, 8)}, rngs=nnx.Rngs(0))

@@ -33,10 +33,32 @@ def _round_to(dtype: Any, x: jax.Array, rounding: Rounding | None) -> jax.Array:
     x = jnp.clip(x, -float(info.max), float(info.max))
     if rounding is None:
         return x.astype(dtype)
+    if dtype == jnp.bfloat16:
+        # On the bits, since its smallest steps are float32 subnormals, which XLA flushes.
+        noise = (rounding.bits(x.shape[-1]) >> 16).astype(jnp.int32)
+        cut = jax.lax.bitcast_convert_type(_bits(x) + noise & -(1 << 16), jnp.float32)
+        return jnp.where(rounding.stochastic & (x == x), cut, x).astype(dtype)
     exponent = jnp.clip((_bits(jnp.abs(x)) >> 23) - 127, info.minexp, 127)
-    step = jnp.maximum(exponent - info.nmant, -126)
+    step = exponent - info.nmant
     size = rounding.to_whole(jnp.abs(x) * _power_of_two(-step)) * _power_of_two(step)
     return jnp.copysign(size, x).astype(dtype)
+
+
+# These two shift, because an export with a symbolic batch cannot bitcast between widths.
+def from_bytes(data: jax.Array, dtype: Any) -> jax.Array:
+    size = jnp.dtype(dtype).itemsize
+    words = data.reshape(*data.shape[:-1], data.shape[-1] // size, size).astype(f"u{size}")
+    words = (words << np.arange(0, 8 * size, 8, dtype=words.dtype)).sum(-1, dtype=words.dtype)
+    return jax.lax.bitcast_convert_type(words, dtype)
+
+
+def to_bytes(values: Any) -> Any:
+    if isinstance(values, np.ndarray):
+        return values.view(np.uint8)
+    size = values.dtype.itemsize
+    words = jax.lax.bitcast_convert_type(values, jnp.dtype(f"u{size}"))[..., None]
+    data = (words >> np.arange(0, 8 * size, 8, dtype=words.dtype)).astype(jnp.uint8)
+    return data.reshape(*values.shape[:-1], values.shape[-1] * size)
 
 
 def small_float_values(exponent_bits: int, bias: int) -> np.ndarray:
@@ -61,9 +83,14 @@ class Format:
     def packed(self) -> bool:
         return self.name in _PACKED_BITS
 
+    @property
+    def bits(self) -> int:
+        """Of a packed code."""
+        return _PACKED_BITS[self.name]
+
     def packed_bytes(self, dim: int) -> int:
         """Of a packed row, before any padding."""
-        return 4 * (self.name != "packed_fp8") + dim * _PACKED_BITS[self.name] // 8
+        return 4 * (self.name != "packed_fp8") + dim * self.bits // 8
 
     def arrays(self, rows: int, dim: int) -> dict[str, jax.ShapeDtypeStruct]:
         if self.packed:
@@ -84,9 +111,8 @@ class Format:
             values = small_float_values(self.exponent_bits, self.exponent_bias)
             return jnp.asarray(values)[codes[..., :dim]]
         if self.packed:
-            header = codes[..., :4].reshape(*codes.shape[:-1], 2, 2)
-            affine = jax.lax.bitcast_convert_type(header, jnp.float16).astype(jnp.float32)
-            bits = _PACKED_BITS[self.name]
+            affine = from_bytes(codes[..., :4], jnp.float16).astype(jnp.float32)
+            bits = self.bits
             data = codes[..., 4 : self.packed_bytes(dim), None]
             codes = data >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
             return codes.reshape(*affine.shape[:-1], dim) * affine[..., :1] + affine[..., 1:]

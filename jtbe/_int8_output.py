@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jtbe import _hyper, _kernels, _packing, _parts, _steps
-from jtbe._formats import Format
+from jtbe._formats import Format, from_bytes
 from jtbe._layout import Layout
 from jtbe._parts import Part
 from jtbe._tables import Tables
@@ -99,6 +99,6 @@ def decode(output: Any, dims: Sequence[int]) -> jax.Array:
         )
     values = []
     for dim, rows in zip(dims, jax.lax.split(output, widths, output.ndim - 1), strict=True):
-        affine = rows[..., dim:].view(jnp.float32)
+        affine = from_bytes(rows[..., dim:], jnp.float32)
         values.append(rows[..., :dim] * affine[..., :1] + affine[..., 1:])
     return jnp.concatenate(values, axis=-1)

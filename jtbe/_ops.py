@@ -96,6 +96,8 @@ def update(tables: Tables, grad: SparseGrad, *, skip: Any = None) -> Tables:
       skip: a boolean, which may be traced. If it is true, nothing changes, not even the step count.
     """
     _require_outside_loss(tables, "update")
+    if isinstance(grad, dict) and any(isinstance(own, SparseGrad) for own in grad.values()):
+        raise TypeError(f"update takes one collection's gradient. Choose from {list(grad)}.")
     if not isinstance(grad, SparseGrad):
         raise TypeError(
             f"update takes a SparseGrad from jtbe.vjp, not {type(grad).__name__}. For the result "

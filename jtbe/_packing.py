@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe._formats import Format
+from jtbe._formats import Format, to_bytes
 
 FLOAT16_MAX = 65504.0
 
@@ -45,8 +45,8 @@ def int8_rows(values: Any, pooled: bool) -> Any:
     codes = xp.rint((values - low) * (top / (span + np.float32(1e-8)))).astype(np.uint8)
     affine = xp.concatenate([span / top, low], axis=-1)
     if pooled:
-        return xp.concatenate([codes, affine.view(np.uint8)], axis=-1)
-    return xp.concatenate([affine.astype(np.float16).view(np.uint8), codes], axis=-1)
+        return xp.concatenate([codes, to_bytes(affine)], axis=-1)
+    return xp.concatenate([to_bytes(affine.astype(np.float16)), codes], axis=-1)
 
 
 def _few_bit_rows(values: np.ndarray, bits: int) -> np.ndarray:

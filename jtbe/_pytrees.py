@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import jax
 import optax
 
+from jtbe import _ops
 from jtbe._autodiff import STALE
 from jtbe._tables import Tables
 
@@ -47,6 +48,33 @@ def is_tables(node: Any) -> bool:
 def dense_params(params: Any) -> Any:
     """Returns `params` with None for each `Tables`: what an optax optimizer is initialised on."""
     return jax.tree.map(lambda x: None if is_tables(x) else x, params, is_leaf=is_tables)
+
+
+def paths_of_tables(params: Any) -> list[str]:
+    found = jax.tree.leaves_with_path(params, is_leaf=is_tables)
+    return [jax.tree_util.keystr(p, simple=True, separator="/") for p, x in found if is_tables(x)]
+
+
+def lacks_updates(params: Any, grads: Any) -> bool:
+    leaves, tree = jax.tree.flatten(params, is_leaf=is_tables)
+    pairs = zip(leaves, tree.flatten_up_to(grads), strict=True)
+    return any(is_tables(leaf) and leaf.layout.trainable and grad is None for leaf, grad in pairs)
+
+
+def with_updates(params: Any, grads: Any, sparse: Any, skip: Any) -> Any:
+    """The `grads` of `value_and_grad`, from the results of `sparse_value_and_grad`."""
+    paths = paths_of_tables(params)
+    by_path = sparse if isinstance(sparse, dict) else dict.fromkeys(paths[:1], sparse)
+    if sorted(by_path) != sorted(paths):
+        raise ValueError(f"sparse must have a gradient for each of {paths}, not {list(by_path)}.")
+    remaining = iter(paths)
+
+    def fill(leaf: Any, grad: Any) -> Any:
+        if not is_tables(leaf):
+            return grad
+        return UpdatedTables(leaf, _ops.update(leaf, by_path[next(remaining)], skip=skip))
+
+    return jax.tree.map(fill, params, grads, is_leaf=is_tables)
 
 
 def _check_state(opt_state: Any) -> None:

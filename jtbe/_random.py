@@ -43,9 +43,11 @@ class Rounding(NamedTuple):
     stochastic: Any
     first_column: int = 0
 
+    def bits(self, columns: int) -> jax.Array:
+        return self.random.bits(self.first_column + jnp.arange(columns, dtype=jnp.uint32))
+
     def to_whole(self, x: jax.Array) -> jax.Array:
         """Rounds rows of non-negative numbers."""
-        columns = self.first_column + jnp.arange(x.shape[-1], dtype=jnp.uint32)
-        threshold = 1 - (self.random.bits(columns) >> 8).astype(jnp.float32) * 2.0**-24
+        threshold = 1 - (self.bits(x.shape[-1]) >> 8).astype(jnp.float32) * 2.0**-24
         whole = jnp.floor(x)
         return jnp.where(self.stochastic, whole + (x - whole >= threshold), jnp.rint(x))

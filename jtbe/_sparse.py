@@ -109,7 +109,7 @@ class SparseGrad:
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: Any) -> "SparseGrad":
-        return self * (1 / divisor)
+        return self * (1 / jnp.asarray(divisor, jnp.float32))
 
 
 def make(
@@ -123,7 +123,8 @@ def global_norm(*grads: Any) -> jax.Array:
     """Returns the norm of dense and sparse gradients together, as if all were dense.
 
     Each `SparseGrad` has its duplicates summed first, so add those of one collection before
-    passing them. Frozen tables are left out. The norm is not finite if any gradient is not.
+    passing them, and pass those of several in a dict. Frozen tables are left out. The norm is not
+    finite if any gradient is not.
 
     Example:
       >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(9, 1)}, optimizer=jtbe.optim.sgd(0.1))
@@ -132,8 +133,17 @@ def global_norm(*grads: Any) -> jax.Array:
       5.0
     """
     total = jnp.zeros((), jnp.float32)
-    for leaf in jax.tree.leaves(grads, is_leaf=lambda x: isinstance(x, SparseGrad | Tables)):
+    seen: set[Layout] = set()
+    for path, leaf in jax.tree.leaves_with_path(
+        grads, is_leaf=lambda x: isinstance(x, SparseGrad | Tables)
+    ):
         if isinstance(leaf, SparseGrad):
+            if leaf.layout in seen and not isinstance(path[-1], jax.tree_util.DictKey):
+                raise ValueError(
+                    f"global_norm was given two gradients of tables {leaf.layout!r}. Add them "
+                    "first, or if they are of two collections, put them in a dict."
+                )
+            seen.add(leaf.layout)
             total += _steps.squared_norm(leaf.layout, leaf.parts, leaf.cotangents)
         elif isinstance(leaf, Tables):
             raise TypeError(

@@ -35,7 +35,16 @@ def _real(value: Any, shape: tuple[int, ...], what: str) -> Any:
     return array
 
 
+def refuse_codes(value: Any, what: str) -> None:
+    if getattr(value, "dtype", None) in (jnp.float8_e4m3fn, jnp.int8):
+        raise TypeError(
+            f"{what} is {value.dtype}, as are codes without their scales. Give the values as "
+            "floats: those of Tables.weight, or a state dict's weight * scale + bias."
+        )
+
+
 def as_float32(value: Any, shape: tuple[int, ...], what: str) -> Any:
+    refuse_codes(value, what)
     return _real(value, shape, what).astype(np.float32, copy=False)
 
 
@@ -66,13 +75,25 @@ def _length(stack: Stack, table: Table, name: str) -> int:
     return table.rows if stack.kept_rows is None else stack.arrays[name].shape[0]
 
 
+def _encoding(stack: Stack) -> dict[str, np.ndarray]:
+    """What packed bytes stand for, which their shape does not show."""
+    kind = stack.format
+    if not kind.packed:
+        return {}
+    return {
+        "encoding": np.array(
+            [stack.dim, kind.bits, kind.exponent_bits, kind.exponent_bias], np.int32
+        )
+    }
+
+
 def _rounds_at_random(layout: Layout) -> bool:
     return any(table.stochastic for table in layout.tables.values())
 
 
 def export(layout: Layout, fields: Mapping[str, Any]) -> dict[str, Any]:
     """Takes the fields of `Tables`."""
-    tables: dict[str, dict[str, np.ndarray]] = {name: {} for name in layout.tables}
+    tables = {name: _encoding(layout.stacks[table.stack]) for name, table in layout.tables.items()}
     for key, stack in layout.stacks.items():
         for name in stack.arrays:
             # On a CPU this is a view, and while one lives the array cannot be updated in place.
@@ -144,7 +165,14 @@ def restore(layout: Layout, state: Mapping[str, Any]) -> dict[str, Any]:
     for key, stack in layout.stacks.items():
         names = [column for name in stack.arrays for column in _columns(name) or [name]]
         for table in stack.tables:
-            _require_keys(state["tables"][table.name], f"the state of table {table.name!r}", names)
+            given, what = state["tables"][table.name], f"the state of table {table.name!r}"
+            _require_keys(given, what, [*names, *_encoding(stack)])
+            for name, ours in _encoding(stack).items():
+                if not np.array_equal(given[name], ours):
+                    raise ValueError(
+                        f"{what} has the dim, bits, exponent bits and bias {given[name]}, not "
+                        f"{ours}. Restore it into tables that were quantized the same way."
+                    )
         stacks[key] = {
             name: jnp.array(
                 np.concatenate(

@@ -55,7 +55,7 @@ def _describe(layout: Layout, table: Table) -> dict[str, Any]:
         "rows": table.rows,
         "dim": table.dim,
         "dtype": str(stack.format),
-        "optimizer": stack.kind,
+        "optimizer": "optax" if layout.is_plain_array else stack.kind,
         "weight_bytes": share(stack.weights().values()),
         "slot_bytes": share(stack.slots().values()),
     }

@@ -86,11 +86,6 @@ class Tables:
                 raise ValueError(f"table {name!r}: ids repeat. Give each row once.")
         shape = (table.rows, table.dim) if ids is None else (*ids.shape, table.dim)
         store, arrays = self._weights_of(table)
-        if len(arrays) > 1 and getattr(array, "dtype", None) == arrays["weight"].dtype:
-            raise TypeError(
-                f"table {name!r} was given {array.dtype} codes without their scales. Load both "
-                "with with_state_dict, or cast the array to float32 if it holds the values."
-            )
         values = _state_dict.as_float32(array, shape, f"the weight of table {name!r}")
         if ids is None:
             arrays = _rows.set_block(store, arrays, table.first_row, values)

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from jtbe import _gradients, _ops
-from jtbe._pytrees import UpdatedTables, dense_params, is_tables
+from jtbe._pytrees import UpdatedTables, dense_params, is_tables, paths_of_tables
 from jtbe._sites import View
 from jtbe._sparse import SparseGrad
 from jtbe._tables import Tables
@@ -66,14 +66,12 @@ class _Arguments:
             self.params, holder = params, self._tables
         else:
             self.params, holder = dense_params(first), first
-        found = jax.tree.leaves_with_path(holder, is_leaf=is_tables)
-        self.tables = [leaf for _, leaf in found if is_tables(leaf)]
+        self.tables = list(filter(is_tables, jax.tree.leaves(holder, is_leaf=is_tables)))
         if self.is_model:
             paths = [path[1:] for path, _ in nnx.to_flat_state(self._tables)]
             self.names = ["/".join(map(str, path)) for path in paths]
         else:
-            keystr = functools.partial(jax.tree_util.keystr, simple=True, separator="/")
-            self.names = [keystr(path) for path, leaf in found if is_tables(leaf)]
+            self.names = paths_of_tables(first)
 
     def _in_place_of_tables(self, holder: Any, values: Sequence[Any], rest: Any = None) -> Any:
         """`holder` with `values` for its tables, and the other leaves from `rest`."""

@@ -64,7 +64,7 @@ def _gradient(
         values.append(jnp.where(reads[:, None], terms.factor[:, None] * clipped, 0))
     if not rows:
         return None
-    size = min(stack.rows, sum(map(len, rows)))
+    size = jax.core.min_dim(stack.rows, sum(own.size for own in rows))
     return sum_rows(jnp.concatenate(rows), jnp.concatenate(values), stack.rows, size)
 
 

@@ -22,6 +22,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import flax.linen
+import jax
 import jax.numpy as jnp
 from flax import serialization
 from flax.training import train_state
@@ -39,16 +40,37 @@ __all__ = ["EmbeddingBag", "TrainState"]
 serialization.register_serialization_state(Tables, Tables.state_dict, Tables.with_state_dict)
 
 
-def _require_same_shapes(declared: _layout.Layout, given: _layout.Layout) -> None:
-    """Formats may differ, so that one module serves quantized tables too."""
+def _settings(layout: _layout.Layout, trains: bool) -> dict[str, Any]:
+    found: dict[str, Any] = {
+        "tables": list(layout.tables),
+        "features": list(layout.features.items()),
+    }
+    for name, table in layout.tables.items():
+        found[f"shape of table {name!r}"] = table.rows, table.dim
+        if trains:
+            # A module may make its schedule anew on each call, and functions do not compare.
+            options = {k: None if callable(v) else v for k, v in vars(table.optimizer).items()}
+            found[f"optimizer of table {name!r}"] = options
+            found[f"dtype or rounding of table {name!r}"] = (
+                layout.stacks[table.stack].format,
+                table.stochastic,
+            )
+    return found | (
+        {"output_dtype": layout.output_dtype, "bounds": layout.bounds} if trains else {}
+    )
 
-    def shapes(layout: _layout.Layout) -> Any:
-        return [(t.name, t.rows, t.dim) for t in layout.tables.values()], layout.features
 
-    if shapes(declared) != shapes(given):
+def _require_as_declared(declared: _layout.Layout, given: _layout.Layout) -> None:
+    """`Tables` carry their settings, so a module's that differ would be ignored."""
+    ours, theirs = (_settings(layout, not given.read_only) for layout in (declared, given))
+    differences = [what for what in ours if ours[what] != theirs.get(what)]
+    if declared.backend not in ("auto", given.backend):
+        differences.append("backend")
+    if differences:
         raise ValueError(
-            f"these variables are for other tables or features: {given!r}, not {declared!r}. "
-            "Use those from this module's init."
+            f"these variables are for other tables than the module's: they differ in the "
+            f"{differences[0]}. Make new ones with this module's init, and move the values over "
+            "with Tables.with_state_dict or with_weight."
         )
 
 
@@ -58,6 +80,9 @@ class EmbeddingBag(flax.linen.Module):
     It takes the arguments of `jtbe.init`, and its key from the `"params"` RNG. Its `Tables` are the
     variable `"state"` in the collection `"tables"`, so pass that collection with `"params"` as the
     first argument of the loss. Calling it is `jtbe.lookup`.
+
+    `Tables` keep the settings and the schedules that they were made with, and variables made with
+    other settings raise. Quantized tables of the same shapes may take their place.
     """
 
     tables: Mapping[str, TableSpec]
@@ -88,7 +113,7 @@ class EmbeddingBag(flax.linen.Module):
         # Always zero. A gradient that reaches it but not the tables would leave them untrained.
         sentinel: Any = self.param("sentinel", lambda _: jnp.zeros((), jnp.float32))
         if isinstance(tables, Tables | View):
-            _require_same_shapes(self.layout, tables.layout)
+            _require_as_declared(self.layout, tables.layout)
             sentinel = sentinel if tables.layout.trainable else None
         return _ops.guarded_lookup(tables, inputs, sentinel)
 
@@ -108,7 +133,29 @@ class TrainState(train_state.TrainState):
             step=step, apply_fn=apply_fn, params=params, tx=tx, opt_state=opt_state, **kwargs
         )
 
-    def apply_gradients(self, *, grads: Any, **kwargs: Any) -> Self:
-        """Takes the updated tables from the `grads` of `jtbe.value_and_grad`, and runs optax."""
+    def apply_gradients(
+        self, *, grads: Any, sparse: Any = None, skip: Any = None, **kwargs: Any
+    ) -> Self:
+        """Takes the updated tables from the `grads` of `jtbe.value_and_grad`, and runs optax.
+
+        Args:
+          sparse: from `jtbe.sparse_value_and_grad`, with its `grads`. The tables then step here.
+          skip: with `sparse`, a boolean. If it is true, nothing changes.
+        """
+        if sparse is not None:
+            grads = _pytrees.with_updates(self.params, grads, sparse, skip)
+        elif skip is not None or _pytrees.lacks_updates(self.params, grads):
+            raise ValueError(
+                "to accumulate, clip or skip, pass both results of jtbe.sparse_value_and_grad, as "
+                "grads= and sparse=. Otherwise pass the grads of jtbe.value_and_grad alone."
+            )
         params, opt_state = _pytrees.apply_gradients(self.tx, self.params, self.opt_state, grads)
-        return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **kwargs)
+        step = self.step + 1
+        if skip is not None:
+            step, params, opt_state = jax.tree.map(
+                lambda old, new: new if _pytrees.is_tables(new) else jnp.where(skip, old, new),
+                (self.step, self.params, self.opt_state),
+                (step, params, opt_state),
+                is_leaf=_pytrees.is_tables,
+            )
+        return self.replace(step=step, params=params, opt_state=opt_state, **kwargs)

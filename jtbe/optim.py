@@ -354,6 +354,14 @@ def ensemble_rowwise_adagrad(
       step_mode: the clock. `"counter"` counts the row's own updates, and `"iter"` is `t`.
     """
     _checks.known("step_mode", step_mode, ("counter", "iter"))
+    average = _checks.steps(step_ema, "step_ema", minimum=1)
+    swap = _checks.steps(step_swap, "step_swap", minimum=1)
+    start = _checks.steps(step_start, "step_start")
+    if swap < average or swap - start % swap < average - start % average:
+        raise ValueError(
+            f"with step_swap={swap} and step_ema={average}, a row would be replaced by its average "
+            "while that is still zero. Make step_swap a multiple of step_ema."
+        )
     return _make(
         "ensemble_rowwise_adagrad",
         learning_rate,
@@ -361,9 +369,9 @@ def ensemble_rowwise_adagrad(
         moment_dtype,
         eps=eps,
         mix1=1 - _checks.number(momentum, "momentum", below=1),
-        average_every=_checks.steps(step_ema, "step_ema", minimum=1),
-        swap_every=_checks.steps(step_swap, "step_swap", minimum=1),
-        start=_checks.steps(step_start, "step_start"),
+        average_every=average,
+        swap_every=swap,
+        start=start,
         by_step=step_mode == "iter",
     )
 

@@ -32,6 +32,7 @@ from jtbe import (
     _layout,
     _packing,
     _ragged,
+    _state_dict,
     _xla_rules,
     optim,
 )
@@ -164,6 +165,7 @@ def pack(
       (100, 16)
     """
     weight = _host(weight)
+    _state_dict.refuse_codes(weight, "weight")
     if not (jnp.issubdtype(weight.dtype, jnp.floating) or weight.dtype.kind in "iu"):
         raise TypeError(f"weight must be real numbers, not {weight.dtype}.")
     if weight.ndim != 2 or not weight.shape[1]:

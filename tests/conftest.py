@@ -8,7 +8,11 @@ import backends
 # Test processes share a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Most of the suite's time is compilation. This spares LLVM's passes, and none of XLA's own.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# XLA reads its flags once, so child processes, which run large programs, can go without.
+if "XLA_FLAGS" not in os.environ:
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+    jax.jit(lambda: 0)()
+    del os.environ["XLA_FLAGS"]
 
 
 def pytest_addoption(parser):

@@ -257,8 +257,14 @@ def test_all_three_ways_train_alike(dtype):
 def test_codes_without_their_scales_are_refused(dtype):
     tables = narrow([[1, 2, 3]], dtype, "auto")
     state = tables.state_dict()
-    with pytest.raises(TypeError, match="without their scales"):
-        tables.with_weight("t", state["tables"]["t"]["weight"])
+    for load in (
+        lambda codes: tables.with_weight("t", codes),
+        lambda codes: tables.reset_rows("t", [0], codes),
+        lambda codes: narrow([[1, 2, 3]], "float32", "auto").with_weight("t", codes),
+        lambda codes: jtbe.quant.pack(codes, "int8"),
+    ):
+        with pytest.raises(TypeError, match="without their scales"):
+            load(state["tables"]["t"]["weight"])
     with pytest.raises(ValueError, match="cannot hold"):
         tables.with_state_dict(
             {**state, "tables": {"t": state_of(tables) | {"weight": [[0.3] * 3]}}}

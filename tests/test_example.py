@@ -136,3 +136,11 @@ def test_matches_reference_figures(capsys):
     first_losses = [losses[1], losses[2], losses[10]]
     assert first_losses == pytest.approx([0.692352, 0.689471, 0.675491], abs=1e-5)
     assert (auc, log_loss) == pytest.approx((0.7673, 0.5801), abs=1e-3)
+
+
+@needs_grouplens
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e4m3fn", "int8"])
+def test_narrow_tables_learn_as_well(capsys, dtype):
+    data = os.environ["JTBE_MOVIELENS"]
+    losses = [run(capsys, "--data", data, "--dtype", dtype, "--seed", seed)[2] for seed in range(3)]
+    assert np.mean(losses) == pytest.approx(0.5784, abs=1e-3)  # Plain Flax's, in float32.

@@ -48,7 +48,7 @@ def test_missing_kernels_say_what_to_install(module, message):
 
 
 def test_a_backend_never_serves_another_platform():
-    tables = jtbe.init(0, {"t": jtbe.TableSpec(2, 2)}, optimizer=jtbe.optim.sgd(1))
+    tables = jtbe.init(0, {"t": jtbe.TableSpec(2, 2)}, optimizer=jtbe.optim.sgd(1), bounds="ignore")
     traced = jax.jit(jtbe.lookup).trace(tables, {"t": np.array([1])})
     assert "jtbe_cpu_lookup" in traced.lower(lowering_platforms=("cpu",)).as_text()
     assert "jtbe_cpu" not in traced.lower(lowering_platforms=("tpu",)).as_text()

@@ -98,6 +98,46 @@ def test_gradients_of_params_alone_raise_unless_the_tables_are_frozen():
     assert grad(Model(optimizer=jtbe.optim.frozen()))["head"]["kernel"].any()
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"optimizer": jtbe.optim.frozen()}, "optimizer of table 'item'"),
+        ({"optimizer": jtbe.optim.sgd(1e-6)}, "optimizer of table 'item'"),
+        ({"output_dtype": jnp.bfloat16}, "output_dtype"),
+        ({"bounds": "error"}, "bounds"),
+        ({"backend": "xla"}, "backend"),
+        ({"tables": {"item": jtbe.TableSpec(9, 2, dtype="int8")}}, "dtype or rounding of table"),
+    ],
+)
+def test_settings_that_the_variables_do_not_have_raise(change, message):
+    bag = jtbe.linen.EmbeddingBag({"item": jtbe.TableSpec(9, 2)}, optimizer=jtbe.optim.sgd(1))
+    variables = bag.init(jax.random.key(0), {"item": IDS})
+    with pytest.raises(ValueError, match=f"differ in the {message}"):
+        bag.clone(**change).apply(variables, {"item": IDS})
+
+
+def test_a_schedule_may_be_made_anew():
+    def model():
+        return Model(optimizer=jtbe.optim.sgd(optax.constant_schedule(0.1)))
+
+    state = make_state(model()).replace(apply_fn=model().apply)
+    assert_same_state(tables_of(step(state)[0]), tables_of(step(make_state(Model()))[0]))
+
+
+def test_sparse_gradients_are_applied_or_skipped():
+    state = make_state(Model())
+
+    def loss(variables):
+        return jnp.square(state.apply_fn(variables, IDS) - 1).mean()
+
+    _, (grads, sparse) = jtbe.sparse_value_and_grad(loss)(state.params)
+    for skip, expected in [(None, step(state)[0]), (False, step(state)[0]), (True, state)]:
+        found = state.apply_gradients(grads=grads, sparse=sparse, skip=skip)
+        jax.tree.map(assert_close, found, expected)
+    with pytest.raises(ValueError, match="grads= and sparse="):
+        state.apply_gradients(grads=grads)
+
+
 def test_flaxs_own_train_state_is_refused():
     state = make_state(Model())
     stock = train_state.TrainState.create(apply_fn=state.apply_fn, params=state.params, tx=state.tx)

@@ -188,6 +188,7 @@ def test_a_bfloat16_second_moment_still_decays(backend):
         (lambda: optim.cowclip(1, 0, 0), "learns nothing"),
         (lambda: optim.adam(1, moment_dtype=jnp.float16), "float32, bfloat16, not float16"),
         (lambda: optim.ensemble_rowwise_adagrad(1, step_ema=0), "step_ema must be from 1"),
+        (lambda: optim.ensemble_rowwise_adagrad(1, step_swap=3), "while that is still zero"),
     ],
 )
 def test_bad_options(build, message):

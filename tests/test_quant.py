@@ -152,6 +152,29 @@ def test_a_state_dict_restores_them():
     assert_same_state(make(0).with_state_dict(make(1).state_dict()), make(1))
 
 
+@pytest.mark.parametrize("other", [("fp8", 14), ("int4", 7)])
+def test_bytes_of_another_format_are_refused(other):
+    saved = quant.quantize(trained(np.ones((2, 8))), "fp8").state_dict()
+    tables = quant.quantize(trained(np.ones((2, 8))), other[0], exponent_bias=other[1])
+    with pytest.raises(ValueError, match=r"table 't' .* quantized the same way"):
+        tables.with_state_dict(saved)
+
+
+@pytest.mark.parametrize("shape", ["b", "b, 3"])
+@pytest.mark.parametrize("output_dtype", ["float32", "uint8"])
+def test_an_export_takes_any_batch_size(shape, output_dtype):
+    packed = {name: quant.pack(RNG.normal(size=(4, 8)), name) for name in FORMATS}
+    tables = quant.from_packed(packed, output_dtype=output_dtype, bounds="ignore", backend="xla")
+
+    def serve(ids):
+        out = jtbe.lookup(tables, dict.fromkeys(packed, ids))
+        return [quant.decode(x, 8) if x.dtype == np.uint8 else x for x in out.values()]
+
+    like = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), jnp.int32)
+    ids = RNG.integers(0, 4, (5, *like.shape[1:]), np.int32)
+    jax.tree.map(assert_close, list(exported(serve, like).call(ids)), serve(ids))
+
+
 def test_modules_serve_them():
     specs, ids = {"t": jtbe.TableSpec(9, 8)}, {"t": np.array([1])}
     embed = jtbe.EmbeddingBag(specs, optimizer=optim.sgd(1), rngs=nnx.Rngs(0))

@@ -159,6 +159,11 @@ def test_clipping_and_skipping_copy_no_table():
     assert_costs_no_table(jax.jit(clipped, donate_argnums=0), params)
 
 
+def test_a_narrow_divisor_is_widened_first():
+    _, sparse = whole(make_params("auto"))
+    assert_close(jtbe.global_norm(sparse / jnp.bfloat16(3)), jtbe.global_norm(sparse) / 3)
+
+
 def test_an_nnx_model_accumulates():
     def make():
         specs = {"t": jtbe.TableSpec(12, 4)}
@@ -186,6 +191,10 @@ def test_misuse_raises():
         jtbe.update(params["tables"], sparse, skip=0.5)
     with pytest.raises(TypeError, match="no gradient"):
         jtbe.global_norm(params)
+    with pytest.raises(ValueError, match="Add them first"):
+        jtbe.global_norm([sparse, sparse])
+    with pytest.raises(TypeError, match=r"Choose from \['left'\]"):
+        jtbe.update(params["tables"], {"left": sparse})
     with pytest.raises(TypeError, match="one number"):
         sparse * np.ones(2)
     with pytest.raises(ValueError, match="unknown table 'again'"):

@@ -87,6 +87,17 @@ def test_an_exported_lookup_takes_any_batch_size():
     assert program.call(np.int32([0, 1, 2]), np.int32([0, 2, 2, 3]))[0].tolist() == [1.5, 0, 4]
 
 
+def test_an_exported_step_takes_any_batch_size():
+    tables = constant_tables([1, 2, 4], optim.sgd(1), "xla", bounds="ignore")
+
+    def train(ids):
+        out, pullback = jtbe.vjp(tables, {"t": ids})
+        return jtbe.update(tables, pullback(out)).weight("t")[:, 0]
+
+    program = exported(train, jax.ShapeDtypeStruct(jax.export.symbolic_shape("b"), jnp.int32))
+    assert program.call(np.int32([2, 0, 2, 2]))[0].tolist() == [0, 2, -8]
+
+
 def test_an_export_says_what_it_cannot_keep():
     def export(backend, bounds):
         exported(read, constant_tables([1], optim.frozen(), backend, bounds=bounds))
