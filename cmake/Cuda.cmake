@@ -41,7 +41,7 @@ endif()
 
 # The nvcc from pip looks for its libraries in lib64, but they are in lib.
 cmake_path(SET pip_libraries NORMALIZE "${CMAKE_CUDA_COMPILER}/../../lib")
-if(EXISTS "${pip_libraries}/libcudart_static.a")
+if(pip_libraries MATCHES "/nvidia/cu13/lib$")
   string(APPEND CMAKE_CUDA_FLAGS " $ENV{CUDAFLAGS} -L${pip_libraries}")
   link_directories("${pip_libraries}")
 endif()
