@@ -9,7 +9,6 @@ import pandas as pd
 import pytest
 import sequence_model
 import two_tower
-from flax import nnx
 
 MOVIES = 'movieId,title,genres\n30,"Third, The",Drama\n10,First,Drama|Comedy\n20,Second,Action\n'
 RATINGS = (
@@ -141,17 +140,7 @@ def test_matches_reference_figures(capsys):
 
 @needs_grouplens
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e4m3fn", "int8"])
-def test_narrow_tables_learn_as_well(dtype):
-    data = movielens_data.load(Path(os.environ["JTBE_MOVIELENS"]))
-
-    def log_loss(seed, key):
-        rng = np.random.default_rng(seed)
-        model = movielens.Model(data.table_rows, nnx.Rngs(key), dtype)
-        movielens.draw_weights(model, data.table_rows, rng)
-        movielens.train(model, data.train, 2, rng)
-        return movielens.evaluate(model, data.test)[1]
-
-    # The key only drives the rounding, which moves one FP8 run by about the tolerance.
-    repeats = 5 if dtype == "float8_e4m3fn" else 1
-    losses = [log_loss(seed, seed + 10 * i) for i in range(repeats) for seed in range(3)]
+def test_narrow_tables_learn_as_well(capsys, dtype):
+    data = os.environ["JTBE_MOVIELENS"]
+    losses = [run(capsys, "--data", data, "--dtype", dtype, "--seed", seed)[2] for seed in range(3)]
     assert np.mean(losses) == pytest.approx(0.5784, abs=1e-3)  # Plain Flax's, in float32.
