@@ -1,27 +1,17 @@
 import gc
 import os
+import pathlib
 
 import jax
 import pytest
 
 import backends
+import quick
 
 jax.config.update("jax_num_cpu_devices", 8)
 # Test processes share a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# Most of the suite's time is compilation. This spares LLVM's passes, and none of XLA's own.
-# XLA reads its flags once, so child processes, which run large programs, can go without.
-if "XLA_FLAGS" not in os.environ:
-    os.environ["XLA_FLAGS"] = " ".join(
-        [
-            "--xla_backend_optimization_level=0",
-            "--xla_cpu_opt_preset=FAST_COMPILE",
-            "--xla_cpu_parallel_codegen_split_count=1",
-            "--xla_llvm_disable_expensive_passes",
-        ]
-    )
-    jax.jit(lambda: 0)()
-    del os.environ["XLA_FLAGS"]
+quick.use_flags()
 # Tracing makes so many objects that collecting them at the usual rate takes a tenth of the time.
 gc.set_threshold(100_000)
 
@@ -58,7 +48,9 @@ def backend(request):
 def _free_compiled_programs():
     # Thousands of live executables would run into the limit on memory mappings.
     yield
-    jax.clear_caches()
+    maps = pathlib.Path("/proc/self/maps")
+    if not maps.exists() or maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
 
 
 @pytest.hookimpl(tryfirst=True)

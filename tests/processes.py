@@ -2,8 +2,10 @@ import os
 import subprocess
 import sys
 
+import quick
+
 
 def python(*args, **env):
     """Runs this Python in a process of its own, on the CPU unless `env` says otherwise."""
-    env = {**os.environ, "JAX_PLATFORMS": "cpu", **env}
+    env = {**os.environ, "JAX_PLATFORMS": "cpu", "XLA_FLAGS": quick.XLA_FLAGS, **env}
     return subprocess.run([sys.executable, *args], capture_output=True, text=True, env=env)

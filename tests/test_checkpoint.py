@@ -12,6 +12,7 @@ from jax import P
 
 import jtbe
 import meshes
+import quick
 from cases import assert_close, assert_same_state, step_with, values_of
 from jtbe._mesh import blocks
 from jtbe.sharding import TableWise
@@ -45,7 +46,7 @@ def saved(trained, tmp_path):
     return tmp_path / "saved"
 
 
-@pytest.mark.parametrize("name", ["grid", "columns_in_group", "replicas_of_tables"])
+@quick.parametrize("name", ["grid", "columns_in_group", "replicas_of_tables"])
 def test_any_plan_reads_and_writes_the_same_checkpoint(name, trained, saved, monkeypatch):
     monkeypatch.setattr(blocks, "_BLOCK_ELEMENTS", 10)
     mesh = meshes.make(2, 3, explicit=name == "grid")

@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jtbe
+import quick
 from cases import (
     POOLINGS,
     Case,
@@ -192,7 +193,7 @@ def test_zero_and_constant_rows(backend, dtype):
 
 @EACH
 @pytest.mark.parametrize("stochastic", [False, True])
-@pytest.mark.parametrize("dim", [3, 32, 260])
+@quick.parametrize("dim", [3, 32, 260])
 def test_a_value_out_of_range_saturates_and_a_nan_stays_in_its_row(backend, dtype, stochastic, dim):
     change = np.zeros((6, dim))
     change[1:5, 1] = [np.inf, -np.inf, 3.4e38, np.nan]

@@ -10,6 +10,8 @@ import pytest
 import sequence_model
 import two_tower
 
+import quick
+
 MOVIES = 'movieId,title,genres\n30,"Third, The",Drama\n10,First,Drama|Comedy\n20,Second,Action\n'
 RATINGS = (
     "userId,movieId,rating,timestamp\n"
@@ -107,7 +109,7 @@ def test_learns_which_movies_are_liked(tmp_path, capsys):
     assert auc > 0.99
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float8_e4m3fn"])
+@quick.parametrize("dtype", ["float32", "float8_e4m3fn"])
 def test_sample_beats_the_dense_inputs(capsys, dtype):
     test = movielens_data.load().test
     baseline = movielens.auc(test.dense[:, 1], test.label)  # The user's share of likes so far.
@@ -117,6 +119,7 @@ def test_sample_beats_the_dense_inputs(capsys, dtype):
 
 
 @pytest.mark.parametrize("example", [two_tower, sequence_model], ids=lambda module: module.__name__)
+@pytest.mark.slow
 def test_retrieval_examples_learn(capsys, example):
     example.main(["--steps", "150"])
     percent = float(re.search(r"ranks first of 32 in (\S+)%", capsys.readouterr().out)[1])

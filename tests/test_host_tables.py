@@ -13,6 +13,7 @@ from jax import P
 
 import jtbe
 import meshes
+import quick
 from cases import OPTIMIZERS, Case, assert_close, assert_same_state, constant_tables, step_with
 from jtbe import _homes
 from processes import python
@@ -42,6 +43,7 @@ def test_what_lies_where():
 
 @pytest.mark.native
 @pytest.mark.parametrize("first", range(2))
+@pytest.mark.slow
 def test_every_optimizer_with_half_its_rows_cached(backend, first):
     keys = list({kind: key for key, (kind, _) in OPTIMIZERS.items()}.values())[first::2]
     keys += ["global"] * first
@@ -87,6 +89,7 @@ def train(tables, inputs, upcoming):
     [jtbe.Cache(0.001), jtbe.Cache(0.4, "lfu"), jtbe.Cache(bytes=100_000)],
     ids=["one set", "some", "everything"],
 )
+@pytest.mark.slow
 def test_a_cache_changes_no_bit_whatever_is_done(backend, cache):
     rng = np.random.default_rng(list(str(cache).encode()))
     pair = [mixed(backend, cache), mixed(backend)]
@@ -216,7 +219,7 @@ class Model(nnx.Module):
         return jnp.square(self.embed({"t": bags})["t"]).sum()
 
 
-@pytest.mark.parametrize("policy", ["lru", "lfu"])
+@quick.parametrize("policy", ["lru", "lfu"])
 @pytest.mark.parametrize("when", ["first", "last"])
 def test_a_step_with_a_prefetch_works_in_place_and_compiles_once(policy, when):
     traces = []

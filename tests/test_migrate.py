@@ -13,6 +13,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import jtbe
+import quick
 from cases import assert_same_state, step_with
 from jtbe import migrate, optim
 
@@ -45,7 +46,7 @@ def check_gradients(tables, grad, z):
         close(dense, z[f"grad/{key}"])
 
 
-@pytest.mark.parametrize("case", ["ebc", "ebc_weighted"])
+@quick.parametrize("case", ["ebc", "ebc_weighted"])
 def test_bag_collections(backend, case):
     tables, batch, z = load(case, backend)
     assert list(batch.features) == z["out_keys"].tolist()
@@ -110,7 +111,7 @@ def test_int8(backend):
     jax.tree.map(np.testing.assert_array_equal, migrate.export_weights(served), state)
 
 
-@pytest.mark.parametrize("case", CONFIGS)
+@quick.parametrize("case", CONFIGS)
 def test_weights_go_back_as_they_came(case):
     jax.tree.map(
         np.testing.assert_array_equal, migrate.export_weights(load(case)[0]), state_of(case)
@@ -124,7 +125,7 @@ PLACES = {
 }
 
 
-@pytest.mark.parametrize(
+@quick.parametrize(
     ("optimizer", "dtype", "place", "keys"),
     [
         (optim.adam(0.1), "float16", "cached", ["momentum1", "exp_avg_sq"]),

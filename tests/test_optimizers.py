@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import jtbe
+import quick
 from cases import (
     OPTIMIZERS,
     POOLINGS,
@@ -56,7 +57,7 @@ def test_zero_rows_and_zero_gradients_make_no_nan(backend, key):
     assert not tables.weight("t")[0].any()
 
 
-@pytest.mark.parametrize("key", KINDS)
+@quick.parametrize("key", KINDS, keep=4)
 def test_a_resumed_run_is_the_same_run(backend, key):
     def fresh(seed):
         specs = {"t": jtbe.TableSpec(9, 4)}
@@ -71,7 +72,7 @@ def test_a_resumed_run_is_the_same_run(backend, key):
     assert_same_state(whole, resumed)
 
 
-@pytest.mark.parametrize("key", [*KINDS, "bfloat16 moments"])
+@quick.parametrize("key", [*KINDS, "bfloat16 moments"], keep=4)
 def test_reset_rows_are_as_new(backend, key):
     optimizer = make(key) if key in KINDS else make("lamb", moment_dtype=jnp.bfloat16)
     specs = {name: jtbe.TableSpec(4, 3) for name in "abc"}
@@ -144,7 +145,7 @@ def test_commit_keeps_integer_slots(jit):
 
 
 @pytest.mark.parametrize("key", WITH_MOMENTS)
-@pytest.mark.parametrize("dim", [5, 16, 132])
+@quick.parametrize("dim", [5, 16, 132])
 def test_bfloat16_moments(backend, key, dim):
     rng = np.random.default_rng(0)
     rows = rng.normal(size=(6, dim))

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jtbe
+import quick
 from cases import OPTIMIZERS, POOLINGS, Case, assert_same_state, step_with
 
 # Both sides of every width at which a kernel changes its path.
@@ -26,7 +27,7 @@ def test_any_dim(backend, dims, optimizer):
     case.check_batch(list(tables), 5, 2, weighted)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@quick.parametrize("seed", range(8), keep=3)
 def test_random_collections(backend, seed):
     rng = np.random.default_rng(seed)
     tables = {

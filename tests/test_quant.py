@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 
 import backends
 import jtbe
+import quick
 from cases import Case, assert_close, assert_same_state, constant_tables, step_with
 from jtbe import Batch, FeatureSpec, Jagged, optim, quant
 from test_transforms import exported
@@ -71,6 +72,7 @@ def check_lookups(packed, backend):
 
 
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.slow
 def test_any_dim_and_alignment(backend, name):
     unit = 8 // BITS.get(name, 8)
     dims = sorted({-(-dim // unit) * unit for dim in (1, 3, 6, 12, 17, 32, 60, 128, 132, 1280)})
@@ -117,7 +119,7 @@ def test_the_fp8_encoder_agrees_with_ml_dtypes(dtype, bits, bias):
     assert_array_equal(mine, values.clip(-largest, largest).astype(dtype).view(np.uint8))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float8_e4m3fn", "int8"])
+@quick.parametrize("dtype", ["float32", "float8_e4m3fn", "int8"])
 def test_quantize_is_pack_in_blocks(dtype):
     specs = {name: jtbe.TableSpec(300 + i, 1024, dtype=dtype) for i, name in enumerate(FORMATS)}
     specs["more"] = jtbe.TableSpec(3, 1024)
@@ -160,7 +162,7 @@ def test_bytes_of_another_format_are_refused(other):
         tables.with_state_dict(saved)
 
 
-@pytest.mark.parametrize("shape", ["b", "b, 3"])
+@quick.parametrize("shape", ["b", "b, 3"])
 @pytest.mark.parametrize("output_dtype", ["float32", "uint8"])
 def test_an_export_takes_any_batch_size(shape, output_dtype):
     packed = {name: quant.pack(RNG.normal(size=(4, 8)), name) for name in FORMATS}

@@ -71,6 +71,7 @@ for steps in (3_000, 100_000):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's /proc")
+@pytest.mark.slow
 def test_100_000_steps_leak_no_memory():
     result = python("-c", LONG_RUN)
     assert result.returncode == 0, result.stderr

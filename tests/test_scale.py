@@ -7,6 +7,7 @@ import textwrap
 import pytest
 
 import backends
+import quick
 from processes import python
 
 ROWS = 2_000_000
@@ -15,7 +16,8 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's affinit
 
 def run(code, before="", platform="cpu"):
     imports = "import jax, jax.numpy as jnp, numpy as np, jtbe\n"
-    result = python("-c", before + imports + textwrap.dedent(code), JAX_PLATFORMS=platform)
+    code = before + imports + textwrap.dedent(code)
+    result = python("-c", code, JAX_PLATFORMS=platform, XLA_FLAGS="")
     assert result.returncode == 0, result.stderr
     return result.stdout
 
@@ -47,7 +49,7 @@ def making(options):
 
 
 @linux
-@pytest.mark.parametrize(
+@quick.parametrize(
     ("options", "row_bytes"),
     [
         ("", 512),
@@ -62,6 +64,7 @@ def test_making_a_table_needs_little_more_than_the_table(options, row_bytes):
 
 @linux
 @pytest.mark.parametrize(("name", "row_bytes"), [("int8", 132), ("fp16", 256)])
+@pytest.mark.slow
 def test_quantizing_needs_little_more_than_its_result(name, row_bytes):
     peak = peak_bytes(making("dtype='float8_e4m3fn'"), f"jtbe.quant.quantize(given, {name!r})")
     assert 0.9 < peak / (ROWS * row_bytes) < 1.25
@@ -106,6 +109,7 @@ def test_the_last_row_of_a_table_of_over_2_to_the_31_elements(platform):
 
 
 @linux
+@pytest.mark.slow
 def test_results_do_not_depend_on_the_thread_count():
     cores = sorted(os.sched_getaffinity(0))
     if len(cores) < 2:

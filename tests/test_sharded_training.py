@@ -13,6 +13,7 @@ from jax import P
 
 import jtbe
 import meshes
+import quick
 from cases import assert_close
 
 AXES = "h", "x"
@@ -110,6 +111,7 @@ def test_a_step_is_the_same_everywhere(way, kind):
     meshes.assert_replicas_are_equal(params["tables"])
 
 
+@pytest.mark.slow
 def test_x64():
     with jax.enable_x64():
         value, params = jax.jit(functools.partial(fused, loss))(*start(meshes.make(2, 2)))
@@ -129,7 +131,7 @@ class Model(nnx.Module):
         return squared_error(self.embed, self.head[...], self.gain[...], {**batch, "label": label})
 
 
-@pytest.mark.parametrize("explicit", [False, True])
+@quick.parametrize("explicit", [False, True])
 def test_an_nnx_model_trains_in_place_and_compiles_once(explicit):
     traces = []
 
@@ -187,7 +189,7 @@ def test_a_shard_map_must_hold_the_tables_as_they_lie():
         read(P(), P("h"), axis_names={"h"})
 
 
-@pytest.mark.parametrize("explicit", [False, True])
+@quick.parametrize("explicit", [False, True])
 def test_helpers_take_sharded_outputs(explicit):
     lists = {"a": [[1, 2], [3], [], [4, 4, 0]], "b": [[0], [1, 1], [2], []]}
 

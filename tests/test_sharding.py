@@ -8,6 +8,7 @@ from jax import P
 
 import jtbe
 import meshes
+import quick
 from cases import OPTIMIZERS, Case, assert_close, assert_same_state, step_with, values_of
 from jtbe.sharding import TableWise
 
@@ -40,7 +41,7 @@ def test_every_placement_on_every_mesh(shape, placement):
     meshes.assert_replicas_are_equal(case.tables)
 
 
-@pytest.mark.parametrize("placement", ["grid", "rows_in_group", "replicas_of_tables"])
+@quick.parametrize("placement", ["grid", "rows_in_group", "replicas_of_tables"])
 def test_variable_batches_on_every_backend(backend, placement):
     mesh = meshes.make(2, 2, platform="cuda" if backend == "cuda" else "cpu")
     case = case_on(mesh, placement, backend)
@@ -48,7 +49,7 @@ def test_variable_batches_on_every_backend(backend, placement):
     meshes.assert_replicas_are_equal(case.tables)
 
 
-@pytest.mark.parametrize("batch_axes", ["h", ("x", "h"), ()], ids=str)
+@quick.parametrize("batch_axes", ["h", ("x", "h"), ()], ids=str)
 def test_mixed_placements_and_other_batch_axes(batch_axes):
     """Also flat inputs, and a batch that does not divide, beside inputs that are split."""
     shardings = {"a": TableWise("x", 1, within=P(None, "h")), "b": P(("x", "h"))}
@@ -72,7 +73,7 @@ def test_an_unpooled_batch_over_several_stacks():
     case.check_batch(list(features), 3, 4, True, 3)
 
 
-@pytest.mark.parametrize("sharding", [P("x"), P("x", "h"), TableWise("h", within=P("x"))], ids=str)
+@quick.parametrize("sharding", [P("x"), P("x", "h"), TableWise("h", within=P("x"))], ids=str)
 def test_ids_that_overflow_a_round_are_not_lost(sharding):
     """All ids are for one shard, and pooled and unpooled features share rows in one Adam step."""
     tables, features = {"t": (999, 3, "partial_adam")}, {"p": ("t", "mean"), "u": ("t", None)}
@@ -83,6 +84,7 @@ def test_ids_that_overflow_a_round_are_not_lost(sharding):
 
 
 @pytest.mark.parametrize("first", range(3))
+@pytest.mark.slow
 def test_every_optimizer_on_a_grid(first):
     kinds = sorted({kind for kind, _ in OPTIMIZERS.values()})[first::3]
     tables = {key: (11, 3, key) for key, (kind, _) in OPTIMIZERS.items() if kind in kinds}
@@ -93,6 +95,7 @@ def test_every_optimizer_on_a_grid(first):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e4m3fn", "int8"])
+@pytest.mark.slow
 def test_narrow_tables_round_as_on_one_device(dtype):
     adam = jtbe.optim.partial_rowwise_adam(0.01, moment_dtype=jnp.bfloat16)
     shardings = {"rows": TableWise("h", 1, within=P("x")), "grid": P("h", "x")}
@@ -153,7 +156,7 @@ def test_empty_inputs():
         assert_close(step(tables, {"t": ids}).weight("t"), np.ones((5, 2)))
 
 
-@pytest.mark.parametrize("explicit", [False, True])
+@quick.parametrize("explicit", [False, True])
 def test_state_access(explicit):
     def edited(mesh):
         sharding = mesh and TableWise("h", within=P(None, "x"))
@@ -171,7 +174,7 @@ def test_state_access(explicit):
     assert jtbe.summary(sharded) == jtbe.summary(one)
 
 
-@pytest.mark.parametrize("output_dtype", [jnp.float32, jnp.uint8])
+@quick.parametrize("output_dtype", [jnp.float32, jnp.uint8])
 def test_quantized_tables(output_dtype):
     rng = np.random.default_rng(0)
     formats = {"int8": P("x", "h"), "int2": P(None, ("h", "x")), "fp8": TableWise("x")}

@@ -9,6 +9,7 @@ from jax import P
 
 import jtbe
 import meshes
+import quick
 from cases import assert_close, step_with
 from jtbe.sharding import TableWise
 from test_in_place import fresh_bytes
@@ -51,6 +52,7 @@ def test_the_count_of_bytes():
     assert sorted(size for _, size in collectives(compiled)) == [300, 400, 700]
 
 
+@pytest.mark.slow
 def test_unpooled_rows_cost_the_same_on_any_mesh():
     """Apart from the share that is a device's own, which shrinks."""
     found = [
@@ -102,12 +104,13 @@ def test_traffic_is_within_twice_the_least_and_no_table_is_copied(name, pooling)
     assert plan.traffic.max() == pytest.approx(received(compiled), rel=0.05)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "int8"])
+@quick.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "int8"])
 def test_narrow_column_shards_step_in_place(dtype):
     compiled = compile_step(meshes.make(2), *collection(P(None, "x"), dtype=dtype))
     assert fresh_bytes(compiled) < ROWS * DIM
 
 
+@pytest.mark.slow
 def test_activations_may_travel_as_bfloat16():
     mesh, tables = meshes.make(4), collection(P("x"), None)
     narrow = received(compile_step(mesh, *tables, exchange_dtype=jnp.bfloat16))

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jtbe
+import quick
 from cases import Case, assert_close, constant_tables, step_with
 from jtbe import optim
 from processes import python
@@ -65,7 +66,7 @@ def exported(fn, *args):
     return result
 
 
-@pytest.mark.parametrize("key", KINDS)
+@quick.parametrize("key", KINDS, keep=2)
 def test_an_exported_step_matches_the_kernels(key):
     case = Case(0, {"t": (9, 4, key)}, {"x": ("t", "mean"), "y": ("t", "sum")}, "auto")
     batch = jtbe.Batch(*case.ragged(["x", "y"], 3, 4, weighted=True)[0])
@@ -110,7 +111,7 @@ def test_an_export_says_what_it_cannot_keep():
         export("xla", "warn")
 
 
-@pytest.mark.parametrize("key", KINDS)
+@quick.parametrize("key", KINDS, keep=4)
 def test_the_xla_backend_is_sparse(key):
     def step(tables, ids):
         out, pullback = jtbe.vjp(tables, {"t": ids})
