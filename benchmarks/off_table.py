@@ -1,6 +1,7 @@
 """Races jtbe against itself away from the five workloads, and prints Markdown tables.
 
 shapes   ragged bags, one table or one id that takes most ids, and dict inputs
+cores    a step on one core, against all of them
 nnx      a whole NNX step through jtbe.value_and_grad, against vjp and update
 fixed    what does not grow with the ids: a tiny lookup, and compiling a step on 1,000 tables
 scaling  time and workspace at ten times the ids
@@ -9,11 +10,14 @@ model    a whole DLRM-DCNv2 step, against the same model on nnx.Embed with optax
 """
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
 import itertools
 import multiprocessing
+import os
 import re
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -27,7 +31,8 @@ import optax
 import pandas as pd
 from flax import nnx
 from variants import Trainer, main, print_table, race, trainer_for, workload_named
-from workloads import BATCHES, LEARNING_RATE, Workload, make_inputs
+from worker import measure
+from workloads import BATCHES, DEFAULT_NAMES, LEARNING_RATE, Workload, make_inputs
 
 import jtbe
 
@@ -74,6 +79,40 @@ def shapes_race(scale: float, rounds: int) -> None:
         ms = race({0: trainer.stepper(dicts), 1: trainer.stepper(batches)}, rounds)
         pairs[f"a dict of arrays, on {name}"] = ms[0], ms[1]
     _print_ratios("Step", pairs)
+
+
+def _process(**options: Any) -> concurrent.futures.Executor:
+    return concurrent.futures.ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), **options
+    )
+
+
+@functools.lru_cache(maxsize=1)
+def _workload_stepper(name: str, scale: float) -> Callable[[], Any]:
+    workload, batches = workload_named(name, scale)
+    return trainer_for(workload).stepper(batches)
+
+
+def _turn(name: str, scale: float) -> list[float]:
+    return measure(_workload_stepper(name, scale), jax.block_until_ready, "cpu", least_calls=2)
+
+
+def cores_race(scale: float, rounds: int) -> None:
+    """In two processes, since XLA sizes its thread pool once."""
+    cores, pairs = sorted(os.sched_getaffinity(0)), {}
+    with contextlib.ExitStack() as stack:
+        pinned = (
+            _process(initializer=os.sched_setaffinity, initargs=(0, c)) for c in (cores[:1], cores)
+        )
+        both = list(map(stack.enter_context, pinned))
+        for name in (*DEFAULT_NAMES, "dim12", "dim100", "dim500"):
+            samples: list[list[float]] = [[], []]
+            for _, (process, own) in itertools.product(
+                range(rounds), zip(both, samples, strict=True)
+            ):
+                own += process.submit(_turn, name, scale).result()
+            pairs[name] = tuple(1e3 * statistics.median(own) for own in samples)
+    _print_ratios(f"One core, against {len(cores)}", pairs)
 
 
 def _repeating(step: Any, state: tuple[Any, ...], batches: Any) -> Callable[[], Any]:
@@ -166,8 +205,7 @@ def _workspace(scale: float, times: int) -> float:
 
 def scaling_race(scale: float, rounds: int) -> None:
     ms = race({times: _stepper(scale, times) for times in (1, 10)}, rounds)
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+    with _process(max_tasks_per_child=1) as pool:
         megabytes = list(pool.map(_workspace, [scale] * 2, ms))
     figures = {"step, ms": list(ms.values()), "memory beyond the tables, MB": megabytes}
     rows = ([name, f"{a:.1f}", f"{b:.1f}", f"{b / a:.1f}"] for name, (a, b) in figures.items())
@@ -218,5 +256,5 @@ def model_race(scale: float, rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    races = [shapes_race, nnx_race, fixed_race, scaling_race, hashing_race, model_race]
+    races = [shapes_race, cores_race, nnx_race, fixed_race, scaling_race, hashing_race, model_race]
     main({race.__name__.removesuffix("_race"): race for race in races}, __doc__)

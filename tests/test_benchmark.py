@@ -73,7 +73,14 @@ def test_off_the_table():
     command = [sys.executable, BENCHMARKS / "off_table.py", "--scale=0.002", "--rounds=1"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    for row in ("ragged bags", "skewed", "step, ms", "a list of ints", "nnx.Embed, against jtbe"):
+    for row in (
+        "ragged bags",
+        "dim12",
+        "skewed",
+        "step, ms",
+        "a list of ints",
+        "nnx.Embed, against jtbe",
+    ):
         assert f"| {row} |" in done.stdout
 
 

@@ -104,21 +104,25 @@ Span Prepared(const Call& call, const Piece& piece) {
 
 void Run(ffi::ThreadPool pool, Call& call) {
   const Kernels& kernels = *selected_kernels;
-  const Plan plan(call);
+  const Plan plan(call, pool);
   const Threads threads(pool, plan.cost());
   CheckInput(call, plan, threads);
   if (SumsRows(call.op)) return Update(call, plan, kernels, threads);
 
   *call.token = 0.0f;
+  // In a wide output every piece writes to every page, so all threads would wait on the same fault.
+  std::vector<char*> pages;
   for (const Part& part : call.parts) {
     if (call.op == Op::kLookup) {
-      AdviseHugePages(part.data, part.data_size * sizeof(float));
+      const std::span<char> huge = AdviseHugePages(part.data, part.data_size * sizeof(float));
+      for (size_t i = 0; i < huge.size(); i += kHugePage) pages.push_back(&huge[i]);
     } else {
       std::fill_n(part.weight_grads, int64_t{part.shards} * part.capacity, 0.0f);
     }
   }
-  threads.For(plan.pieces().size(), [&](int64_t i) {
-    const Piece& piece = plan.pieces()[i];
+  threads.For(pages.size() + plan.pieces().size(), [&](size_t i) {
+    if (i < pages.size()) return FaultIn(pages[i]);
+    const Piece& piece = plan.pieces()[i - pages.size()];
     const Span span = Prepared(call, piece);
     if (call.op == Op::kLookup) return kernels.read.lookup(span, piece.bags);
     kernels.read.weight_grad(span, piece.bags, call.hyper[span.table_index].max_gradient);

@@ -38,12 +38,16 @@ struct ReadKernels {
   void (*fill)(const Fill* fills, int32_t num_fills, const FillTarget& target, Range rows);
 };
 
-// The rows of scratch that these need: the gradient, the weights and the slots.
-inline constexpr int kScratchRows = 2 + kMaxSlots;
+// An update fetches this many rows at a time, and may sum their gradients at once.
+inline constexpr int kGroupRows = 8;
+// The rows of scratch that these need: the weights, the slots and the gradients.
+inline constexpr int kScratchRows = 1 + kMaxSlots + kGroupRows;
 
 struct StepKernels {
   void (*step)(const Stack& stack, int32_t first_row, const Hyper& hyper, const Runs& runs,
                float* scratch);
+  // Writes the gradient of the first run, with each cotangent clamped to a positive limit.
+  void (*sum)(int32_t dim, const Runs& runs, float limit, float* grad);
   // Adds the squared norm of each row's gradient.
   void (*measure)(int32_t dim, const Runs& runs, float* scratch, ExactSum& total);
 };

@@ -8,21 +8,37 @@
 #include <memory>
 #include <mutex>
 #include <new>
+#include <span>
 #include <vector>
 
 #include "common/descriptors.h"
 
 namespace jtbe::cpu {
 
+inline constexpr int64_t kHugePage = 2 << 20;
+
 // Call before the first write. Random reads of a table then miss the TLB less, and a fresh output
-// takes one page fault in place of 512. It is only advice, so failure changes nothing.
-inline void AdviseHugePages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+// takes one page fault in place of 512. It is only advice, so failure changes nothing. Returns the
+// whole huge pages.
+inline std::span<char> AdviseHugePages([[maybe_unused]] void* data,
+                                       [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
   const auto address = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t begin = CeilDiv(address, kHugePage) * kHugePage;
+  const uintptr_t begin = CeilDiv<uintptr_t>(address, kHugePage) * kHugePage;
   const uintptr_t end = (address + bytes) / kHugePage * kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  if (begin < end) {
+    madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+    return {reinterpret_cast<char*>(begin), end - begin};
+  }
+#endif
+  return {};
+}
+
+// Takes one such page's fault now, and writes nothing. Also only advice.
+inline void FaultIn([[maybe_unused]] char* page) {
+#ifdef __linux__
+  constexpr int kPopulateWrite = 23;  // Since Linux 5.14, so older headers have no name for it.
+  madvise(page, kHugePage, kPopulateWrite);
 #endif
 }
 

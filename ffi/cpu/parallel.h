@@ -19,11 +19,17 @@ class Threads {
   // so a small job runs inline.
   Threads(xla::ffi::ThreadPool& pool, int64_t cost)
       : pool_(pool),
+        cost_(cost),
         count_(cost < 2 * kCostPerThread
                    ? 1
                    : Clamp<int64_t>(pool.num_threads(), 1, cost / kCostPerThread)) {}
 
-  int64_t count() const { return count_; }
+  // A thread's part of the job's cost.
+  int64_t share() const { return Max<int64_t>(cost_ / count_, 1); }
+  // Whether the other threads would have to wait for a task of this cost.
+  bool IsTooLarge(int64_t cost) const { return count_ > 1 && 2 * cost > share(); }
+  // For a loop within a task. Threads join it as they run out of other tasks.
+  Threads ForPart(int64_t cost) const { return {pool_, IsTooLarge(4 * cost) ? cost : 0}; }
 
   // Calls task(i) for each i, started in order. The caller works too, and waits only for tasks that
   // are running, so a busy pool cannot deadlock it.
@@ -34,23 +40,8 @@ class Threads {
       return;
     }
     // Shared, because a helper may start after the loop is over. It then finds no task.
-    const auto loop = std::make_shared<Loop>();
-    const auto work = [loop, tasks, task = &task] {
-      for (int64_t i; (i = loop->next++) < tasks;) {
-        try {
-          (*task)(i);
-        } catch (...) {
-          const std::lock_guard lock(loop->mutex);
-          loop->error = std::current_exception();
-        }
-        if (++loop->done == tasks) {
-          const std::lock_guard lock(loop->mutex);
-          loop->finished.notify_one();
-        }
-      }
-    };
-    for (int64_t i = 1; i < Min(count_, tasks); ++i) pool_.Schedule([work] { work(); });
-    work();
+    const auto loop = std::make_shared<Loop>(tasks, Min(count_, tasks) - 1);
+    Work(loop, &pool_, &task);
     // The last task is usually about to end, and sleeping would take longer.
     for (int spins = 0; spins < kSpins && loop->done != tasks; ++spins) {
     }
@@ -64,6 +55,9 @@ class Threads {
   static constexpr int kSpins = 200'000;
 
   struct Loop {
+    Loop(int64_t tasks, int64_t helpers) : tasks(tasks), helpers(helpers) {}
+    const int64_t tasks;
+    std::atomic<int64_t> helpers;  // Still to be woken.
     std::atomic<int64_t> next{0};
     alignas(64) std::atomic<int64_t> done{0};
     std::mutex mutex;
@@ -71,7 +65,30 @@ class Threads {
     std::exception_ptr error;
   };
 
+  // The pool and the task live only while some task is unfinished.
+  template <class F>
+  static void Work(const std::shared_ptr<Loop>& loop, xla::ffi::ThreadPool* pool, const F* task) {
+    // Each thread wakes a few more, since one thread would take long to wake them all.
+    int wakes = 3;
+    for (int64_t i; (i = loop->next++) < loop->tasks;) {
+      try {
+        for (; wakes > 0; --wakes) {
+          if (loop->helpers-- > 0) pool->Schedule([loop, pool, task] { Work(loop, pool, task); });
+        }
+        (*task)(i);
+      } catch (...) {
+        const std::lock_guard lock(loop->mutex);
+        loop->error = std::current_exception();
+      }
+      if (++loop->done == loop->tasks) {
+        const std::lock_guard lock(loop->mutex);
+        loop->finished.notify_one();
+      }
+    }
+  }
+
   xla::ffi::ThreadPool& pool_;
+  const int64_t cost_;
   const int64_t count_;
 };
 

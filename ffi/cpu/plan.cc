@@ -1,6 +1,7 @@
 #include "cpu/plan.h"
 
 #include <algorithm>
+#include <atomic>
 
 namespace jtbe::cpu {
 namespace {
@@ -9,14 +10,32 @@ namespace {
 // start.
 constexpr int64_t kPieceCost = 1 << 19;
 
-bool InOrder(const Part& part) {
-  int32_t bad = 0;
-  for (int64_t shard = 0; shard < part.shards; ++shard) {
-    const int32_t* offsets = part.offsets + shard * (part.bags + 1);
-    bad |= offsets[0] < 0 || offsets[part.bags] > part.capacity;
-    for (int32_t i = 0; i < part.bags; ++i) bad |= offsets[i] > offsets[i + 1];
+// For each part, whether its offsets fall or leave its ids.
+std::vector<std::atomic<bool>> FindDisorder(const Call& call, xla::ffi::ThreadPool& pool) {
+  constexpr int32_t kTaskBags = 1 << 14;
+  struct Task {
+    size_t part;
+    const int32_t* offsets;
+    int32_t bags;
+  };
+  std::vector<Task> tasks;
+  for (size_t i = 0; i < call.parts.size(); ++i) {
+    const Part& part = call.parts[i];
+    for (int64_t shard = 0; part.offsets && shard < part.shards; ++shard) {
+      for (int32_t bag = 0; bag < Max(part.bags, 1); bag += kTaskBags) {
+        const int32_t* offsets = part.offsets + shard * (part.bags + 1) + bag;
+        tasks.push_back({i, offsets, Min(kTaskBags, part.bags - bag)});
+      }
+    }
   }
-  return !bad;
+  std::vector<std::atomic<bool>> found(call.parts.size());
+  Threads(pool, 4 * call.num_offsets).For(tasks.size(), [&](int64_t index) {
+    const auto [part, offsets, bags] = tasks[index];
+    int32_t bad = offsets[0] < 0 || offsets[bags] > call.parts[part].capacity;
+    for (int32_t i = 0; i < bags; ++i) bad |= offsets[i] > offsets[i + 1];
+    if (bad) found[part] = true;
+  });
+  return found;
 }
 
 std::vector<int32_t> Repair(const Part& part) {
@@ -30,12 +49,13 @@ std::vector<int32_t> Repair(const Part& part) {
 
 }  // namespace
 
-Plan::Plan(Call& call) : call_(call) {
+Plan::Plan(Call& call, xla::ffi::ThreadPool& pool) : call_(call) {
   const Operands& in = call.in;
   if (call.faults) std::fill_n(call.faults, int64_t{in.num_tables} * kFaultKinds, 0);
   const std::vector<Part> given = call.parts;
-  for (Part& part : call.parts) {
-    if (part.offsets && !InOrder(part)) part.offsets = repaired_.emplace_back(Repair(part)).data();
+  const auto disordered = FindDisorder(call, pool);
+  for (size_t i = 0; i < given.size(); ++i) {
+    if (disordered[i]) call.parts[i].offsets = repaired_.emplace_back(Repair(given[i])).data();
   }
   spans_.resize(in.num_segments);
   int64_t ids = 0;

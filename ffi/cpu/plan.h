@@ -21,7 +21,7 @@ struct Piece {
 class Plan {
  public:
   // Throws for a malformed descriptor. Repairs bad offsets in a copy.
-  explicit Plan(Call& call);
+  Plan(Call& call, xla::ffi::ThreadPool& pool);
 
   // Finds bad ids and offsets, before anything is written. Counts them if the call is an update.
   std::vector<Fault> FindFaults(const Threads& threads) const;

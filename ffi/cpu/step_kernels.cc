@@ -7,7 +7,6 @@ namespace {
 
 // How many rows ahead an update prefetches. They are all distinct.
 JTBE_INLINE int32_t RowsAhead(int32_t dim) { return Clamp(4096 / dim, 2, 96); }
-constexpr int32_t kFetchedTogether = 8;
 
 template <class Shape>
 JTBE_INLINE void SumRun(const Runs& runs, int32_t run, int32_t dim, float limit, float* grad) {
@@ -32,8 +31,16 @@ JTBE_INLINE void SumRun(const Runs& runs, int32_t run, int32_t dim, float limit,
   });
 }
 
-JTBE_INLINE auto SumRunFor(int32_t dim) {
-  return VisitShape(dim, []<class Shape>(Shape) { return &SumRun<Shape>; });
+template <class Shape>
+void SumRuns(const Runs& shared, Range which, int32_t dim, float limit, float* grads) {
+  const Runs runs = shared;  // A local copy stays in registers across the stores.
+  for (int32_t run = which.begin; run < which.end; ++run, grads += dim) {
+    SumRun<Shape>(runs, run, dim, limit, grads);
+  }
+}
+
+JTBE_INLINE auto SumRunsFor(int32_t dim) {
+  return VisitShape(dim, []<class Shape>(Shape) { return &SumRuns<Shape>; });
 }
 
 // A row in float32, as the rules of optimizers.h see it.
@@ -115,12 +122,14 @@ __attribute__((flatten, noinline)) void StepRows(const Stack& stack, int32_t fir
     narrow ? Prefetch(storage.Row(row), storage.row_bytes) : Prefetch(storage.Row(row), 4 * dim);
   };
 
-  const auto sum_run = SumRunFor(dim);
+  // At other dims a sum is a call, which several short rows share.
+  const auto sum_runs = SumRunsFor(dim);
+  const int32_t summed_together = dim <= 128 ? kGroupRows : 1;
+  float* const grads = scratch + (1 + kMaxSlots) * dim;
   const int32_t ahead = RowsAhead(dim);
   for (int32_t run = 0, fetched = 0; run < runs.count; ++run) {
     // Several at once, so that their walks of the page table overlap.
-    const int32_t wanted =
-        Min(run / kFetchedTogether * kFetchedTogether + kFetchedTogether + ahead, runs.count);
+    const int32_t wanted = Min(run / kGroupRows * kGroupRows + kGroupRows + ahead, runs.count);
     for (; fetched < wanted; ++fetched) {
       const int32_t next = row_of(fetched);
       prefetch(weights, next, narrow_weights);
@@ -132,18 +141,20 @@ __attribute__((flatten, noinline)) void StepRows(const Stack& stack, int32_t fir
 
     const int32_t index = row_of(run);
     float local[kDim ? kDim : 1];
-    Row<kDim> row{kDim ? local : scratch, reinterpret_cast<float*>(weights.Row(index)), {}, dim};
-    if (narrow_weights) Widen<kDim>(weights, index, dim, row.weights = scratch + dim);
+    const int32_t place = run & (summed_together - 1);
+    Row<kDim> row{
+        kDim ? local : grads + place * dim, reinterpret_cast<float*>(weights.Row(index)), {}, dim};
+    if (narrow_weights) Widen<kDim>(weights, index, dim, row.weights = scratch);
     for_slots([&](int i, bool wide) {
       row.slots[i] = reinterpret_cast<float*>(slots[i].Row(index));
       if (wide && narrow_slots)
-        Widen<kDim>(slots[i], index, dim, row.slots[i] = scratch + (2 + i) * dim);
+        Widen<kDim>(slots[i], index, dim, row.slots[i] = scratch + (1 + i) * dim);
     });
     if constexpr (kDim) {
       SumRun<Shape<Vec, Min(kDim, kBlockFloats) / kLanes<Vec>>>(runs, run, dim, hyper.max_gradient,
                                                                 row.grads);
-    } else {
-      sum_run(runs, run, dim, hyper.max_gradient, row.grads);
+    } else if (place == 0) {
+      sum_runs(runs, {run, Min(run + summed_together, runs.count)}, dim, hyper.max_gradient, grads);
     }
     Rule::Step(hyper, row);
     if (!narrow_weights && !narrow_slots) continue;
@@ -166,10 +177,14 @@ void Step(const Stack& stack, int32_t first_row, const Hyper& hyper, const Runs&
   });
 }
 
+void Sum(int32_t dim, const Runs& runs, float limit, float* grad) {
+  SumRunsFor(dim)(runs, {0, 1}, dim, limit, grad);
+}
+
 void Measure(int32_t dim, const Runs& runs, float* grad, ExactSum& total) {
-  const auto sum_run = SumRunFor(dim);
+  const auto sum_runs = SumRunsFor(dim);
   for (int32_t run = 0; run < runs.count; ++run) {
-    sum_run(runs, run, dim, 0.0f, grad);
+    sum_runs(runs, {run, run + 1}, dim, 0.0f, grad);
     total.Add(TileSum(dim, [&]<class V>(V, int32_t column) {
       return Load<V>(grad + column) * Load<V>(grad + column);
     }));
@@ -178,6 +193,6 @@ void Measure(int32_t dim, const Runs& runs, float* grad, ExactSum& total) {
 
 }  // namespace
 
-const StepKernels kStep = {Step, Measure};
+const StepKernels kStep = {Step, Sum, Measure};
 
 }  // namespace jtbe::cpu::JTBE_ISA

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "cpu/memory.h"
+#include "cpu/sort.h"
 
 namespace jtbe::cpu {
 namespace {
@@ -21,7 +22,8 @@ constexpr int64_t kBucketKeys = 1 << 15;
 constexpr int64_t kMaxBuckets = 256;
 // The most keys of a table that stays one task.
 constexpr int64_t kMaxUnsplitKeys = 1 << 18;
-constexpr int kMaxDigitBits = 11;
+// A row with more terms is summed in chunks of this many, which threads can share.
+constexpr int32_t kChunkTerms = 1 << 12;
 
 // Where a piece's keys, sources and packed cotangents go. Also a count of each.
 struct Extent {
@@ -57,45 +59,12 @@ struct WorkerScratch {
   Scratch<Key> spare_keys;
   Scratch<int32_t> starts;
   Scratch<float> rows;
+  ArrayScratch chunks;
 };
 
 WorkerScratch& Worker() {
   thread_local WorkerScratch scratch;
   return scratch;
-}
-
-// Sorts by row, stably, on only the bits that rows have. Returns whichever buffer holds the result.
-Key* SortByRow(Key* keys, Key* spare, int32_t count, int32_t rows) {
-  if (count < 48) {
-    // Sources rise with the position, so this order is the stable one.
-    std::sort(keys, keys + count);
-    return keys;
-  }
-  const int row_bits = BitWidth(rows - 1);
-  // A histogram longer than the keys would cost more than another pass.
-  const int passes = CeilDiv(row_bits, Min(kMaxDigitBits, BitWidth(count)));
-  const int bits = CeilDiv(row_bits, Max(passes, 1));
-  const auto digit = [bits](Key key, int pass) {
-    return RowOf(key) >> pass * bits & ((1 << bits) - 1);
-  };
-  // Each pass counts the next one's digits as it goes.
-  uint32_t histograms[2][1 << kMaxDigitBits];
-  uint32_t *next = histograms[0], *later = histograms[1];
-  std::fill_n(next, 1 << bits, 0);
-  for (int32_t i = 0; i < count; ++i) ++next[digit(keys[i], 0)];
-  for (int pass = 0; pass < passes; ++pass) {
-    std::exclusive_scan(next, next + (1 << bits), next, 0u);
-    const bool is_last = pass + 1 == passes;
-    if (!is_last) std::fill_n(later, 1 << bits, 0);
-    for (int32_t i = 0; i < count; ++i) {
-      const Key key = keys[i];
-      spare[next[digit(key, pass)]++] = key;
-      if (!is_last) ++later[digit(key, pass + 1)];
-    }
-    std::swap(keys, spare);
-    std::swap(next, later);
-  }
-  return keys;
 }
 
 // Whether to copy the piece's cotangents side by side. In a wide output each lies on a page of its
@@ -112,8 +81,10 @@ struct Squares {
 
 class TableUpdate {
  public:
-  TableUpdate(const Call& call, const Kernels& kernels, int32_t index, Squares* squares)
+  TableUpdate(const Call& call, const Kernels& kernels, const Threads& threads, int32_t index,
+              Squares* squares)
       : kernels_(kernels.step),
+        threads_(threads),
         squares_(squares),
         table_(call.in.tables[index]),
         stack_(call.in.stacks[table_.stack]),
@@ -129,6 +100,7 @@ class TableUpdate {
 
   const Extent& size() const { return size_; }
   int64_t cost() const { return cost_; }
+  int64_t cost_per_key() const { return cost_ / size_.keys; }
   int32_t num_pieces() const { return static_cast<int32_t>(pieces_.size()); }
   int32_t num_buckets() const { return buckets_; }
 
@@ -140,8 +112,9 @@ class TableUpdate {
   }
 
   void Split(int64_t min_buckets, const Arrays& arrays) {
-    const int64_t wanted = Clamp<int64_t>(size_.keys / kBucketKeys, min_buckets, kMaxBuckets);
+    const int64_t wanted = Min(Max(size_.keys / kBucketKeys, min_buckets), kMaxBuckets);
     buckets_ = 1 << BitWidth(wanted - 1);
+    shift_ = Clamp(BitWidth(table_.rows / buckets_) - 1, 0, 4);
     shared_ = arrays;
     edges_.resize(pieces_.size() * (buckets_ + 1));
   }
@@ -183,8 +156,8 @@ class TableUpdate {
   };
 
   // Low bits, so that ids sorted by frequency spread out, but not the lowest, so that two threads
-  // never share a cache line of a slot.
-  int32_t BucketOf(Key key) const { return RowOf(key) >> 4 & (buckets_ - 1); }
+  // share no cache line of a slot, unless the table has too few rows for that.
+  int32_t BucketOf(Key key) const { return RowOf(key) >> shift_ & (buckets_ - 1); }
 
   // Writes the piece's sources, and its keys from `out` on. Returns the end of the keys.
   Key* Expand(const PlacedPiece& placed, const Arrays& arrays, Key* out) const {
@@ -213,38 +186,66 @@ class TableUpdate {
   }
 
   void SortAndStep(Key* keys, int32_t count, const Source* sources) const {
-    if (count == 0) return;
-    WorkerScratch& scratch = Worker();
-    keys = SortByRow(keys, scratch.spare_keys.Reserve(count), count, table_.rows);
-    int32_t* starts = scratch.starts.Reserve(int64_t{count} + 1);
-    int32_t runs = 1;
-    starts[0] = 0;
-    for (int32_t i = 1; i < count; ++i) {
-      starts[runs] = i;
-      runs += RowOf(keys[i]) != RowOf(keys[i - 1]);
+    Key* spare = Worker().spare_keys.Reserve(count);
+    if (const int32_t hot = TakeOutHotRow(keys, spare, count)) {
+      StepInChunks(spare, hot, sources);
+      count -= hot;
     }
-    starts[runs] = count;
-    const Runs gradient{keys, starts, runs, sources};
-    float* rows = scratch.rows.Reserve(kScratchRows * stack_.dim);
-    if (stack_.tags) return StepWhereTheyLive(gradient, rows);
-    if (!squares_) return kernels_.step(stack_, table_.first_row, hyper_, gradient, rows);
+    if (count == 0) return;
+    keys = SortByRow(keys, spare, count, table_.rows);
+    int32_t* starts = Worker().starts.Reserve(int64_t{count} + 1);
+    const int32_t runs = FindRuns(keys, count, starts);
+    int32_t first = 0;
+    // The other rows have a key each, at least.
+    for (int32_t run = 0; run < runs && count - runs >= kChunkTerms; ++run) {
+      const int32_t terms = starts[run + 1] - starts[run];
+      if (terms <= kChunkTerms) continue;
+      Step({keys, starts + first, run - first, sources}, hyper_);
+      StepInChunks(keys + starts[run], terms, sources);
+      first = run + 1;
+    }
+    Step({keys, starts + first, runs - first, sources}, hyper_);
+  }
+
+  // For the keys of one row. The sums of their chunks become its terms.
+  void StepInChunks(const Key* keys, int32_t count, const Source* sources) const {
+    const int32_t chunks = CeilDiv(count, kChunkTerms), dim = stack_.dim;
+    const Arrays sums = Worker().chunks.Reserve({chunks, chunks, int64_t{chunks} * dim});
+    threads_.ForPart(count * cost_per_key()).For(chunks, [&](int64_t i) {
+      const int32_t starts[] = {0, Min<int32_t>(kChunkTerms, count - i * kChunkTerms)};
+      float* sum = sums.floats + i * dim;
+      kernels_.sum(dim, {keys + i * kChunkTerms, starts, 1, sources}, hyper_.max_gradient, sum);
+      sums.keys[i] = MakeKey(RowOf(keys[0]), i);
+      sums.sources[i] = {sum, 1.0f};
+    });
+    Hyper clipped_already = hyper_;
+    clipped_already.max_gradient = 0.0f;
+    const int32_t starts[] = {0, chunks};
+    Step({sums.keys, starts, 1, sums.sources}, clipped_already);
+  }
+
+  void Step(const Runs& runs, const Hyper& hyper) const {
+    float* scratch = Worker().rows.Reserve(kScratchRows * stack_.dim);
+    if (stack_.tags) return StepWhereTheyLive(runs, hyper, scratch);
+    if (!squares_) return kernels_.step(stack_, table_.first_row, hyper, runs, scratch);
     ExactSum sum;
-    kernels_.measure(stack_.dim, gradient, rows, sum);
+    kernels_.measure(stack_.dim, runs, scratch, sum);
     const std::lock_guard lock(squares_->mutex);
     squares_->sum.Add(sum);
   }
 
-  void StepWhereTheyLive(const Runs& runs, float* scratch) const {
+  void StepWhereTheyLive(const Runs& runs, const Hyper& hyper, float* scratch) const {
     for (int32_t i = 0; i < runs.count; ++i) {
       const Runs one{runs.keys, runs.starts + i, 1, runs.sources};
       const int32_t row = RowOf(runs.keys[runs.starts[i]]);
       const int32_t line = FindLine(stack_.tags, stack_.sets, table_.first_row + row);
-      line < 0 ? kernels_.step(stack_, table_.first_row, hyper_, one, scratch)
-               : kernels_.step(lines_, line - row, hyper_, one, scratch);
+      line < 0 ? kernels_.step(stack_, table_.first_row, hyper, one, scratch)
+               : kernels_.step(lines_, line - row, hyper, one, scratch);
     }
   }
 
   const StepKernels& kernels_;
+  const Threads& threads_;
   Squares* const squares_;  // Null for an update.
   const Table& table_;
   const Stack& stack_;
@@ -255,6 +256,7 @@ class TableUpdate {
   int64_t cost_ = 0;
   // For a split table.
   int32_t buckets_ = 0;
+  int shift_ = 0;
   Arrays shared_{};
   std::vector<int32_t> edges_;  // [piece, bucket + 1] into the shared keys.
 };
@@ -266,7 +268,7 @@ struct Task {
 };
 
 std::vector<TableUpdate> GroupByTable(const Call& call, const Plan& plan, const Kernels& kernels,
-                                      Squares* squares) {
+                                      const Threads& threads, Squares* squares) {
   std::vector<TableUpdate> tables;
   std::vector<int32_t> place(call.in.num_tables, -1);
   for (const Piece& piece : plan.pieces()) {
@@ -274,7 +276,7 @@ std::vector<TableUpdate> GroupByTable(const Call& call, const Plan& plan, const 
     int32_t& index = place[piece.span->table_index];
     if (index < 0) {
       index = static_cast<int32_t>(tables.size());
-      tables.emplace_back(call, kernels, piece.span->table_index, squares);
+      tables.emplace_back(call, kernels, threads, piece.span->table_index, squares);
     }
     tables[index].Add(piece);
     Require(tables[index].size().sources <= UINT32_MAX, "too many bags");
@@ -287,14 +289,12 @@ std::vector<TableUpdate> GroupByTable(const Call& call, const Plan& plan, const 
 void Update(const Call& call, const Plan& plan, const Kernels& kernels, const Threads& threads) {
   Squares squares;
   std::vector<TableUpdate> tables =
-      GroupByTable(call, plan, kernels, call.op == Op::kNorm ? &squares : nullptr);
+      GroupByTable(call, plan, kernels, threads, call.op == Op::kNorm ? &squares : nullptr);
   std::vector<TableUpdate*> large;
   std::vector<Task> tasks;
   Extent shared_size;
   for (TableUpdate& table : tables) {
-    // Tasks of at most half a thread's share, largest first, end close together.
-    const bool unbalanced = threads.count() > 1 && table.cost() * 2 * threads.count() > plan.cost();
-    if (unbalanced || table.size().keys > kMaxUnsplitKeys) {
+    if (threads.IsTooLarge(table.cost()) || table.size().keys > kMaxUnsplitKeys) {
       large.push_back(&table);
       shared_size += table.size();
     } else {
@@ -306,18 +306,18 @@ void Update(const Call& call, const Plan& plan, const Kernels& kernels, const Th
   Arrays shared = (*scratch).Reserve(shared_size);
   std::vector<Task> deals;
   for (TableUpdate* table : large) {
-    table->Split(4 * threads.count(), shared);
+    table->Split(CeilDiv(4 * table->cost(), threads.share()), shared);
     shared = shared + table->size();
     for (int32_t i = 0; i < table->num_pieces(); ++i) deals.push_back({table, i, 0});
   }
   threads.For(deals.size(), [&](int64_t i) { deals[i].table->Deal(deals[i].index); });
 
   for (TableUpdate* table : large) {
-    const int64_t cost_per_key = table->cost() / table->size().keys;
     for (int32_t i = 0; i < table->num_buckets(); ++i) {
-      tasks.push_back({table, i, table->BucketSize(i) * cost_per_key});
+      tasks.push_back({table, i, table->BucketSize(i) * table->cost_per_key()});
     }
   }
+  // Largest first, so that the threads end close together.
   std::stable_sort(tasks.begin(), tasks.end(),
                    [](const Task& a, const Task& b) { return a.cost > b.cost; });
   threads.For(tasks.size(), [&](int64_t i) {

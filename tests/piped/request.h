@@ -7,6 +7,7 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <string>
 #include <string_view>
@@ -96,6 +97,7 @@ class Request {
     XLA_FFI_CallFrame frame{};
     frame.struct_size = XLA_FFI_CallFrame_STRUCT_SIZE;
     frame.api = &api;
+    frame.ctx = reinterpret_cast<XLA_FFI_ExecutionContext*>(this);
     frame.stage = XLA_FFI_ExecutionStage_EXECUTE;
     frame.args = {XLA_FFI_Args_STRUCT_SIZE, nullptr, std::ssize(args), arg_types.data(),
                   args.data()};
@@ -123,11 +125,13 @@ class Request {
       return reinterpret_cast<XLA_FFI_Error*>(running_);
     };
     api.XLA_FFI_ThreadPool_NumThreads = [](XLA_FFI_ThreadPool_NumThreads_Args* args) {
-      *args->num_threads = running_->threads_;
+      *args->num_threads = reinterpret_cast<Request*>(args->ctx)->threads_;
       return static_cast<XLA_FFI_Error*>(nullptr);
     };
     api.XLA_FFI_ThreadPool_Schedule = [](XLA_FFI_ThreadPool_Schedule_Args* args) {
-      running_->helpers_.emplace_back(args->task, args->data);
+      Request& request = *reinterpret_cast<Request*>(args->ctx);
+      const std::lock_guard lock(request.mutex_);  // Helpers wake helpers.
+      request.helpers_.emplace_back(args->task, args->data);
       return static_cast<XLA_FFI_Error*>(nullptr);
     };
     return api;
@@ -173,6 +177,7 @@ class Request {
   XLA_FFI_Handler* handler_;
   int64_t num_attrs_;
   int64_t threads_ = 1;
+  std::mutex mutex_;
   std::vector<std::thread> helpers_;
   std::string error_;
 };

@@ -1,0 +1,77 @@
+// Brings the keys of each row together, in the order of the input.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+
+#include "cpu/kernels.h"
+
+namespace jtbe::cpu {
+
+// Sorts by row, stably, on only the bits that rows have. Returns whichever buffer holds the result.
+inline Key* SortByRow(Key* keys, Key* spare, int32_t count, int32_t rows) {
+  constexpr int kMaxDigitBits = 11;
+  if (count < 48) {
+    // Sources rise with the position, so this order is the stable one.
+    std::sort(keys, keys + count);
+    return keys;
+  }
+  const int row_bits = BitWidth(rows - 1);
+  // A histogram longer than the keys would cost more than another pass.
+  const int passes = CeilDiv(row_bits, Min(kMaxDigitBits, BitWidth(count)));
+  const int bits = CeilDiv(row_bits, Max(passes, 1));
+  const auto digit = [bits](Key key, int pass) {
+    return RowOf(key) >> pass * bits & ((1 << bits) - 1);
+  };
+  // Each pass counts the next one's digits as it goes.
+  uint32_t histograms[2][1 << kMaxDigitBits];
+  uint32_t *next = histograms[0], *later = histograms[1];
+  std::fill_n(next, 1 << bits, 0);
+  for (int32_t i = 0; i < count; ++i) ++next[digit(keys[i], 0)];
+  for (int pass = 0; pass < passes; ++pass) {
+    std::exclusive_scan(next, next + (1 << bits), next, 0u);
+    const bool is_last = pass + 1 == passes;
+    if (!is_last) std::fill_n(later, 1 << bits, 0);
+    for (int32_t i = 0; i < count; ++i) {
+      const Key key = keys[i];
+      spare[next[digit(key, pass)]++] = key;
+      if (!is_last) ++later[digit(key, pass + 1)];
+    }
+    std::swap(keys, spare);
+    std::swap(next, later);
+  }
+  return keys;
+}
+
+// If one row seems to have most of many keys, moves its keys to `spare` and closes up the others.
+// Returns how many it moved. That takes one pass, and a sort several.
+inline int32_t TakeOutHotRow(Key* keys, Key* spare, int32_t count) {
+  constexpr int kSamples = 15;
+  if (count < 1 << 13) return 0;
+  int32_t rows[kSamples];
+  for (int i = 0; i < kSamples; ++i) rows[i] = RowOf(keys[count / kSamples * i]);
+  std::nth_element(rows, rows + kSamples / 2, rows + kSamples);
+  const int32_t hot = rows[kSamples / 2];
+  if (std::count(rows, rows + kSamples, hot) <= kSamples / 2) return 0;
+  int32_t moved = 0;
+  for (int32_t i = 0; i < count; ++i) {
+    const Key key = keys[i];
+    spare[moved] = keys[i - moved] = key;
+    moved += RowOf(key) == hot;
+  }
+  return moved;
+}
+
+// Writes where each row's sorted keys start, and then `count`. Returns the number of rows.
+inline int32_t FindRuns(const Key* keys, int32_t count, int32_t* starts) {
+  int32_t runs = 1;
+  starts[0] = 0;
+  for (int32_t i = 1; i < count; ++i) {
+    starts[runs] = i;
+    runs += RowOf(keys[i]) != RowOf(keys[i - 1]);
+  }
+  starts[runs] = count;
+  return runs;
+}
+
+}  // namespace jtbe::cpu
