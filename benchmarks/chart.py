@@ -26,6 +26,7 @@ def draw(machine: Machine, path: Path) -> None:
         panel.yaxis.set_inverted(True)
         panel.tick_params(length=0)
         panel.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle(f"Training steps a second, on {machine.cores} core(s): {machine.name}")
+    cores = f"{machine.cores} core{'s' * (machine.cores > 1)}"
+    figure.suptitle(f"Training steps a second, on {cores}: {machine.name}")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

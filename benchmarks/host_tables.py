@@ -82,14 +82,21 @@ def _caller(function: Any, tables: jtbe.Tables, arguments: Any, warm_up: int) ->
 
 
 def growth_race(scale: float, rounds: int) -> None:
-    """The ids go through each table in a random order, so that all miss, and all evict."""
+    """The ids go through each table in a random order, so that all miss, and all evict.
+
+    The control repeats one batch. It runs the same program, on memory that stays in the processor's
+    own caches, so only work that grows with the table or its cache would show.
+    """
     rng, size, calls = np.random.default_rng(0), max(1, round(IDS * scale)), {}
     for rows in (max(size, round(n * scale)) for n in (1_000_000, 10_000_000, 50_000_000)):
         batches = rng.permutation(np.arange(rows // size * size, dtype=np.int32)).reshape(-1, size)
         arguments = zip(itertools.cycle(map(jax.device_put, batches)))
-        calls[rows] = _caller(_prefetch, _cached(rows, 16), arguments, len(batches) // 4 + 1)
+        calls[rows, 0] = _caller(_prefetch, _cached(rows, 16), arguments, len(batches) // 4 + 1)
+        same = itertools.repeat([jax.device_put(batches[0])])
+        calls[rows, 1] = _caller(_prefetch, _cached(rows, 16), same, 1)
     ms = race(calls, rounds)
-    print_table(["Rows", "Prefetch, ms"], ([f"{n:,}", f"{x:.1f}"] for n, x in ms.items()))
+    found = ([f"{n:,}", f"{ms[n, 0]:.1f}", f"{ms[n, 1]:.1f}"] for n, control in ms if control)
+    print_table(["Rows", "New ids, ms", "The same ids, ms"], found)
 
 
 def steps_race(scale: float, rounds: int) -> None:

@@ -53,6 +53,15 @@ def test_a_bad_id_reads_zeros_trains_nothing_and_is_reported(backend, warnings_o
     assert len(warnings_of(name, stepped)) == 1
 
 
+def test_one_bad_offset_among_many_is_found(backend):
+    """On both sides of where the CPU divides the check among threads, and at each end."""
+    tables = constant_tables([1], optim.frozen(), backend, bounds="ignore")
+    for place in (0, 16_383, 16_384, 16_385, 70_000):
+        offsets = np.ones(70_001, np.int32)
+        offsets[place] = 0 if place else -1
+        assert step_with(tables, {"t": Jagged([0], offsets)}).stats()["t"]["bad_offsets"] == 1
+
+
 def test_ignore_only_counts(backend, warnings_of):
     name = unique_name()
     tables = constant_tables([1], optim.frozen(), backend, name=name, bounds="ignore")

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import sequence_model
 import two_tower
+from flax import nnx
 
 import quick
 
@@ -143,7 +144,15 @@ def test_matches_reference_figures(capsys):
 
 @needs_grouplens
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e4m3fn", "int8"])
-def test_narrow_tables_learn_as_well(capsys, dtype):
-    data = os.environ["JTBE_MOVIELENS"]
-    losses = [run(capsys, "--data", data, "--dtype", dtype, "--seed", seed)[2] for seed in range(3)]
+@pytest.mark.slow
+def test_narrow_tables_learn_as_well(dtype, capsys):
+    """A seed fixes the start and the batches. Rounding is random too, so each gets five keys."""
+    data, losses = movielens_data.load(Path(os.environ["JTBE_MOVIELENS"])), []
+    for key in range(15):
+        model = movielens.Model(data.table_rows, nnx.Rngs(key), dtype)
+        movielens.draw_weights(model, data.table_rows, rng := np.random.default_rng(key % 3))
+        movielens.train(model, data.train, 2, rng)
+        losses.append(movielens.evaluate(model, data.test)[1])
+    with capsys.disabled():
+        print(f"{dtype}: {np.mean(losses):.4f}, from {np.reshape(losses, (5, 3)).mean(1).round(4)}")
     assert np.mean(losses) == pytest.approx(0.5784, abs=1e-3)  # Plain Flax's, in float32.

@@ -6,7 +6,7 @@ import pytest
 
 import jtbe
 import quick
-from cases import OPTIMIZERS, POOLINGS, Case, assert_same_state, step_with
+from cases import OPTIMIZERS, POOLINGS, Case, assert_same_state, constant_tables, step_with
 
 # Both sides of every width at which a kernel changes its path.
 DIMS = [
@@ -65,6 +65,27 @@ def test_large_skewed_batches(backend, dim, hot):
     features = {"a": ("big", "sum"), "b": ("small", "mean"), "c": ("big", "sqrtn")}
     case = Case(4, tables, features, backend)
     case.check_batch(list(features), 1500 if dim == 4 else 500, 12, hot > 0.8, hot=hot)
+
+
+@pytest.mark.parametrize(
+    "spec", [{}, {"memory": "host", "cache": jtbe.Cache(1)}], ids=["device", "cached"]
+)
+@pytest.mark.native
+def test_rows_with_many_thousands_of_terms(backend, spec):
+    """Some are summed in chunks: one that has most ids, and others amid rows that have few."""
+    counts = {0: 3, 2: 4096, 3: 4097, 4: 1, 5: 8200, 6: 2, 8: 30_000}
+    rng = np.random.default_rng(0)
+    ids = {"t": rng.permutation(np.repeat(list(counts), list(counts.values())))}
+    cotangent = rng.integers(-2, 5, (len(ids["t"]), 2)).astype(np.float32)  # Their sums are exact.
+    sgd = jtbe.optim.sgd(1, max_gradient=3)
+    tables = constant_tables(np.zeros((9, 2)), sgd, backend, spec=spec)
+    tables = jtbe.prefetch(tables, {"t": np.array([3, 8])})
+    grad = jtbe.vjp(tables, ids)[1]({"t": cotangent})
+    whole, clipped = np.zeros((2, 9, 2))
+    np.add.at(whole, ids["t"], cotangent)
+    np.add.at(clipped, ids["t"], cotangent.clip(-3, 3))
+    np.testing.assert_array_equal(jtbe.update(tables, grad).weight("t"), -clipped)
+    assert jtbe.global_norm(grad) == pytest.approx(np.linalg.norm(whole))
 
 
 def test_many_tables(backend):
