@@ -1,7 +1,7 @@
 """Measures tables in host memory, and prints Markdown tables.
 
 hits    the steady hit rate, against a fully associative cache of the same size and policy
-growth  a prefetch into a full cache, as the table grows
+growth  a prefetch, as the table grows
 steps   a step on the device, in host memory, and in host memory behind a cache
 """
 
@@ -82,21 +82,25 @@ def _caller(function: Any, tables: jtbe.Tables, arguments: Any, warm_up: int) ->
 
 
 def growth_race(scale: float, rounds: int) -> None:
-    """The ids go through each table in a random order, so that all miss, and all evict.
+    """New ids all miss, and all evict. The same ids run the same program, but move no row."""
+    rng, size = np.random.default_rng(0), max(1, round(IDS * scale))
+    sizes = [max(size, round(n * scale)) for n in (1_000_000, 10_000_000, 50_000_000)]
 
-    The control repeats one batch. It runs the same program, on memory that stays in the processor's
-    own caches, so only work that grows with the table or its cache would show.
-    """
-    rng, size, calls = np.random.default_rng(0), max(1, round(IDS * scale)), {}
-    for rows in (max(size, round(n * scale)) for n in (1_000_000, 10_000_000, 50_000_000)):
-        batches = rng.permutation(np.arange(rows // size * size, dtype=np.int32)).reshape(-1, size)
+    def shuffled(rows: int) -> np.ndarray:
+        return rng.permutation(np.arange(rows // size * size, dtype=np.int32)).reshape(-1, size)
+
+    def caller(rows: int, batches: np.ndarray) -> Callable[[], Any]:
         arguments = zip(itertools.cycle(map(jax.device_put, batches)))
-        calls[rows, 0] = _caller(_prefetch, _cached(rows, 16), arguments, len(batches) // 4 + 1)
-        same = itertools.repeat([jax.device_put(batches[0])])
-        calls[rows, 1] = _caller(_prefetch, _cached(rows, 16), same, 1)
-    ms = race(calls, rounds)
-    found = ([f"{n:,}", f"{ms[n, 0]:.1f}", f"{ms[n, 1]:.1f}"] for n, control in ms if control)
-    print_table(["Rows", "New ids, ms", "The same ids, ms"], found)
+        return _caller(_prefetch, _cached(rows, 16), arguments, len(batches) // 4 + 1)
+
+    kinds = {
+        "Power law, ms": lambda rows: power_law(rng, rows, SKEW, (WARM_UP, size)),
+        "New ids, ms": shuffled,
+        "The same ids, ms": lambda rows: shuffled(rows)[:1],
+    }
+    ms = [race({n: caller(n, draw(n)) for n in sizes}, rounds) for draw in kinds.values()]
+    found = ([f"{rows:,}", *(f"{own[rows]:.1f}" for own in ms)] for rows in sizes)
+    print_table(["Rows", *kinds], found)
 
 
 def steps_race(scale: float, rounds: int) -> None:

@@ -47,9 +47,13 @@ def _by_table(workload: Workload, batch: jtbe.Batch) -> dict[str, np.ndarray]:
     return {f"t{i:03}": ids.reshape(workload.batch, -1) for i, ids in enumerate(pieces)}
 
 
-def _print_ratios(what: str, pairs: dict[str, tuple[float, float]]) -> None:
+def _print_ratios(
+    what: str,
+    pairs: dict[str, tuple[float, float]],
+    titles: tuple[str, str] = ("ms", "Against, ms"),
+) -> None:
     rows = ([name, f"{a:.1f}", f"{b:.1f}", f"{a / b:.2f}"] for name, (a, b) in pairs.items())
-    print_table([what, "ms", "Against, ms", "Ratio"], rows)
+    print_table([what, *titles, "Ratio"], rows)
 
 
 def shapes_race(scale: float, rounds: int) -> None:
@@ -112,7 +116,7 @@ def cores_race(scale: float, rounds: int) -> None:
             ):
                 own += process.submit(_turn, name, scale).result()
             pairs[name] = tuple(1e3 * statistics.median(own) for own in samples)
-    _print_ratios(f"One core, against {len(cores)}", pairs)
+    _print_ratios("Step", pairs, ("One core, ms", f"All {len(cores)}, ms"))
 
 
 def _repeating(step: Any, state: tuple[Any, ...], batches: Any) -> Callable[[], Any]:

@@ -18,7 +18,7 @@ XLA_FLAGS = os.environ.get("XLA_FLAGS") or " ".join(_FLAGS + [f"--{x}=false" for
 
 
 def use_flags():
-    """In this process only: XLA reads them once, and some children run large programs."""
+    """XLA reads them once. A child gets them only from `processes.python`."""
     if "XLA_FLAGS" not in os.environ:
         os.environ["XLA_FLAGS"] = XLA_FLAGS
         jax.jit(lambda: 0)()

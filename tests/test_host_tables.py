@@ -84,12 +84,11 @@ def train(tables, inputs, upcoming):
 
 
 @pytest.mark.native
-@pytest.mark.parametrize(
+@quick.parametrize(
     "cache",
     [jtbe.Cache(0.001), jtbe.Cache(0.4, "lfu"), jtbe.Cache(bytes=100_000)],
     ids=["one set", "some", "everything"],
 )
-@pytest.mark.slow
 def test_a_cache_changes_no_bit_whatever_is_done(backend, cache):
     rng = np.random.default_rng(list(str(cache).encode()))
     pair = [mixed(backend, cache), mixed(backend)]

@@ -46,7 +46,7 @@ def check_gradients(tables, grad, z):
         close(dense, z[f"grad/{key}"])
 
 
-@quick.parametrize("case", ["ebc", "ebc_weighted"])
+@quick.parametrize("case", ["ebc_weighted", "ebc"])
 def test_bag_collections(backend, case):
     tables, batch, z = load(case, backend)
     assert list(batch.features) == z["out_keys"].tolist()

@@ -11,7 +11,7 @@ import quick
 from processes import python
 
 ROWS = 2_000_000
-linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's affinity and /proc")
+linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's /proc")
 
 
 def run(code, before="", platform="cpu"):
@@ -111,9 +111,6 @@ def test_the_last_row_of_a_table_of_over_2_to_the_31_elements(platform):
 @linux
 @pytest.mark.slow
 def test_results_do_not_depend_on_the_thread_count():
-    cores = sorted(os.sched_getaffinity(0))
-    if len(cores) < 2:
-        pytest.skip("needs two cores")
     code = """
         import hashlib
         rng = np.random.default_rng(0)
@@ -125,9 +122,8 @@ def test_results_do_not_depend_on_the_thread_count():
         out, pullback = jtbe.vjp(tables, inputs)
         state = jtbe.update(tables, pullback(out)).state_dict()["tables"]
         out["norm"] = jtbe.global_norm(pullback(out))
+        assert len(os.listdir("/proc/self/task")) > int(os.environ["PJRT_NPROC"])
         print(hashlib.sha256(b"".join(x.tobytes() for x in jax.tree.leaves((out, state)))).digest())
     """
-    one, many = (
-        run(code, f"import os; os.sched_setaffinity(0, {c})\n") for c in (cores[:1], cores)
-    )
+    one, many = (run(code, f"import os; os.environ['PJRT_NPROC'] = '{n}'\n") for n in (1, 64))
     assert one == many

@@ -102,6 +102,12 @@ Span Prepared(const Call& call, const Piece& piece) {
   return span;
 }
 
+void Zero(const Threads& threads, void* data, int64_t bytes, int64_t task_bytes) {
+  threads.For(CeilDiv(bytes, task_bytes), [&](int64_t i) {
+    memset(static_cast<char*>(data) + i * task_bytes, 0, Min(task_bytes, bytes - i * task_bytes));
+  });
+}
+
 void Run(ffi::ThreadPool pool, Call& call) {
   const Kernels& kernels = *selected_kernels;
   const Plan plan(call, pool);
@@ -117,7 +123,8 @@ void Run(ffi::ThreadPool pool, Call& call) {
       const std::span<char> huge = AdviseHugePages(part.data, part.data_size * sizeof(float));
       for (size_t i = 0; i < huge.size(); i += kHugePage) pages.push_back(&huge[i]);
     } else {
-      std::fill_n(part.weight_grads, int64_t{part.shards} * part.capacity, 0.0f);
+      Zero(threads, part.weight_grads, int64_t{part.shards} * part.capacity * sizeof(float),
+           1 << 18);
     }
   }
   threads.For(pages.size() + plan.pieces().size(), [&](size_t i) {
@@ -136,11 +143,7 @@ ffi::Error HandleFill(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remain
     // Several huge pages a task, so that threads seldom fault on the same one.
     constexpr int64_t kTaskBytes = 8 << 20;
     const Threads threads(pool, call.bytes / 4);
-    if (call.num_fills == 0) {
-      return threads.For(CeilDiv(call.bytes, kTaskBytes), [&](int64_t i) {
-        std::fill_n(call.data + i * kTaskBytes, Min(kTaskBytes, call.bytes - i * kTaskBytes), 0);
-      });
-    }
+    if (call.num_fills == 0) return Zero(threads, call.data, call.bytes, kTaskBytes);
     const FillTarget& target = call.target;
     const int64_t step = CeilDiv<int64_t>(kTaskBytes / 4, target.dim);
     threads.For(CeilDiv<int64_t>(target.rows, step), [&](int64_t i) {
@@ -155,9 +158,12 @@ ffi::Error HandleMove(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remain
   return Guarded([&] {
     constexpr int64_t kTaskRows = 1024;
     for (const Move& move : ReadMoves(args, results)) {
-      const Threads threads(pool, move.count * move.row_bytes / 4);
+      // A row costs a cache line or two, however narrow it is.
+      const Threads threads(pool, move.count * (move.row_bytes / 4 + 32));
       threads.For(CeilDiv(move.count, kTaskRows), [&](int64_t task) {
         for (int64_t i = task * kTaskRows; i < Min((task + 1) * kTaskRows, move.count); ++i) {
+          const int64_t next = Min(i + 32, move.count - 1);
+          if (move.IsWithin(next)) Fetch(move.To(next)), Fetch(move.From(next));
           if (move.IsWithin(i)) memcpy(move.To(i), move.From(i), move.row_bytes);
         }
       });

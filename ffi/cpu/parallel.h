@@ -28,7 +28,7 @@ class Threads {
   int64_t share() const { return Max<int64_t>(cost_ / count_, 1); }
   // Whether the other threads would have to wait for a task of this cost.
   bool IsTooLarge(int64_t cost) const { return count_ > 1 && 2 * cost > share(); }
-  // For a loop within a task. Threads join it as they run out of other tasks.
+  // For a loop within a task. The pool's threads join it as they become idle.
   Threads ForPart(int64_t cost) const { return {pool_, IsTooLarge(4 * cost) ? cost : 0}; }
 
   // Calls task(i) for each i, started in order. The caller works too, and waits only for tasks that

@@ -43,25 +43,6 @@ inline Key* SortByRow(Key* keys, Key* spare, int32_t count, int32_t rows) {
   return keys;
 }
 
-// If one row seems to have most of many keys, moves its keys to `spare` and closes up the others.
-// Returns how many it moved. That takes one pass, and a sort several.
-inline int32_t TakeOutHotRow(Key* keys, Key* spare, int32_t count) {
-  constexpr int kSamples = 15;
-  if (count < 1 << 13) return 0;
-  int32_t rows[kSamples];
-  for (int i = 0; i < kSamples; ++i) rows[i] = RowOf(keys[count / kSamples * i]);
-  std::nth_element(rows, rows + kSamples / 2, rows + kSamples);
-  const int32_t hot = rows[kSamples / 2];
-  if (std::count(rows, rows + kSamples, hot) <= kSamples / 2) return 0;
-  int32_t moved = 0;
-  for (int32_t i = 0; i < count; ++i) {
-    const Key key = keys[i];
-    spare[moved] = keys[i - moved] = key;
-    moved += RowOf(key) == hot;
-  }
-  return moved;
-}
-
 // Writes where each row's sorted keys start, and then `count`. Returns the number of rows.
 inline int32_t FindRuns(const Key* keys, int32_t count, int32_t* starts) {
   int32_t runs = 1;

@@ -2,7 +2,8 @@
 // of the input, so a row's sum is the same however the work is divided.
 //
 // A small table is one task, which stays in one core's cache from keys to step. A large one goes in
-// two rounds: its pieces deal their keys into buckets by row, then each bucket is a task.
+// two rounds: its pieces deal their keys into buckets by row, then each bucket is a task. A row
+// that has many of the keys gets a bucket to itself, which needs no sort.
 #include "cpu/update.h"
 
 #include <algorithm>
@@ -19,7 +20,9 @@ namespace {
 
 // The keys that a task should sort: with their second buffer they fit a core's own cache.
 constexpr int64_t kBucketKeys = 1 << 15;
-constexpr int64_t kMaxBuckets = 256;
+// Of a table's rows. Each is two buckets: for its hot row, if it has one, and for the others.
+constexpr int64_t kMaxClasses = 256;
+constexpr int64_t kMaxBuckets = 2 * kMaxClasses;
 // The most keys of a table that stays one task.
 constexpr int64_t kMaxUnsplitKeys = 1 << 18;
 // A row with more terms is summed in chunks of this many, which threads can share.
@@ -58,6 +61,7 @@ struct WorkerScratch {
   ArrayScratch arrays;
   Scratch<Key> spare_keys;
   Scratch<int32_t> starts;
+  Scratch<int32_t> before;
   Scratch<float> rows;
   ArrayScratch chunks;
 };
@@ -102,7 +106,7 @@ class TableUpdate {
   int64_t cost() const { return cost_; }
   int64_t cost_per_key() const { return cost_ / size_.keys; }
   int32_t num_pieces() const { return static_cast<int32_t>(pieces_.size()); }
-  int32_t num_buckets() const { return buckets_; }
+  int32_t num_buckets() const { return 2 * classes_; }
 
   void RunWhole() const {
     const Arrays arrays = Worker().arrays.Reserve(size_);
@@ -111,12 +115,14 @@ class TableUpdate {
     SortAndStep(arrays.keys, static_cast<int32_t>(end - arrays.keys), arrays.sources);
   }
 
-  void Split(int64_t min_buckets, const Arrays& arrays) {
-    const int64_t wanted = Min(Max(size_.keys / kBucketKeys, min_buckets), kMaxBuckets);
-    buckets_ = 1 << BitWidth(wanted - 1);
-    shift_ = Clamp(BitWidth(table_.rows / buckets_) - 1, 0, 4);
+  void Split(int64_t min_classes, const Arrays& arrays) {
+    const int64_t wanted = Min(Max(size_.keys / kBucketKeys, min_classes), kMaxClasses);
+    classes_ = 1 << BitWidth(wanted - 1);
+    shift_ = Clamp(BitWidth(table_.rows / classes_) - 1, 0, 4);
     shared_ = arrays;
-    edges_.resize(pieces_.size() * (buckets_ + 1));
+    edges_.resize(pieces_.size() * (num_buckets() + 1));
+    hot_rows_.assign(classes_, -1);
+    if (size_.keys >= kBucketKeys) FindHotRows();
   }
 
   // The first round: leaves the piece's keys in the shared array, ordered by bucket.
@@ -126,27 +132,41 @@ class TableUpdate {
     const Key* end = Expand(placed, shared_, keys);
     int32_t next[kMaxBuckets + 1] = {};
     for (const Key* key = keys; key != end; ++key) ++next[BucketOf(*key)];
-    std::exclusive_scan(next, next + buckets_ + 1, next, static_cast<int32_t>(placed.start.keys));
-    std::copy_n(next, buckets_ + 1, &edges_[size_t{1} * index * (buckets_ + 1)]);
+    const size_t edges = num_buckets() + 1;
+    std::exclusive_scan(next, next + edges, next, static_cast<int32_t>(placed.start.keys));
+    std::copy_n(next, edges, &edges_[index * edges]);
     for (const Key* key = keys; key != end; ++key) shared_.keys[next[BucketOf(*key)]++] = *key;
   }
 
-  int32_t BucketSize(int32_t bucket) const {
-    int32_t count = 0;
-    for (size_t i = bucket; i < edges_.size(); i += buckets_ + 1)
-      count += edges_[i + 1] - edges_[i];
-    return count;
+  std::vector<int32_t> BucketSizes() const {
+    std::vector<int32_t> sizes(num_buckets());
+    for (size_t first = 0; first < edges_.size(); first += sizes.size() + 1) {
+      for (size_t i = 0; i < sizes.size(); ++i)
+        sizes[i] += edges_[first + i + 1] - edges_[first + i];
+    }
+    return sizes;
   }
 
   // The second round.
   void RunBucket(int32_t bucket) const {
-    const int32_t count = BucketSize(bucket);
-    Key* keys = Worker().arrays.keys.Reserve(count);
-    Key* end = keys;
-    for (size_t i = bucket; i < edges_.size(); i += buckets_ + 1) {
-      end = std::copy(shared_.keys + edges_[i], shared_.keys + edges_[i + 1], end);
-    }
-    SortAndStep(keys, count, shared_.sources);
+    const auto edge = [&](size_t piece) { return &edges_[piece * (num_buckets() + 1) + bucket]; };
+    // How many of the bucket's keys come before each piece's.
+    int32_t* before = Worker().before.Reserve(pieces_.size() + 1);
+    before[0] = 0;
+    for (size_t i = 0; i < pieces_.size(); ++i) before[i + 1] = before[i] + edge(i)[1] - edge(i)[0];
+    const auto gather = [&](Range range, Key* out) {
+      int32_t piece = FindLast(num_pieces(), range.begin, [&](int32_t i) { return before[i]; });
+      for (int32_t at = range.begin; at < range.end; ++piece) {
+        const int32_t count = Min(before[piece + 1], range.end) - at;
+        std::copy_n(shared_.keys + edge(piece)[0] + (at - before[piece]), count,
+                    out + (at - range.begin));
+        at += count;
+      }
+      return out;
+    };
+    const int32_t count = before[pieces_.size()];
+    if (bucket % 2 == 1 && count > kChunkTerms) return StepInChunks(count, shared_.sources, gather);
+    SortAndStep(gather({0, count}, Worker().arrays.keys.Reserve(count)), count, shared_.sources);
   }
 
  private:
@@ -157,7 +177,30 @@ class TableUpdate {
 
   // Low bits, so that ids sorted by frequency spread out, but not the lowest, so that two threads
   // share no cache line of a slot, unless the table has too few rows for that.
-  int32_t BucketOf(Key key) const { return RowOf(key) >> shift_ & (buckets_ - 1); }
+  int32_t ClassOf(int32_t row) const { return row >> shift_ & (classes_ - 1); }
+  int32_t BucketOf(Key key) const {
+    const int32_t row = RowOf(key), own = ClassOf(row);
+    return 2 * own + (row == hot_rows_[own]);
+  }
+
+  // The rows that repeat most in a sample. A wrong guess costs only time.
+  void FindHotRows() {
+    constexpr int kSamples = 64;
+    int32_t rows[kSamples], *end = rows;
+    for (int64_t i = 0, at = 0; i < kSamples; ++i, at += num_pieces()) {
+      const Piece& piece = pieces_[at / kSamples].piece;
+      const Range range = piece.positions();
+      *end = piece.span->ids[range.begin + at % kSamples * range.size() / kSamples];
+      end += piece.span->Holds(*end);
+    }
+    std::sort(rows, end);
+    int32_t repeats[kMaxClasses] = {};
+    for (int32_t *row = rows, *first = rows; row != end; ++row) {
+      if (*row != *first) first = row;
+      const int32_t own = ClassOf(*row);
+      if (row - first > repeats[own]) repeats[own] = row - first, hot_rows_[own] = *row;
+    }
+  }
 
   // Writes the piece's sources, and its keys from `out` on. Returns the end of the keys.
   Key* Expand(const PlacedPiece& placed, const Arrays& arrays, Key* out) const {
@@ -186,13 +229,8 @@ class TableUpdate {
   }
 
   void SortAndStep(Key* keys, int32_t count, const Source* sources) const {
-    Key* spare = Worker().spare_keys.Reserve(count);
-    if (const int32_t hot = TakeOutHotRow(keys, spare, count)) {
-      StepInChunks(spare, hot, sources);
-      count -= hot;
-    }
     if (count == 0) return;
-    keys = SortByRow(keys, spare, count, table_.rows);
+    keys = SortByRow(keys, Worker().spare_keys.Reserve(count), count, table_.rows);
     int32_t* starts = Worker().starts.Reserve(int64_t{count} + 1);
     const int32_t runs = FindRuns(keys, count, starts);
     int32_t first = 0;
@@ -201,20 +239,25 @@ class TableUpdate {
       const int32_t terms = starts[run + 1] - starts[run];
       if (terms <= kChunkTerms) continue;
       Step({keys, starts + first, run - first, sources}, hyper_);
-      StepInChunks(keys + starts[run], terms, sources);
+      StepInChunks(terms, sources,
+                   [&](Range range, Key*) { return keys + starts[run] + range.begin; });
       first = run + 1;
     }
     Step({keys, starts + first, runs - first, sources}, hyper_);
   }
 
-  // For the keys of one row. The sums of their chunks become its terms.
-  void StepInChunks(const Key* keys, int32_t count, const Source* sources) const {
+  // For one row, whose keys `keys_in(range, buffer)` returns. Their chunks' sums become its terms.
+  template <class F>
+  void StepInChunks(int32_t count, const Source* sources, const F& keys_in) const {
     const int32_t chunks = CeilDiv(count, kChunkTerms), dim = stack_.dim;
     const Arrays sums = Worker().chunks.Reserve({chunks, chunks, int64_t{chunks} * dim});
     threads_.ForPart(count * cost_per_key()).For(chunks, [&](int64_t i) {
-      const int32_t starts[] = {0, Min<int32_t>(kChunkTerms, count - i * kChunkTerms)};
+      const auto first = static_cast<int32_t>(i * kChunkTerms);
+      const int32_t starts[] = {0, Min(kChunkTerms, count - first)};
+      Key buffer[kChunkTerms];
+      const Key* keys = keys_in({first, first + starts[1]}, buffer);
       float* sum = sums.floats + i * dim;
-      kernels_.sum(dim, {keys + i * kChunkTerms, starts, 1, sources}, hyper_.max_gradient, sum);
+      kernels_.sum(dim, {keys, starts, 1, sources}, hyper_.max_gradient, sum);
       sums.keys[i] = MakeKey(RowOf(keys[0]), i);
       sums.sources[i] = {sum, 1.0f};
     });
@@ -255,8 +298,9 @@ class TableUpdate {
   Extent size_;
   int64_t cost_ = 0;
   // For a split table.
-  int32_t buckets_ = 0;
+  int32_t classes_ = 0;
   int shift_ = 0;
+  std::vector<int32_t> hot_rows_;  // By class, or -1.
   Arrays shared_{};
   std::vector<int32_t> edges_;  // [piece, bucket + 1] into the shared keys.
 };
@@ -313,8 +357,9 @@ void Update(const Call& call, const Plan& plan, const Kernels& kernels, const Th
   threads.For(deals.size(), [&](int64_t i) { deals[i].table->Deal(deals[i].index); });
 
   for (TableUpdate* table : large) {
+    const std::vector<int32_t> sizes = table->BucketSizes();
     for (int32_t i = 0; i < table->num_buckets(); ++i) {
-      tasks.push_back({table, i, table->BucketSize(i) * table->cost_per_key()});
+      if (sizes[i] > 0) tasks.push_back({table, i, sizes[i] * table->cost_per_key()});
     }
   }
   // Largest first, so that the threads end close together.
