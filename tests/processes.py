@@ -8,4 +8,6 @@ import quick
 def python(*args, **env):
     """Runs this Python in a process of its own, on the CPU unless `env` says otherwise."""
     env = {**os.environ, "JAX_PLATFORMS": "cpu", "XLA_FLAGS": quick.XLA_FLAGS, **env}
+    if not str(args[0]).startswith("-"):
+        env.pop("PYTHONSAFEPATH", None)  # A script imports from its own folder.
     return subprocess.run([sys.executable, *args], capture_output=True, text=True, env=env)
