@@ -10,7 +10,7 @@ NATIVE := $(shell find ffi tests benchmarks -name '*.h' -o -name '*.cc' -o -name
 
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test harden neon lint benchmark wheel gpu-check install
+.PHONY: demo test harden fuzz neon lint benchmark wheel gpu-check install
 
 demo: install
 	$(BIN)/python examples/movielens.py $(ARGS)
@@ -18,16 +18,16 @@ demo: install
 test: install
 	$(PYTEST) $(ARGS)
 
-# tests/piped/__init__.py says what these two need.
-harden: install
+# tests/piped/__init__.py says what these three need.
+harden: fuzz
+	$(PYTEST) --backend=asan --backend=tsan -m backend
+
+fuzz: install
 	$(BIN)/python -m pip install -q atheris
-	$(PYTEST) --backend=asan --backend=tsan -m backend tests/test_properties.py tests/test_bad_input.py
-	$(PYTEST) --backend=asan -m backend tests/test_dtypes.py tests/test_quant.py
 	$(PYTEST) tests/hardening
 
 neon: install
-	$(PYTEST) --backend=neon -m backend tests/test_golden.py tests/test_dtypes.py tests/test_quant.py \
-	  tests/test_properties.py
+	$(PYTEST) --backend=neon -m backend
 
 lint: install
 	$(BIN)/ruff check

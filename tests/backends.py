@@ -8,6 +8,15 @@ import emulator
 import piped
 from jtbe import _backends, _cpu
 
+_ARITHMETIC = {"test_golden", "test_properties", "test_dtypes", "test_quant"}
+# Another build of the CPU kernels runs only the modules in which it could differ.
+_MODULES = {
+    "cpu-others": _ARITHMETIC,
+    "neon": _ARITHMETIC,
+    "asan": {"test_properties", "test_bad_input", "test_dtypes", "test_quant"},
+    "tsan": {"test_properties", "test_bad_input"},
+}
+
 
 def has_gpu():
     return jax.default_backend() == "gpu"
@@ -16,6 +25,17 @@ def has_gpu():
 def available():
     names = [f"cpu-{name}" for name in _cpu.instruction_sets()]
     return [*names, "xla"] + ["emulated"] * emulator.available() + ["cuda"] * has_gpu()
+
+
+def chosen(options, module):
+    """The backends on which those `--backend` options run a module's tests."""
+    every = available()
+    cpus = [name for name in every if name.startswith("cpu-")]
+    groups = {"all": every, "cpu-all": cpus, "cpu-others": cpus[1:]}
+    options = [
+        x for x in options or ["cpu"] + ["cuda"] * has_gpu() if module in _MODULES.get(x, [module])
+    ]
+    return [name for option in options for name in groups.get(option, [option])]
 
 
 @contextlib.contextmanager

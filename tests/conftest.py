@@ -6,6 +6,7 @@ import jax
 import pytest
 
 import backends
+import piped
 import quick
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -27,13 +28,11 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        every = backends.available()
-        cpus = [name for name in every if name.startswith("cpu-")]
-        groups = {"all": every, "cpu-all": cpus, "cpu-others": cpus[1:]}
-        given = metafunc.config.getoption("backend") or ["cpu"] + ["cuda"] * backends.has_gpu()
-        names = [name for one in given for name in groups.get(one, [one])]
+        names = backends.chosen(metafunc.config.getoption("backend"), metafunc.module.__name__)
         if metafunc.definition.get_closest_marker("native"):
             names = [name for name in names if name != "xla"]
+        if metafunc.definition.get_closest_marker("unpiped"):
+            names = [name for name in names if name not in piped.BUILDS]
         metafunc.parametrize("backend", names, indirect=True)
 
 
@@ -56,5 +55,6 @@ def _free_compiled_programs():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "backend" in item.fixturenames:
+        # With no backend left to run on, pytest still makes an item, whose value is a sentinel.
+        if "backend" in item.fixturenames and isinstance(item.callspec.params["backend"], str):
             item.add_marker("backend")

@@ -1,11 +1,13 @@
 import importlib
 import json
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+import quick
+from processes import python
 
 pytestmark = [
     pytest.mark.tools,
@@ -32,14 +34,15 @@ class ForgetsState(PlainJax):
 @pytest.fixture
 def run(monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
+    monkeypatch.setenv("XLA_FLAGS", quick.XLA_FLAGS)
     return importlib.import_module("run")
 
 
 def test_command(tmp_path):
     record = tmp_path / "record.json"
-    command = [sys.executable, BENCHMARKS / "run.py", *TINY, "--rounds", "2", "--json", record]
+    command = [BENCHMARKS / "run.py", *TINY, "--rounds", "2", "--json", record]
     command += ["--workloads", "dlrm", "h100", "--contestants", "jtbe", "jax"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = python(*command)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "| Workload | jtbe | jax | jtbe's share of copy |" in done.stdout
 
@@ -52,16 +55,14 @@ def test_command(tmp_path):
 
 
 def test_variants():
-    command = [sys.executable, BENCHMARKS / "variants.py", "--scale", "0.002", "--rounds", "1"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = python(BENCHMARKS / "variants.py", "--scale", "0.002", "--rounds", "1")
     assert done.returncode == 0, done.stderr
     for row in ("20,000", "onehot", "cowclip", "float8_e4m3fn"):
         assert f"| {row} |" in done.stdout
 
 
 def test_host_tables():
-    command = [sys.executable, BENCHMARKS / "host_tables.py", "--scale=0.01", "--rounds=1"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = python(BENCHMARKS / "host_tables.py", "--scale=0.01", "--rounds=1")
     assert done.returncode == 0, done.stderr
     rates = re.findall(r"\| l[rf]u \| (\S+)% \| (\S+)% \|", done.stdout)
     assert [abs(float(ours) - float(ideal)) < 2 for ours, ideal in rates] == [True, True]
@@ -70,8 +71,7 @@ def test_host_tables():
 
 
 def test_off_the_table():
-    command = [sys.executable, BENCHMARKS / "off_table.py", "--scale=0.002", "--rounds=1"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = python(BENCHMARKS / "off_table.py", "--scale=0.002", "--rounds=1")
     assert done.returncode == 0, done.stderr
     for row in (
         "ragged bags",
@@ -92,8 +92,7 @@ def test_the_limit_and_the_chart(run, tmp_path, capsys):
 
 
 def test_serving():
-    command = [sys.executable, BENCHMARKS / "serving.py", "--scale=0.002", "--rounds=1", "--alone"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = python(BENCHMARKS / "serving.py", "--scale=0.002", "--rounds=1", "--alone")
     assert done.returncode == 0, done.stderr
     assert "| uniform | int4 | 1 |" in done.stdout
 

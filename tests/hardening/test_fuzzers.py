@@ -1,4 +1,4 @@
-"""Short seeded runs of the fuzzers, for `make harden`. JTBE_FUZZ_TIMES multiplies their length."""
+"""Short seeded runs of the fuzzers, for `make fuzz`. JTBE_FUZZ_TIMES multiplies their length."""
 
 import hashlib
 import os
