@@ -72,7 +72,11 @@ JTBE_DECLARE_KERNELS(neon)
 
 // Starts a load from memory, as far as the second cache. A core has more of those in flight than of
 // loads to its first: on a Zen 4, that takes 40% off a step with uniform ids.
-JTBE_INLINE void Fetch(const void* line) { __builtin_prefetch(line, 0, 2); }
+JTBE_INLINE void Fetch(const void* line) {
+  __builtin_prefetch(line, 0, 2);
+  // Otherwise g++ takes a function that only prefetches to have no effect, and drops its calls.
+  asm volatile("");
+}
 
 // The pooling scale of a bag.
 JTBE_INLINE float BagScale(const Span& span, Range bag) {
