@@ -34,7 +34,10 @@ inline Key* SortByRow(Key* keys, Key* spare, int32_t count, int32_t rows) {
     if (!is_last) std::fill_n(later, 1 << bits, 0);
     for (int32_t i = 0; i < count; ++i) {
       const Key key = keys[i];
-      spare[next[digit(key, pass)]++] = key;
+      const uint32_t place = next[digit(key, pass)]++;
+      spare[place] = key;
+      // The digit's next line. No hardware prefetcher follows this many streams.
+      __builtin_prefetch(spare + Min<uint32_t>(place + 8, count), 1);
       if (!is_last) ++later[digit(key, pass + 1)];
     }
     std::swap(keys, spare);
