@@ -176,8 +176,11 @@ class TableUpdate {
   };
 
   // Low bits, so that ids sorted by frequency spread out, but not the lowest, so that two threads
-  // share no cache line of a slot, unless the table has too few rows for that.
-  int32_t ClassOf(int32_t row) const { return row >> shift_ & (classes_ - 1); }
+  // share no cache line of a slot, unless the table has too few rows for that. The first rows of
+  // such ids are so hot that neighbours must part all the same.
+  int32_t ClassOf(int32_t row) const {
+    return (row < kMaxClasses ? row : row >> shift_) & (classes_ - 1);
+  }
   int32_t BucketOf(Key key) const {
     const int32_t row = RowOf(key), own = ClassOf(row);
     return 2 * own + (row == hot_rows_[own]);
