@@ -9,7 +9,7 @@ import piped
 from jtbe import _backends, _cpu
 
 _ARITHMETIC = {"test_golden", "test_properties", "test_dtypes", "test_quant"}
-# Another build of the CPU kernels runs only the modules in which it could differ.
+# Unless paths are given, another build of the CPU kernels runs the modules where it could differ.
 _MODULES = {
     "cpu-others": _ARITHMETIC,
     "neon": _ARITHMETIC,
@@ -27,14 +27,13 @@ def available():
     return [*names, "xla"] + ["emulated"] * emulator.available() + ["cuda"] * has_gpu()
 
 
-def chosen(options, module):
+def chosen(options, module, asked_for):
     """The backends on which those `--backend` options run a module's tests."""
     every = available()
     cpus = [name for name in every if name.startswith("cpu-")]
     groups = {"all": every, "cpu-all": cpus, "cpu-others": cpus[1:]}
-    options = [
-        x for x in options or ["cpu"] + ["cuda"] * has_gpu() if module in _MODULES.get(x, [module])
-    ]
+    options = options or ["cpu"] + ["cuda"] * has_gpu()
+    options = [x for x in options if asked_for or module in _MODULES.get(x, [module])]
     return [name for option in options for name in groups.get(option, [option])]
 
 

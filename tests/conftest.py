@@ -28,7 +28,9 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        names = backends.chosen(metafunc.config.getoption("backend"), metafunc.module.__name__)
+        config = metafunc.config
+        asked_for = config.args_source == config.ArgsSource.ARGS
+        names = backends.chosen(config.getoption("backend"), metafunc.module.__name__, asked_for)
         if metafunc.definition.get_closest_marker("native"):
             names = [name for name in names if name != "xla"]
         if metafunc.definition.get_closest_marker("unpiped"):
