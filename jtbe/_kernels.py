@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import batching, mlir
 
 from jtbe import _backends, _faults, _host_memory
@@ -35,6 +36,19 @@ def _memory_of(result: Any) -> Any:
     """An array that is written in place stays where it is."""
     is_operand = isinstance(result, jax.core.ShapedArray)
     return result.memory_space if is_operand else jax.memory.Space.Device
+
+
+def _name_custom_calls(name: str) -> None:
+    """Names the calls to jtbe's handlers that have just been lowered.
+
+    XLA names an instruction after the end of its location, and a profile shows that name.
+    `jax.ffi.ffi_call` takes no name, so every kernel would appear as `ffi_call.N`.
+    """
+    for op in ir.InsertionPoint.current.block.operations:
+        if op.operation.name != "stablehlo.custom_call":
+            continue
+        if op.call_target_name.value.startswith("jtbe_") and "ffi_call" in str(op.location):
+            op.operation.location = ir.Location.name(name, ir.Location.unknown())
 
 
 class _Kernel:
@@ -87,7 +101,9 @@ class _Kernel:
         def run(*leaves: Any) -> list[Any]:
             return jax.tree.leaves(method(layout, *tree.unflatten(leaves), **static))
 
-        return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+        results = mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+        _name_custom_calls(self.primitive.name)
+        return results
 
     def _batch(self, leaves: Any, axes: Any, *, tree: Any, **params: Any) -> tuple[Any, list[Any]]:
         bind = functools.partial(self.primitive.bind, tree=tree, **params)
