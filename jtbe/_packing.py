@@ -9,6 +9,7 @@ import numpy as np
 from jtbe._formats import Format, to_bytes
 
 FLOAT16_MAX = 65504.0
+_FRACTION = (1 << 23) - 1  # The bits of a float32's fraction.
 
 
 class Kind(NamedTuple):
@@ -31,19 +32,42 @@ KINDS = {
 }
 
 
+def _divide(a: Any, b: Any) -> jax.Array:
+    """Returns the nearest float32 to `a / b`, for operands that are not negative.
+
+    XLA's own division is approximate on a GPU, and elsewhere may multiply by a reciprocal. So this
+    divides the significands as integers.
+    """
+    rough = a / b
+    a_bits, b_bits = (jax.lax.bitcast_convert_type(x, jnp.int32) for x in (a, b))
+    remainder, divisor = (bits & _FRACTION | _FRACTION + 1 for bits in (a_bits, b_bits))
+    is_smaller = (remainder < divisor).astype(jnp.int32)
+    remainder <<= is_smaller  # The quotient is now from 1 to 2.
+    quotient = jnp.zeros_like(remainder)
+    # Long division to 24 bits after the point, in steps that fit an int32.
+    for _ in range(4):
+        remainder <<= 6
+        quotient = (quotient << 6) + jax.lax.div(remainder, divisor)
+        remainder = jax.lax.rem(remainder, divisor)
+    # The last bit is for rounding. No quotient of two float32 lies exactly halfway.
+    significand = (quotient + 1) >> 1
+    exponent = (a_bits >> 23) - (b_bits >> 23) + 127 - is_smaller
+    nearest = jax.lax.bitcast_convert_type(((exponent - 1) << 23) + significand, jnp.float32)
+    is_normal = (rough > 0) & jnp.isfinite(rough) & (exponent > 0)
+    return jnp.where(is_normal, nearest, rough)
+
+
 def int8_rows(values: Any, pooled: bool) -> Any:
     """Codes and then a float32 scale and bias if `pooled`, or else those first, as float16.
 
     It takes NumPy or JAX arrays.
     """
-    xp, top = np, np.float32(255)
-    if isinstance(values, jax.Array):
-        # XLA would multiply by a constant's reciprocal, which rounds differently.
-        xp, top = jnp, jax.lax.optimization_barrier(top)  # type: ignore[misc]
+    xp, divide = (jnp, _divide) if isinstance(values, jax.Array) else (np, np.divide)
     low = values.min(axis=-1, keepdims=True)
     span = values.max(axis=-1, keepdims=True) - low
-    codes = xp.rint((values - low) * (top / (span + np.float32(1e-8)))).astype(np.uint8)
-    affine = xp.concatenate([span / top, low], axis=-1)
+    top = xp.full_like(span, 255)
+    codes = xp.rint((values - low) * divide(top, span + np.float32(1e-8))).astype(np.uint8)
+    affine = xp.concatenate([divide(span, top), low], axis=-1)
     if pooled:
         return xp.concatenate([codes, to_bytes(affine)], axis=-1)
     return xp.concatenate([to_bytes(affine.astype(np.float16)), codes], axis=-1)

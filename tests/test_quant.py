@@ -15,7 +15,7 @@ import backends
 import jtbe
 import quick
 from cases import Case, assert_close, assert_same_state, constant_tables, step_with
-from jtbe import Batch, FeatureSpec, Jagged, optim, quant
+from jtbe import Batch, FeatureSpec, Jagged, _packing, optim, quant
 from test_transforms import exported
 
 BITS = {"int8": 8, "int4": 4, "int2": 2}
@@ -239,6 +239,19 @@ def test_other_unpooled_rows_are_encoded_as_int8_rows(backend, weighted):
     if not weighted:
         expected[120:160] = packed["int8"].data
     assert_array_equal(jtbe.lookup(tables, batch), expected)
+
+
+def test_int8_output_does_not_depend_on_how_xla_divides(monkeypatch):
+    """On a GPU its quotients can be two units off. Here all of them are."""
+    rng = np.random.default_rng(0)
+    sizes = np.exp2(rng.uniform(-100, 100, (50_000, 1)))
+    rows = (rng.normal(size=(len(sizes), 3)) * sizes).astype(np.float32)
+    rows[:4] = [[0, 0, 0], [7, 7, 7], [0, 255, 1], [0, 1, 255 / 256]]
+    real = type(jnp.ones(1)).__truediv__
+    monkeypatch.setattr(type(jnp.ones(1)), "__truediv__", lambda a, b: real(a, b) * (1 + 2**-22))
+    assert (jnp.ones(1) / 1 > 1).all()
+    expected = _packing.int8_rows(rows, pooled=True)
+    assert_array_equal(_packing.int8_rows(jnp.asarray(rows), pooled=True), expected)
 
 
 def test_pooled_int8_output_with_mixed_dims(backend):
