@@ -56,6 +56,6 @@ def select(name: str, platforms: Sequence[str], for_export: bool) -> NativeBacke
         raise RuntimeError(
             f"these tables have backend={name!r}, but the program is for platform {platform!r}. "
             f"Use backend='auto', or run on a {served} device"
-            + (", which needs `pip install 'jax[cuda13]'`." if served == "cuda" else ".")
+            + (", which needs jtbe's `cuda13` extra." if served == "cuda" else ".")
         )
     return backend

@@ -13,6 +13,7 @@ from jtbe import (
     _backends,
     _counter,
     _formats,
+    _host_memory,
     _kernels,
     _placement,
     _random,
@@ -153,7 +154,9 @@ def _initialize_share(
 
 def initial_stacks(key: Any, layout: Layout, specs: Mapping[str, TableSpec]) -> dict[str, Any]:
     words = np.stack([_random.name_words(name) for name in layout.tables])
-    stacks = _fill(layout, _seeds(key, words))
+    seeds = _seeds(key, words)
+    _host_memory.check_limit(layout, is_traced=isinstance(seeds, jax.core.Tracer))
+    stacks = _fill(layout, seeds)
     for name, table in layout.tables.items():
         if (initializer := specs[name].initializer) is None:
             continue

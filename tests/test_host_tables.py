@@ -1,6 +1,7 @@
 """Tables in host memory, with and without a cache, give the answers of tables on the device."""
 
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ import jtbe
 import meshes
 import quick
 from cases import OPTIMIZERS, Case, assert_close, assert_same_state, constant_tables, step_with
-from jtbe import _homes
+from jtbe import _homes, _host_memory
 from processes import python
 from test_in_place import fresh_bytes
 
@@ -39,6 +40,36 @@ def test_what_lies_where():
     assert placed() == set()
     assert placed(memory="host_slots") == {"exp_avg"}
     assert placed(**HOST) == placed(**CACHED) == {"weight", "exp_avg", "exp_avg_sq"}
+
+
+def test_init_names_the_limit_on_a_gpus_host_memory(monkeypatch, caplog):
+    def make(backend, sharding=None, **options):
+        big = jtbe.TableSpec(400_000_000, 128, sharding=sharding, **HOST)
+        specs = {"a": jtbe.TableSpec(9, 4, **HOST), "t": big}
+        return jtbe.init(0, specs, optimizer=jtbe.optim.sgd(1), backend=backend, **options)
+
+    monkeypatch.delenv(variable := "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", raising=False)
+    with pytest.raises(ValueError, match=rf"table 't'.*190\.7 GiB.*most 64\. Set {variable}=210"):
+        make("cuda")
+    jax.eval_shape(lambda: make("cuda"))
+    assert variable in caplog.text
+
+    caplog.clear()
+    jax.eval_shape(lambda: make("cpu"))
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:4], ["x"])
+    jax.eval_shape(lambda: make("cuda", jax.P("x"), mesh=mesh))
+    monkeypatch.setenv(variable, "191")
+    jax.eval_shape(lambda: make("cuda"))
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("python", [(3, 11, 7), (3, 12, 1)])
+def test_the_advice_on_an_old_jax_can_be_followed(monkeypatch, python):
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
+    monkeypatch.setattr(_host_memory, "sys", types.SimpleNamespace(version_info=python))
+    with pytest.raises(RuntimeError, match=r"jax\[cuda13\]==0\.12\.1") as raised:
+        _host_memory.check_backend("auto", ["cuda"])
+    assert ("Python 3.12" in str(raised.value)) == (python < (3, 12))
 
 
 @pytest.mark.native

@@ -101,6 +101,15 @@ def test_only_what_must_go_is_offloaded(rows, budgets, load_factor):
     assert [spec.cache for spec in chosen.values()] == [jtbe.Cache(load_factor), None]
 
 
+@pytest.mark.parametrize(("limit", "warns"), [("", True), ("1e3", True), ("200", False)])
+def test_a_plan_names_the_limit_on_host_memory(monkeypatch, caplog, limit, warns):
+    monkeypatch.setenv("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", limit)
+    specs = {"t": jtbe.TableSpec(100_000_000, 128)}
+    plan(specs, mesh=None, memory_budget=40e9, host_budget=1e12)
+    advice = r"143\.1 GiB.* at most 64\. Set XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB=158"
+    assert bool(re.search(advice, caplog.text)) == bool(caplog.text) == warns
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

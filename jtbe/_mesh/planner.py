@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe import _checks, _layout, _placement, _stacking, _summary
+from jtbe import _checks, _host_memory, _layout, _placement, _stacking, _summary
+from jtbe._faults import logger
 from jtbe._mesh import costs
 from jtbe._mesh.costs import Cost, Use
 from jtbe._optimizer import Optimizer
@@ -237,7 +238,8 @@ def plan(
       memory_budget: the bytes that a device may give to weights and slots. Leave room for the
         model and for a step's buffers.
       host_budget: the host memory that each device may use. Given this, tables that do not fit go
-        there, behind a cache.
+        there, behind a cache. Over 64 GiB, GPUs need `XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB` set, and
+        the plan logs a warning if it is not.
       bag_lengths: the mean ids an example, by feature. The default is 1.
 
     Raises:
@@ -269,6 +271,8 @@ def plan(
     choice = search.best(start, free, budget)
     cost, owners = search.price(choice)
     _require_fit(cost, budget, entries)
+    if problem := _host_memory.over_gpu_limit(int(cost.host)):
+        logger.warning("On GPUs, this plan needs %s", problem)
     specs = {
         name: dataclasses.replace(spec, memory=entries[name].memory, cache=entries[name].cache)
         for name, spec in tables.items()
