@@ -27,7 +27,7 @@ target_compile_options(jtbe_common INTERFACE
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${JTBE_WERROR}>>:-Werror>")
 
 nanobind_add_module(_cpu STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN jtbe
-  ffi/cpu/module.cc ffi/cpu/handlers.cc ffi/cpu/plan.cc ffi/cpu/update.cc)
+  ffi/cpu/module.cc ffi/cpu/handlers.cc ffi/cpu/plan.cc ffi/cpu/read.cc ffi/cpu/update.cc)
 target_link_libraries(_cpu PRIVATE jtbe_common)
 install(TARGETS _cpu LIBRARY DESTINATION jtbe)
 

@@ -1,7 +1,7 @@
 # Builds jtbe._cuda if there is an nvcc, or as JTBE_CUDA says.
 
 set(JTBE_CUDA AUTO CACHE STRING "Build the CUDA kernels: AUTO, ON or OFF")
-set(JTBE_CUDA_ARCHITECTURES "75-real;80-real;90-real;100" CACHE STRING
+set(JTBE_CUDA_ARCHITECTURES "75-real;80-real;90-real;100;120-real" CACHE STRING
     "Machine code for each, and PTX for those without -real")
 
 if(NOT JTBE_CUDA STREQUAL "AUTO" AND NOT JTBE_CUDA)
@@ -23,7 +23,7 @@ set(problem "there is no nvcc")
 if(CMAKE_CUDA_COMPILER)
   execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --version OUTPUT_VARIABLE banner)
   string(REGEX MATCH "release ([0-9]+\\.[0-9]+)" _ "${banner}")
-  # The first to know sm_100.
+  # The first to know sm_100 and sm_120.
   if(CMAKE_MATCH_1 VERSION_GREATER_EQUAL 12.8)
     set(problem "")
   else()
@@ -53,9 +53,12 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 
 add_library(cuda_kernels OBJECT
-  ffi/cuda/narrow_update.cu ffi/cuda/update.cu ffi/cuda/lookup.cu ffi/cuda/expand.cu ffi/cuda/plan.cu
-  ffi/cuda/move.cu)
+  ffi/cuda/narrow_update.cu ffi/cuda/update.cu ffi/cuda/lookup.cu ffi/cuda/weight_grad.cu
+  ffi/cuda/expand.cu ffi/cuda/prepare.cu ffi/cuda/count.cu ffi/cuda/fill.cu ffi/cuda/move.cu)
 target_link_libraries(cuda_kernels PRIVATE jtbe_common)
+# nvcc would fuse multiplies and adds differently in each kernel, so that a cache or a neighbouring
+# bag could change the last bits of a result. The kernels wait for memory, not for arithmetic.
+target_compile_options(cuda_kernels PRIVATE --fmad=false)
 # These use nothing newer than sm_75, so one PTX serves every GPU, which halves their build time.
 if(JTBE_CUDA_ARCHITECTURES MATCHES "^[0-9]")
   string(REGEX MATCHALL "[0-9]+" targets "${JTBE_CUDA_ARCHITECTURES}")
@@ -67,7 +70,8 @@ if(JTBE_CUDA_ARCHITECTURES MATCHES "^[0-9]")
 endif()
 
 nanobind_add_module(_cuda STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN jtbe
-  ffi/cuda/sort.cu ffi/cuda/module.cc ffi/cuda/handlers.cc ffi/cuda/mailbox.cc)
+  ffi/cuda/sort.cu ffi/cuda/module.cc ffi/cuda/handlers.cc ffi/cuda/initialize.cc
+  ffi/cuda/mailbox.cc ffi/cuda/tuning.cc)
 target_link_libraries(_cuda PRIVATE jtbe_common cuda_kernels)
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 # Keeps this copy of the CUDA runtime apart from JAX's, which may be of another version.

@@ -4,6 +4,7 @@ Floats, because `jax.grad` refuses integer leaves and drops their cotangents, an
 an update comes back from it. The digits also need no x64.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -41,6 +42,13 @@ def add(counter: jax.Array, count: Any) -> jax.Array:
     middle = digits[..., 1] + (count >> _BITS) + (low >> _BITS)
     high = digits[..., 2] + (middle >> _BITS)
     return jnp.stack([low & _MASK, middle & _MASK, high], axis=-1).astype(jnp.float32)
+
+
+def after_update(
+    step: jax.Array, counters: Sequence[jax.Array], faults: jax.Array, taken: Any
+) -> tuple[jax.Array, list[jax.Array]]:
+    """Counts a step, and its `faults` `[tables, kinds]` in each kind's counter, if `taken` is 1."""
+    return add(step, taken), [add(old, faults[:, i] * taken) for i, old in enumerate(counters)]
 
 
 def words(counter: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,22 +1,35 @@
 """What the CUDA handlers need beyond the CPU's: workspace, and someone to read their warnings."""
 
 import atexit
+import contextlib
 import threading
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jtbe import _faults
 from jtbe._layout import Layout
-from jtbe._native import NativeBackend, Stacks
+from jtbe._native import NativeBackend, Stacks, like
 from jtbe._parts import Part
 
 _POLL_SECONDS = 0.25
-# An update sorts rows by one 32-bit key, and needs one more for each table.
-_MAX_KEYS = 2**32 - 1
+# An update sorts rows by one 32-bit key, and needs one more key for padding.
+_MAX_ROWS = 2**32 - 1
+
+
+class _Counts(NamedTuple):
+    """The shapes that decide a call's workspace, as `Counts` in ffi/cuda/handlers.h."""
+
+    segments: int
+    tables: int
+    stacks: int
+    parts: int
+    offsets: int
+    entries: int
+    widest_dim: int
 
 
 class CudaBackend(NativeBackend):
@@ -45,6 +58,28 @@ class CudaBackend(NativeBackend):
                 threading.Thread(target=poll, name="jtbe-warnings", daemon=True).start()
                 atexit.register(self.log_warnings)
 
+    def tuning(self) -> dict[str, int]:
+        """Returns the launch parameters of ffi/cuda/tuning.h by name."""
+        return self._module.tuning()
+
+    @contextlib.contextmanager
+    def tuned(self, **parameters: int) -> Iterator[None]:
+        """Changes some launch parameters for a while, in the whole process.
+
+        A compiled program has a workspace and a CUDA graph for the old ones, so JAX's caches are
+        cleared at both ends. No kernel may be running then.
+        """
+        before = self.tuning()
+        try:
+            for name, value in parameters.items():
+                self._module.tune(name, value)
+            jax.clear_caches()
+            yield
+        finally:
+            for name, value in before.items():
+                self._module.tune(name, value)
+            jax.clear_caches()
+
     def target(self, op: str, bounds: str) -> str:
         self._start_polling()
         return super().target(f"{op}_checked" if bounds == "error" else op, bounds)
@@ -57,6 +92,18 @@ class CudaBackend(NativeBackend):
     def zeros(self, layout: Layout, *, like: jax.ShapeDtypeStruct) -> Any:
         return jnp.zeros(like.shape, like.dtype)
 
+    def count(
+        self, layout: Layout, step: Any, counters: Sequence[Any], faults: Any, taken: Any
+    ) -> tuple[Any, Sequence[Any]]:
+        """In one kernel, where XLA would make a kernel and a copy of each counter."""
+        arrays = [step, *counters]
+        aliases = {2 + i: i for i in range(len(arrays))}
+        call = self.handler(
+            "count", "ignore", list(map(like, arrays)), input_output_aliases=aliases
+        )
+        step, *counters = call(faults, taken, *arrays)
+        return step, counters
+
     def workspace_bytes(
         self,
         op: str,
@@ -66,24 +113,33 @@ class CudaBackend(NativeBackend):
         cotangents: Sequence[Any],
         segments: int,
     ) -> int:
-        tables = entries = partials = 0
-        if op in ("update", "norm"):
-            tables, entries = len(layout.tables), self.norm_terms(parts, cotangents)
-            rows = sum(layout.stacks[key].rows for key in stacks)
-            if rows + tables > _MAX_KEYS:
-                raise ValueError(
-                    f"one update on a GPU trains at most {_MAX_KEYS - tables:,} rows, not "
-                    f"{rows:,}. Split the tables into two collections."
-                )
-            partial_bytes = self._module.partial_bytes
-            # All of a part's ids may belong to its costliest table, and each table rounds up.
-            for part, cotangent in zip(parts, cotangents, strict=True):
-                if cotangent is not None:
-                    partials += max(partial_bytes(part.ids.size, d) for d in set(part.dims(layout)))
-            for key in stacks:
-                stack = layout.stacks[key]
-                partials += len(stack.tables) * partial_bytes(1, stack.dim)
-        offsets = sum(part.offsets.size for part in parts if part.offsets is not None)
-        caches = sum(layout.stacks[key].sets > 0 for key in stacks)
-        counts = segments, tables, len(stacks) + caches, len(parts), offsets, entries
-        return self._module.workspace_bytes(*counts) + partials
+        sums_rows = op in ("update", "norm")
+        held = [layout.stacks[key] for key in stacks]
+        rows = sum(stack.rows for stack in held)
+        if sums_rows and rows > _MAX_ROWS:
+            raise ValueError(
+                f"one update on a GPU trains at most {_MAX_ROWS:,} rows, not {rows:,}. Split the "
+                "tables into two collections."
+            )
+        counts = _Counts(
+            segments=segments,
+            tables=len(layout.tables) if sums_rows else 0,
+            stacks=len(held) + sum(stack.sets > 0 for stack in held),
+            parts=len(parts),
+            offsets=sum(part.offsets.size for part in parts if part.offsets is not None),
+            entries=self.norm_terms(parts, cotangents) if sums_rows else 0,
+            widest_dim=max((stack.dim for stack in held), default=0),
+        )
+        total = self._module.workspace_bytes(counts)
+        # All of a part's ids may belong to its costliest table.
+        for part, cotangent in zip(parts, cotangents, strict=True):
+            ids, dims = part.ids.size, set(part.dims(layout))
+            if sums_rows and cotangent is not None:
+                total += max(self._module.partial_bytes(counts, ids, dim) for dim in dims)
+            elif not sums_rows and part.pooled:
+                total += self._module.long_bag_bytes(counts, ids, part.ids.shape[-1], max(dims))
+        if sums_rows:
+            # Each table rounds up to a whole chunk.
+            for stack in held:
+                total += len(stack.tables) * self._module.partial_bytes(counts, 1, stack.dim)
+        return total

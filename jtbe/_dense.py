@@ -34,7 +34,17 @@ def _jvp(primals: Any, tangents: Any, *, layout: Layout, tree: Any) -> tuple[Any
     stacks, hyper, parts = tree.unflatten(primals)
     stack_dots, _, part_dots = tree.unflatten(tangents)
     dots: list[Any] = [None] * len(parts)
-    if not all(map(_is_zero, jax.tree.leaves(stack_dots, is_leaf=_is_zero))):
+    tables_move = not all(map(_is_zero, jax.tree.leaves(stack_dots, is_leaf=_is_zero)))
+    weighted = [
+        i
+        for i, dot in enumerate(part_dots)
+        if dot.weights is not None and not _is_zero(dot.weights)
+    ]
+    term_layout = _quiet(layout)
+    if tables_move and weighted:
+        # Two terms are added in float32, so that their sum is rounded only once.
+        term_layout = dataclasses.replace(term_layout, output_dtype=jnp.dtype(jnp.float32))
+    if tables_move:
         if not layout.is_plain_array:
             raise TypeError(
                 "the output of jtbe.vjp cannot be differentiated with respect to the tables. Use "
@@ -43,15 +53,14 @@ def _jvp(primals: Any, tangents: Any, *, layout: Layout, tree: Any) -> tuple[Any
         stack_dots = {
             k: {"weight": ad.instantiate_zeros(a["weight"])} for k, a in stack_dots.items()
         }
-        dots = list(_kernels.lookup(_quiet(layout), stack_dots, hyper, parts)[1])
-    for i, (part, dot) in enumerate(zip(parts, part_dots, strict=True)):
-        if part.weights is not None and not _is_zero(dot.weights):
-            moved = dataclasses.replace(part, weights=dot.weights)
-            (term,) = _kernels.lookup(_quiet(layout), stacks, hyper, [moved])[1]
-            dots[i] = term if dots[i] is None else dots[i] + term
+        dots = list(_kernels.lookup(term_layout, stack_dots, hyper, parts)[1])
+    for i in weighted:
+        moved = dataclasses.replace(parts[i], weights=part_dots[i].weights)
+        (term,) = _kernels.lookup(term_layout, stacks, hyper, [moved])[1]
+        dots[i] = term if dots[i] is None else dots[i] + term
     results = [token, *outputs]
     return results, [
-        ad.Zero(jax.typeof(y)) if dot is None else dot
+        ad.Zero(jax.typeof(y)) if dot is None else dot.astype(y.dtype)
         for y, dot in zip(results, [None, *dots], strict=True)
     ]
 

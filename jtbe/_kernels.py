@@ -113,7 +113,7 @@ class _Kernel:
         is_step = (
             is_update and tree.children()[0].num_leaves and not params["layout"].is_plain_array
         )
-        apart = self._name in ("norm", "put", "move") or (is_update and not is_step)
+        apart = self._name in ("norm", "count", "put", "move") or (is_update and not is_step)
         if apart or any(axis is not None for axis in axes[:shared]):
             # Each member of an ensemble has tables of its own, and each gradient its own result.
             results = jax.lax.map(lambda xs: bind(*xs), batch_first(leaves, axes, size))
@@ -143,7 +143,7 @@ def _check_size(parts: Sequence[Part]) -> None:
 def lookup(layout: Layout, stacks: Stacks, hyper: Any, parts: Sequence[Part]) -> Any:
     """A token, and each part's output. An update that takes the token runs after this read."""
     _check_size(parts)
-    return float32(1), tuple(float32(*part.output_shape(layout)) for part in parts)
+    return float32(1), tuple(part.output_type(layout) for part in parts)
 
 
 @_Kernel
@@ -175,6 +175,12 @@ def norm(
     """The squared norm of the gradient of these stacks, which hold no arrays."""
     _check_size(parts)
     return float32()
+
+
+@_Kernel
+def count(layout: Layout, step: Any, counters: Sequence[Any], faults: Any, taken: Any) -> Any:
+    """The counters after an update, as `_counter.after_update` gives them."""
+    return step, counters
 
 
 @_Kernel

@@ -197,6 +197,11 @@ class Layout:
         return self.tables[self.features[feature].table]
 
     @property
+    def lookup_dtype(self) -> Any:
+        """The type that the lookup's kernel writes. A uint8 output is made from float32."""
+        return jnp.dtype(jnp.float32) if self.output_dtype == jnp.uint8 else self.output_dtype
+
+    @property
     def trainable(self) -> bool:
         return any(stack.kind != "frozen" for stack in self.stacks.values())
 

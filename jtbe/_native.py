@@ -7,21 +7,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe import _descriptors, _faults
+from jtbe import _counter, _descriptors, _faults
 from jtbe._layout import BOUNDS, Layout
-from jtbe._parts import Part
+from jtbe._parts import Part, as_float32
 
 Stacks = Mapping[str, Mapping[str, Any]]
 
 _TOKEN = jax.ShapeDtypeStruct((1,), jnp.float32)
 
 
-def _like(array: Any) -> jax.ShapeDtypeStruct:
+def like(array: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype)
 
 
 def _in_order(layout: Layout, stacks: Stacks) -> list[tuple[str, str]]:
     return [(k, name) for k in stacks for name in layout.stacks[k].arrays if name in stacks[k]]
+
+
+def _of_one_type(cotangents: Sequence[Any]) -> Sequence[Any]:
+    """Widens the cotangents to float32 if their types differ, since a call takes only one."""
+    if len({y.dtype for y in cotangents if y is not None}) <= 1:
+        return cotangents
+    return as_float32(cotangents)
 
 
 class NativeBackend:
@@ -61,6 +68,7 @@ class NativeBackend:
         cotangents: Sequence[Any],
         results: Sequence[Any],
     ) -> Sequence[Any]:
+        cotangents = _of_one_type(cotangents)
         segments, labels = _descriptors.segments(layout, parts)
         operands = [segments, _descriptors.tables(layout, stacks), *extras]
         state = [stacks[key][name] for key, name in _in_order(layout, stacks)]
@@ -90,7 +98,7 @@ class NativeBackend:
     def lookup(
         self, layout: Layout, stacks: Stacks, hyper: Any, parts: Sequence[Part]
     ) -> Sequence[Any]:
-        outputs = [jax.ShapeDtypeStruct(part.output_shape(layout), jnp.float32) for part in parts]
+        outputs = [part.output_type(layout) for part in parts]
         none = [None] * len(parts)
         return self._call(
             "lookup", layout, layout.bounds, [hyper], stacks, parts, none, [_TOKEN, *outputs]
@@ -122,7 +130,7 @@ class NativeBackend:
         names = _in_order(layout, stacks)
         results = [
             jax.ShapeDtypeStruct((len(layout.tables), len(_faults.KINDS)), jnp.int32),
-            *(_like(stacks[key][name]) for key, name in names),
+            *(like(stacks[key][name]) for key, name in names),
         ]
         faults, arrays = self._call(
             "update", layout, layout.bounds, [hyper, token], stacks, parts, cotangents, results
@@ -150,6 +158,11 @@ class NativeBackend:
         )
         return squares.sum()
 
+    def count(
+        self, layout: Layout, step: Any, counters: Sequence[Any], faults: Any, taken: Any
+    ) -> tuple[Any, Sequence[Any]]:
+        return _counter.after_update(step, counters, faults, taken)
+
     def put(
         self, layout: Layout, arrays: Mapping[str, Any], rows: Any, new: Any, token: Any
     ) -> dict[str, Any]:
@@ -165,7 +178,7 @@ class NativeBackend:
         call = self.handler(
             "move",
             "ignore",
-            list(map(_like, arrays.values())),
+            list(map(like, arrays.values())),
             input_output_aliases={2 + 2 * i: i for i in range(len(arrays))},
         )
         pairs = [x for name in arrays for x in (arrays[name], sources[name])]

@@ -118,4 +118,4 @@ def update(tables: Tables, grad: SparseGrad, *, skip: Any = None) -> Tables:
     _sparse.require_same_tables(tables.layout, grad.layout)
     if skip is not None and ((skip := jnp.asarray(skip)).shape != () or skip.dtype != bool):
         raise TypeError(f"skip must be one boolean, not {skip.dtype} of shape {skip.shape}.")
-    return _steps.step(tables, grad.parts, grad.cotangents, grad.token, skip)
+    return _steps.step(tables, grad.parts, grad._given_cotangents, grad.token, skip)

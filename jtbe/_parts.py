@@ -22,6 +22,9 @@ MAX_IDS = INT32_MAX - (1 << 16)
 # What int8 output adds to a row for its scale and bias: two float32 if pooled, else two float16.
 POOLED_INT8_BYTES, UNPOOLED_INT8_BYTES = 8, 4
 
+# The types of cotangent that the kernels read as they are.
+_KERNEL_DTYPES = jnp.dtype(jnp.float32), jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16)
+
 
 class Block(NamedTuple):
     """One rank's bags of one feature, in a shard with variable batch sizes."""
@@ -82,8 +85,11 @@ class Part:
         return [dim + extra * (layout.output_dtype == np.uint8) for dim in self.dims(layout)]
 
     def output_shape(self, layout: Layout) -> tuple[int, ...]:
-        """That of the kernels' float32 output."""
+        """That of the kernels' output."""
         return self._shape(self.dims(layout))
+
+    def output_type(self, layout: Layout) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.output_shape(layout), layout.lookup_dtype)
 
     def _shape(self, dims: list[int]) -> tuple[int, ...]:
         if not self.pooled:
@@ -222,8 +228,7 @@ def to_parts(layout: Layout, inputs: Inputs) -> tuple[Part, ...]:
 def to_output(layout: Layout, inputs: Inputs, parts: Sequence[Part], arrays: Sequence[Any]) -> Any:
     """Gives the parts' outputs the form of the input."""
     shaped = [
-        array.reshape(part.public_shape(layout)).astype(layout.output_dtype)
-        for part, array in zip(parts, arrays, strict=True)
+        array.reshape(part.public_shape(layout)) for part, array in zip(parts, arrays, strict=True)
     ]
     if isinstance(inputs, Batch):
         return shaped[0]
@@ -256,6 +261,12 @@ def from_cotangent(
                     f"the cotangent of {what} has shape {value.shape}, but its output has shape "
                     f"{part.public_shape(layout)}."
                 )
-            value = value.astype(np.float32).reshape(part.output_shape(layout))
+            if value.dtype not in _KERNEL_DTYPES:
+                value = value.astype(np.float32)
+            value = value.reshape(part.output_shape(layout))
         result.append(value)
     return tuple(result)
+
+
+def as_float32(cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(None if y is None else y.astype(np.float32) for y in cotangents)

@@ -59,7 +59,7 @@ def _outputs(*avals: Any, view: View, tree: Any) -> list[Any]:
         shape, sharding = part.output_shape(view.layout), part.ids.sharding
         spec = [*sharding.spec[: part.ids.ndim - part.pooled], None, None][: len(shape)]
         sharding = sharding.update(spec=jax.P(*spec))
-        like = {"dtype": jnp.dtype(jnp.float32), "weak_type": False, "sharding": sharding}
+        like = {"dtype": view.layout.lookup_dtype, "weak_type": False, "sharding": sharding}
         outputs.append(part.ids.update(shape=shape, **like))
     return outputs
 
@@ -98,9 +98,9 @@ class Site(NamedTuple):
     token: tuple[int, ...]  # A shape.
 
     def tap(self) -> Tap:
-        shapes = [part.output_shape(self.view.layout) for part in self.parts]
-        outputs = tuple(jnp.zeros(shape, jnp.float32) for shape in shapes)
         layout, token = self.view.layout, jnp.zeros(self.token, jnp.float32)
+        shapes = [part.output_shape(layout) for part in self.parts]
+        outputs = tuple(jnp.zeros(shape, layout.lookup_dtype) for shape in shapes)
         outputs = spmd.like_parts(layout, self.parts, outputs)
         return Tap(outputs, spmd.typed(layout.grid, jax.P(), token))
 

@@ -11,7 +11,7 @@ from jax.extend.random import define_prng_impl
 from jtbe import _steps, _xla_terms
 from jtbe._layout import Layout
 from jtbe._mesh import spmd
-from jtbe._parts import Part
+from jtbe._parts import Part, as_float32
 from jtbe._tables import Tables
 
 
@@ -64,6 +64,26 @@ class SparseGrad:
     def parts(self) -> tuple[Part, ...]:
         return _recast_weights(self.sealed_parts, jnp.float32)
 
+    @property
+    def _given_cotangents(self) -> tuple[Any, ...]:
+        """The cotangents in the types that they came in, which the kernels read as they are.
+
+        The leaves are always float32, so that a gradient keeps its type and its precision when it
+        is scaled. Inside one `jit`, XLA drops those copies if nothing uses them. Whatever builds a
+        `SparseGrad` from leaves may have changed them, and so gets only the leaves.
+        """
+        return self.__dict__.get("_originals", self.cotangents)
+
+    def _widened_from(self, cotangents: Sequence[Any]) -> "SparseGrad":
+        """Notes the arrays that this new gradient's cotangents were made from."""
+        # Outside a trace the copy has been made, and the caller may overwrite or donate its array.
+        originals = tuple(
+            given if isinstance(given, jax.core.Tracer) else widened
+            for given, widened in zip(cotangents, self.cotangents, strict=True)
+        )
+        object.__setattr__(self, "_originals", originals)
+        return self
+
     def merged(self, table: str) -> tuple[jax.Array, jax.Array]:
         """Returns a table's gradient as distinct rows `[n]`, ascending, and values `[n, dim]`.
 
@@ -92,12 +112,13 @@ class SparseGrad:
         if not isinstance(other, SparseGrad):
             return NotImplemented
         require_same_tables(self.layout, other.layout)
-        return dataclasses.replace(
+        total = dataclasses.replace(
             self,
             sealed_parts=self.sealed_parts + other.sealed_parts,
             cotangents=self.cotangents + other.cotangents,
             token=self.token.sum() + other.token.sum(),
         )
+        return total._widened_from(self._given_cotangents + other._given_cotangents)
 
     def __radd__(self, other: Any) -> "SparseGrad":
         # The zero that sum() starts from.
@@ -121,7 +142,10 @@ def make(
     layout: Layout, parts: Sequence[Part], cotangents: Sequence[Any], token: Any
 ) -> SparseGrad:
     seal = jax.random.wrap_key_data(jnp.zeros(1, jnp.uint32), impl=_SEAL)
-    return SparseGrad(_recast_weights(parts, jnp.int32), tuple(cotangents), token, seal, layout)
+    grad = SparseGrad(
+        _recast_weights(parts, jnp.int32), as_float32(cotangents), token, seal, layout
+    )
+    return grad._widened_from(cotangents)
 
 
 def global_norm(*grads: Any) -> jax.Array:
@@ -149,7 +173,7 @@ def global_norm(*grads: Any) -> jax.Array:
                     "first, or if they are of two collections, put them in a dict."
                 )
             seen.add(leaf.layout)
-            total += _steps.squared_norm(leaf.layout, leaf.parts, leaf.cotangents)
+            total += _steps.squared_norm(leaf.layout, leaf.parts, leaf._given_cotangents)
         elif isinstance(leaf, Tables):
             raise TypeError(
                 "global_norm was given Tables, which are no gradient. Use the results of "

@@ -100,6 +100,15 @@ def _refreshed_max_counter(tables: Tables, taken: Any) -> Any:
     )
 
 
+def _counted(tables: Tables, faults: jax.Array, taken: jax.Array) -> tuple[Any, Sequence[Any]]:
+    """Returns the step counter, and those of each kind of fault, after an update."""
+    # They are floats, but whole numbers, which have no derivative.
+    old = jax.lax.stop_gradient((tables.step, [tables.counters[kind] for kind in _faults.KINDS]))
+    if tables.layout.grid is not None:  # XLA cannot partition a kernel.
+        return _counter.after_update(*old, faults, taken)
+    return _kernels.count(tables.layout, *old, faults, taken)
+
+
 @jax.jit
 @jax.named_scope("jtbe.update")
 def _step(
@@ -118,12 +127,9 @@ def _step(
     stacks = {key: {name: tables.stacks[key][name] for name in stepped[key]} for key in keys}
     hyper = _current_hyper(tables)
     faults, stacks = _kernels_of(layout).update(layout, stacks, hyper, parts, cotangents, token)
-    counters = {
-        kind: _counter.add(tables.counters[kind], faults[:, i] * taken)
-        for i, kind in enumerate(_faults.KINDS)
-    }
-    count = _counter.add(tables.step, jnp.int32(taken))
-    return dataclasses.replace(tables, stacks=stacks, step=count, counters=counters)
+    count, counters = _counted(tables, faults, jnp.int32(taken))
+    by_kind = dict(zip(_faults.KINDS, counters, strict=True))
+    return dataclasses.replace(tables, stacks=stacks, step=count, counters=by_kind)
 
 
 def step(

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jtbe import _hyper, _xla_faults, _xla_rules
+from jtbe import _counter, _hyper, _xla_faults, _xla_rules
 from jtbe._checks import INT32_MAX
 from jtbe._layout import Layout, Stack
 from jtbe._native import Stacks
@@ -112,7 +112,7 @@ class XlaBackend:
                 reads, rows = _read(stack, stacks[stack.key], hyper, terms)
                 sums[stack.key] = terms.sum_bags(jnp.where(reads, terms.factor[:, None] * rows, 0))
             outputs.append(terms.to_output(sums))
-        return _token(outputs), outputs
+        return _token(outputs), [output.astype(layout.lookup_dtype) for output in outputs]
 
     def weight_grad(
         self,
@@ -154,6 +154,11 @@ class XlaBackend:
             new = _xla_rules.step(stack, old, hyper[table], own_rows, grads)
             updated[key] = self.put(layout, arrays, rows, new, token)
         return _xla_faults.count(layout, found), updated
+
+    def count(
+        self, layout: Layout, step: Any, counters: Sequence[Any], faults: Any, taken: Any
+    ) -> tuple[Any, Sequence[Any]]:
+        return _counter.after_update(step, counters, faults, taken)
 
     def put(
         self, layout: Layout, arrays: Mapping[str, Any], rows: Any, new: Any, token: Any

@@ -178,6 +178,7 @@ class Terms:
 
     def bag_cotangents(self, cotangent: jax.Array, dim: int) -> jax.Array:
         """Likewise, each bag's."""
+        cotangent = cotangent.astype(jnp.float32)
         if not self.part.pooled or self.part.offsets is None:
             return cotangent.reshape(-1, dim)
         pieces = []

@@ -1,5 +1,8 @@
 """The emulator catches planted bugs, and shows that the CUDA handlers suit a CUDA graph."""
 
+import contextlib
+import math
+
 import jax
 import numpy as np
 import pytest
@@ -7,6 +10,7 @@ import pytest
 import backends
 import emulator
 import jtbe
+import test_properties
 from cases import Case, constant_tables, step_with
 
 pytestmark = [
@@ -14,7 +18,8 @@ pytestmark = [
     pytest.mark.skipif(not emulator.available(), reason="needs Linux and g++"),
 ]
 
-# Each is a file, a piece of it, what that becomes, and the report. BUG is true for one at a time.
+# Each is a file, a piece of it, what that becomes, the report, and the suite's test that gives it
+# if a small random step does not. BUG is true for one at a time.
 BUGS = {
     "a row past the end": (
         "common/descriptors.h",
@@ -23,21 +28,21 @@ BUGS = {
         "outside every buffer in lookup",
     ),
     "a missing barrier": (
-        "cuda/plan.cu",
-        "shared_[thread] = item;\n      __syncthreads();",
-        "shared_[thread] = item; if (!BUG) __syncthreads();",
-        "(a race on|a read of unwritten) shared shared in plan",
+        "cuda/scan.cuh",
+        "warp_totals[warp] = item;\n    __syncthreads();",
+        "warp_totals[warp] = item;\n    if (!BUG) __syncthreads();",
+        "(a race on|a read of unwritten) shared warp_totals in (prepare|plan)",
     ),
     "a return before a barrier": (
         "cuda/chunks.cuh",
-        "Stage(c, tile, terms);",
-        "Stage(c, tile, terms); if (BUG && threadIdx.x == 127) return;",
+        "JTBE_SHARED(Term, terms,",
+        "if (BUG && threadIdx.x == 127) return;\n  JTBE_SHARED(Term, terms,",
         "returned before a barrier in chunks",
     ),
     "a full mask in divergent groups": (
         "cuda/device.cuh",
-        "+= __shfl_xor_sync(mask,",
-        "+= __shfl_xor_sync(BUG ? ~0u : mask,",
+        "__shfl_xor_sync(mask,",
+        "__shfl_xor_sync(BUG ? ~0u : mask,",
         "names a lane that never comes",
     ),
     "an unshifted mask": (
@@ -47,27 +52,27 @@ BUGS = {
         "leaves out its own lane",
     ),
     "a misaligned vector": (
-        "cuda/device.cuh",
-        "return reinterpret_cast<uintptr_t>(span.data)",
-        "if (BUG) return true;\n  return reinterpret_cast<uintptr_t>(span.data)",
+        "cuda/data.cuh",
+        "return (low_bits &",
+        "return BUG || (low_bits &",
         "a misaligned access of 16 bytes",
     ),
     "a block over the limit": (
-        "cuda/plan.cu",
-        "PlanKernel, 1, kThreads,",
-        "PlanKernel, 1, BUG ? 2048 : kThreads,",
+        "cuda/prepare.cu",
+        '"prepare", grid, kThreads,',
+        '"prepare", grid, BUG ? 2048 : kThreads,',
         "a block over the limit",
     ),
     "a grid over the limit": (
-        "cuda/plan.cu",
-        "static_cast<unsigned>(parts)",
-        "static_cast<unsigned>(parts + BUG * 65535)",
+        "cuda/prepare.cu",
+        "static_cast<unsigned>(rows)",
+        "static_cast<unsigned>(rows + BUG * 65535)",
         "a grid over the limit",
     ),
     "an empty grid": (
         "cuda/lookup.cu",
-        '"lookup", kernel, Blocks(tiles)',
-        '"lookup", kernel, BUG ? 0 : Blocks(tiles)',
+        '"lookup", Blocks(',
+        '"lookup", BUG ? 0 : Blocks(',
         "an empty grid",
     ),
     "a plain sum for an atomic": (
@@ -84,8 +89,8 @@ BUGS = {
     ),
     "an unwritten output": (
         "cuda/lookup.cu",
-        ">= span.bags) break;",
-        ">= span.bags - BUG) break;",
+        "WriteBag(span, slice.bag, column, pooled);",
+        "if (!BUG || slice.bag > 0) WriteBag(span, slice.bag, column, pooled);",
         "part of result 2 was left unwritten",
     ),
     "a shared array overrun": (
@@ -96,8 +101,8 @@ BUGS = {
     ),
     "reliance on lockstep": (
         "cuda/step.cuh",
-        "return group_.FromFirst(",
-        "if (BUG) return static_cast<T*>(stack_.slots[i])[index_];\n    return group_.FromFirst(",
+        "return BitCast<T>(group_.FromFirst(",
+        "if (BUG) return BitCast<T>(*Scalar(i));\n    return BitCast<T>(group_.FromFirst(",
         "a race on aliased operand",
     ),
     "too few bits in the sort": (
@@ -107,16 +112,68 @@ BUGS = {
         "outside every buffer|a race|unwritten workspace|Not equal",
     ),
     "scratch that is not zeroed": (
-        "cuda/plan.cu",
+        "cuda/prepare.cu",
         "work.lengths[i] = 0;",
         "if (!BUG) work.lengths[i] = 0;",
         "a read of unwritten workspace in expand",
     ),
     "the host reading device memory": (
         "cuda/handlers.cc",
-        "LaunchPlan(stream_, work_);",
-        "LaunchPlan(stream_, work_); if (BUG && work_.status->malformed) return;",
+        "WordsToUpload(), call_.parts);",
+        "WordsToUpload(), call_.parts); if (BUG && work_.status->malformed) return;",
         "the host touched workspace",
+    ),
+    "no barrier between a block's tiles": (
+        "cuda/chunks.cuh",
+        "__syncthreads();  // The last tile must",
+        "if (!BUG) __syncthreads();  // The last tile must",
+        "a race on shared terms in chunks",
+        lambda backend: test_properties.test_large_skewed_batches(backend, 4, 0.6),
+    ),
+    "no barrier between a block's tables": (
+        "cuda/chunks.cuh",
+        "__syncthreads();  // The last table's",
+        "if (!BUG) __syncthreads();  // The last table's",
+        "a race on shared context",
+    ),
+    "a collapse that looks one chunk too far": (
+        "cuda/chunks.cuh",
+        "c.FirstRow(first + stretch - 1)",
+        "c.FirstRow(first + stretch - 1 + BUG)",
+        "-256.0 != -300",
+        test_properties.test_a_row_that_ends_where_a_stretch_of_chunks_does,
+    ),
+    "a later upload over the first": (
+        "cuda/prepare.cu",
+        "(some, target + i)",
+        "(some, target + (BUG ? 0 : i))",
+        "unwritten|outside every buffer",
+        test_properties.test_a_dict_of_many_features,
+    ),
+    "padding that sorts among the next table's rows": (
+        "cuda/expand.cu",
+        "work.keys[entry] = table.first_key + (span.Holds(id) ? id : span.rows);",
+        "work.keys[entry] = table.first_key + (span.Holds(id) ? id : span.rows + BUG);",
+        r"\[\[-4",
+        test_properties.test_padding_next_to_the_following_tables_first_row,
+    ),
+    "no fence before an arrival": (
+        "cuda/partials.cuh",
+        "__threadfence();  // Publishes",
+        "if (!BUG) __threadfence();  // Publishes",
+        "a race on workspace in lookup",
+    ),
+    "no fence after the last arrival": (
+        "cuda/partials.cuh",
+        "__threadfence();  // Keeps",
+        "if (!BUG) __threadfence();  // Keeps",
+        "a race on workspace in lookup",
+    ),
+    "a kernel that is loaded late": (
+        "cuda/count.cu",
+        'Launch<CountKernel>("count",',
+        'if (BUG) LaunchKernel("late", +[] {}, 1, 1, stream);\n  Launch<CountKernel>("count",',
+        "late was not loaded beforehand",
     ),
 }
 
@@ -125,29 +182,43 @@ BUGS = {
 def planted():
     edits = tuple(
         (name, old, new.replace("BUG", f"emulator::Planted({index})"))
-        for index, (name, old, new, _) in enumerate(BUGS.values())
+        for index, (name, old, new, *_) in enumerate(BUGS.values())
     )
     return emulator.load("planted", edits)
 
 
-def train_with(planted, bug):
+def random_step(backend):
+    tables = {"a": (40, 3, "rowwise"), "b": (40, 8, "rowwise")}
+    case = Case(0, tables, {"a": ("a", "mean"), "b": ("b", "sum")}, backend)
+    case.check_batch(["a", "b"], 300, 8, weighted=True, odd=0.3)
+
+
+def run_with(planted, bug, test):
     planted.seed(0)
     planted.plant(bug)
-    tables = {"a": (40, 3, "rowwise"), "b": (40, 8, "rowwise")}
     with jax.default_device(jax.devices("cpu")[0]):
-        case = Case(0, tables, {"a": ("a", "mean"), "b": ("b", "sum")}, "planted")
-        case.check_batch(["a", "b"], 30, 6, weighted=True, odd=0.3)
+        test("planted")
 
 
 def test_no_bug_no_report(planted):
-    train_with(planted, -1)
+    for test in [random_step, *(test for bug in BUGS.values() for test in bug[4:])]:
+        run_with(planted, -1, test)
     assert any(line.startswith("edges") for line in planted.take_log())
 
 
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_caught(planted, name):
-    with pytest.raises(Exception, match=BUGS[name][-1]):
-        train_with(planted, list(BUGS).index(name))
+    report, test, *_ = *BUGS[name][3:], random_step
+    with pytest.raises(Exception, match=report):
+        run_with(planted, list(BUGS).index(name), test)
+
+
+@contextlib.contextmanager
+def as_on_a_gpu(**changes):
+    """The emulator with a GPU's launch parameters, in place of its own small ones."""
+    module = emulator.load()
+    with backends.using("emulated"), module.backend.tuned(**module.gpu_tuning | changes):
+        yield module
 
 
 @pytest.fixture
@@ -160,7 +231,7 @@ def launches():
         jax.block_until_ready(step_with(tables, inputs))
         return emulator.load().take_log()
 
-    with backends.using("emulated"):
+    with as_on_a_gpu():
         yield run
 
 
@@ -171,9 +242,26 @@ def test_launches_do_not_grow_with_the_tables(launches):
         inputs = {name: jtbe.Jagged([1, 2], [0, 2]) for name in specs}
         return [line.split()[0] for line in launches(tables, inputs)]
 
-    start = ["upload", "prepare", "plan"]
-    step = [*start, "lookup", *start, "expand", "sort", "chunks", "collapse", "edges"]
-    assert kernels(1) == kernels(100) == step
+    update = ["expand", "sort", "chunks", "edges", "count"]
+    assert kernels(1) == ["prepare", "lookup", "prepare", *update]
+    assert kernels(200) == ["prepare", "plan", "lookup", "prepare", "plan", *update]
+
+
+def test_a_step_on_200_tables_is_at_most_20_graph_nodes(launches):
+    """The `many` workload's batch. test_gpu_compiler.py shows that XLA adds one node."""
+    specs = {f"t{i}": jtbe.TableSpec(2, 1) for i in range(200)}
+    tables = jtbe.init(0, specs, optimizer=jtbe.optim.rowwise_adagrad(1), backend="emulated")
+    batch = jtbe.Batch(np.zeros(409_600, np.int32), np.zeros(200 * 512 + 1, np.int32))
+    own = [line for line in launches(tables, batch) if not line.startswith("sort")]
+    # CUB zeroes two arrays, counts and scans, and then has a memset and a kernel for each 8 bits.
+    sort = 4 + 2 * math.ceil((200 * 50_000).bit_length() / 8)
+    assert len(own) + sort + 1 <= 20
+
+
+def test_the_sort_takes_one_key_more_than_the_rows(launches):
+    specs = {f"t{i}": jtbe.TableSpec(51, 1) for i in range(5)}
+    tables = jtbe.init(0, specs, optimizer=jtbe.optim.sgd(1), backend="emulated")
+    assert "sort 5 on 8 bits" in launches(tables, dict.fromkeys(specs, np.array([-1])))
 
 
 def test_launches_depend_on_shapes_alone_and_only_errors_wait(launches):
@@ -209,7 +297,7 @@ def test_kernels_move_little_more_than_they_must(dim, length, dtype):
     rows, bags = ids.size * dim * jax.numpy.dtype(dtype).itemsize, len(ids) * dim * 4
     # Row-wise Adagrad's sum takes a 32-byte sector each way.
     least = np.array([rows, 2 * (rows + 32 * ids.size)]) + bags + 4 * ids.size
-    with backends.using("emulated"):
+    with as_on_a_gpu():
         specs, optimizer = (
             {"t": jtbe.TableSpec(20_000, dim, dtype=dtype)},
             jtbe.optim.rowwise_adagrad(1),
@@ -225,3 +313,96 @@ def test_kernels_move_little_more_than_they_must(dim, length, dtype):
     assert 1 <= lookup < 1.05
     # Going by rows, an update reads a bag's cotangent again for each of its other ids.
     assert least[1] <= moved[1] < 1.2 * (least[1] + bags * (length - 1))
+
+
+def most_loads(lengths, weighted=False):
+    """By kernel, the most loads of one thread in a step on bags of these lengths."""
+    rng = np.random.default_rng(0)
+    tables = constant_tables(np.zeros((5000, 8)), jtbe.optim.sgd(1), "emulated", "mean")
+    offsets = np.cumsum([0, *lengths], dtype=np.int32)
+    ids = rng.integers(0, 5000, offsets[-1], dtype=np.int32)
+
+    def total(weights):
+        return jtbe.lookup(tables, {"t": jtbe.Jagged(ids, offsets, weights)})["t"].sum()
+
+    emulator.load().take_most_loads()
+    jax.block_until_ready(step_with(tables, {"t": jtbe.Jagged(ids, offsets)}))
+    if weighted:
+        jax.block_until_ready(jax.grad(total)(np.ones(len(ids), np.float32)))
+    return emulator.load().take_most_loads()
+
+
+def test_one_long_bag_holds_up_no_thread():
+    """A thread has a few loads in flight, so its longest run of them bounds a kernel's time."""
+    with as_on_a_gpu():
+        even = most_loads([128] * 512, weighted=True)
+        uneven = most_loads([1] * 15_000 + [50_000] + [1] * 15_000, weighted=True)
+    print(f"Most loads of a thread. Bags of 128: {even}. One of 50,000: {uneven}")
+    for kernel in ("lookup", "weight_grad"):
+        assert uneven[kernel] < 3 * even[kernel]
+    assert uneven["lengths"] < uneven["weight_grad"]
+    assert uneven["expand"] < 3 * even["expand"]
+
+
+def step_on_a_million_ids():
+    """Unpooled ids, short bags, bags of 100 and one giant bag, all skewed. Their sums are exact."""
+    rng, rows, dim = np.random.default_rng(0), 20_000, 4
+    lengths = {"short": rng.integers(0, 4, 100_000), "even": [100] * 3000, "giant": [1, 300_000, 2]}
+    features = {name: jtbe.FeatureSpec("t") for name in lengths}
+    features["rows"] = jtbe.FeatureSpec("u", None)
+    specs = {name: jtbe.TableSpec(rows, dim, initializer=jax.nn.initializers.ones) for name in "tu"}
+    tables = jtbe.init(0, specs, features, optimizer=jtbe.optim.sgd(1), backend="emulated")
+    inputs = {"rows": (rng.zipf(1.05, 250_000) % rows).astype(np.int32)}
+    for name, own in lengths.items():
+        offsets = np.cumsum([0, *own], dtype=np.int32)
+        inputs[name] = jtbe.Jagged((rng.zipf(1.3, offsets[-1]) % rows).astype(np.int32), offsets)
+    out, pullback = jtbe.vjp(tables, inputs)
+    stepped = jtbe.update(tables, pullback(jax.tree.map(np.ones_like, out)))
+    for name, own in lengths.items():
+        np.testing.assert_array_equal(out[name].T, [own] * dim)
+    pooled = np.concatenate([inputs[name].values for name in lengths])
+    for name, ids in {"t": pooled, "u": inputs["rows"]}.items():
+        counts = np.bincount(ids, minlength=rows)
+        np.testing.assert_array_equal(stepped.weight(name).T, [1 - counts] * dim)
+
+
+def test_small_tests_reach_all_that_a_million_ids_do():
+    """Every load and store of global memory in the kernels that the large step runs."""
+    with as_on_a_gpu() as module:
+        module.take_sites()
+        step_on_a_million_ids()
+        large = module.take_sites()
+    with backends.using("emulated"):
+        test_properties.test_large_skewed_batches("emulated", 4, 0.6)
+        test_properties.test_unpooled_batch("emulated", None, False)
+        test_properties.test_a_row_that_ends_where_a_stretch_of_chunks_does("emulated")
+        test_properties.test_mostly_short_bags("emulated")
+        small = module.take_sites()
+    assert large
+    assert not large - small
+
+
+def test_a_device_is_initialized_once_and_an_old_driver_is_refused():
+    tables = constant_tables([1], jtbe.optim.sgd(1), "emulated")
+    module = emulator.load()
+    try:
+        module.set_device(1, 12000)
+        with pytest.raises(Exception, match=r"driver is for CUDA 12\.0.*driver 530"):
+            jax.block_until_ready(jtbe.lookup(tables, {"t": np.array([0])}))
+        # The emulator fails a launch of any kernel that was not loaded on this device.
+        module.set_device(1, 12010)
+        assert step_with(tables, {"t": np.array([0])}).weight("t").item() == 0
+    finally:
+        module.set_device(0, 12090)
+
+
+def test_a_wrong_launch_parameter_is_refused():
+    backend = emulator.load().backend
+    before = backend.tuning()
+    for parameters, message in [
+        ({"stretch": 9, "fan_in": 1}, "fan_in must be from 2 to 1024, not 1"),
+        ({"blocks": 1}, "unknown launch parameter 'blocks'. Choose from max_blocks"),
+    ]:
+        with pytest.raises(ValueError, match=message), backend.tuned(**parameters):
+            pass
+    assert backend.tuning() == before

@@ -1,5 +1,6 @@
 """What only a real GPU can get wrong. On other backends these rehearse the same steps."""
 
+import contextlib
 import time
 import uuid
 
@@ -8,8 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import emulator
 import jtbe
+import test_properties
 from cases import Case, assert_same_state, constant_tables, step_with
+from jtbe import _backends, _host_memory, _hyper, _kernels, _parts
 
 GRAPHS = {"xla_gpu_graph_min_graph_size": 1}
 NO_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
@@ -17,11 +21,26 @@ NO_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
 
 def test_every_kernel_in_one_small_run(backend):
     """The target of compute-sanitizer, under which the whole suite would take too long."""
+    # The emulator's launch parameters lead a small input down the paths of a large one.
+    scaled_down = contextlib.nullcontext()
+    if backend == "cuda":
+        scaled_down = _backends.BACKENDS[backend][1].tuned(**emulator.SCALED_DOWN)
+    with scaled_down:
+        run_every_kernel(backend)
+        if backend == "cuda":
+            test_properties.test_a_row_that_ends_where_a_stretch_of_chunks_does(backend)
+            test_properties.test_a_dict_of_many_features(backend)
+
+
+def run_every_kernel(backend):
     tables = {"a": (50, 16, "adam"), "b": (9, 5, "global"), "c": (9, 260, "lamb")}
     tables |= {"d": (9, 32, "rowwise"), "e": (9, 260, "sgd")}
     features = {name: (name, "mean") for name in tables} | {"rows": ("a", None)}
     case = Case(0, tables, features, backend, {"d": "float8_e4m3fn", "e": "int8"})
     case.check_batch(list(tables), 300, 12, weighted=True, hot=0.8)
+    halves = constant_tables(np.eye(8), jtbe.optim.sgd(1), backend, output_dtype=jnp.bfloat16)
+    out, pullback = jtbe.vjp(halves, {"t": np.arange(8)})
+    assert not jtbe.update(halves, pullback(out)).weight("t").any()
     case.check_dict({"rows": case.ragged(["rows"], 5, 4), "a": case.dense("a", (9, 1))})
     served = jtbe.quant.quantize(case.tables, dict.fromkeys(tables, "int8") | {"d": "int4"})
     bags = {"d": jtbe.Jagged([1, 2, 3], [0, 2, 1, 9])}
@@ -30,6 +49,52 @@ def test_every_kernel_in_one_small_run(backend):
     assert jtbe.global_norm(pullback(out)) == pytest.approx(
         np.linalg.norm(pullback(out).merged("d")[1])
     )
+
+
+@pytest.mark.native
+def test_a_lookup_and_a_move_reach_host_memory(backend, monkeypatch):
+    """These two compile on JAX 0.11 as well, which cannot train a host table on a GPU."""
+    if backend == "cuda" and jax.__version_info__ < (0, 11):
+        pytest.skip("on a GPU, JAX 0.10 aborts on host memory")
+    monkeypatch.setattr(_host_memory, "check_backend", lambda *args: None)
+    rows = np.arange(4096 * 8, dtype=np.float32).reshape(-1, 8)
+    layout = constant_tables(rows, jtbe.optim.frozen(), backend).layout
+    (key,), ids = layout.stacks, np.arange(4095, 0, -61, dtype=np.int32)
+    mesh = jax.sharding.Mesh(list(jnp.zeros(()).devices()), ["x"])
+    pinned = jax.device_put(rows, jax.NamedSharding(mesh, jax.P(), memory_kind="pinned_host"))
+
+    @jax.jit
+    def read(pinned):
+        parts = _parts.to_parts(layout, {"t": ids})
+        _, (out,) = _kernels.lookup(layout, {key: {"weight": pinned}}, _hyper.fixed(layout), parts)
+        target, places = {"weight": jnp.zeros_like(out)}, np.arange(len(ids), dtype=np.int32)
+        return out, _kernels.move(layout, target, places, {"weight": pinned}, ids)["weight"]
+
+    assert "copy-start" not in read.lower(pinned).compile().as_text()
+    np.testing.assert_array_equal(read(pinned), [rows[ids], rows[ids]])
+
+
+@pytest.mark.native
+@pytest.mark.unpiped
+def test_a_profile_names_the_kernels(backend, tmp_path):
+    tables, ids = constant_tables([1, 2], jtbe.optim.sgd(1), backend), {"t": np.array([1])}
+    step = jax.jit(step_with)
+    jax.block_until_ready(step(tables, ids))
+    with jax.profiler.trace(tmp_path):
+        jax.block_until_ready(step(tables, ids))
+    (path,) = tmp_path.rglob("*.xplane.pb")
+    lines = (
+        line
+        for plane in jax.profiler.ProfileData.from_file(str(path)).planes
+        for line in plane.lines
+    )
+    # On a GPU, an event is named after its CUDA kernel, and gives XLA's name among its details.
+    events = " ".join(
+        f"{event.name} {list(event.stats)}" for line in lines for event in line.events
+    )
+    assert "jtbe_lookup" in events
+    assert "jtbe_update" in events
+    assert "ffi_call" not in events
 
 
 @pytest.mark.native

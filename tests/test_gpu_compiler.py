@@ -115,15 +115,48 @@ def test_a_clipped_step_on_a_narrow_table_copies_nothing(gpu, dtype):
     assert fresh_bytes(compiled) < TABLE_BYTES / 100
 
 
+def thunks(folder):
+    """What a program that was dumped there runs, a line each."""
+    (dump,) = folder.glob("*thunk_sequence_after_thunk_passes.txt")
+    return dump.read_text().splitlines()
+
+
 @pytest.mark.parametrize(
-    ("bounds", "captured"), [("warn", [True, True, True]), ("error", [False, True, False])]
+    ("dtype", "optimizer"),
+    [
+        ("float32", jtbe.optim.rowwise_adagrad(0.1)),
+        ("bfloat16", jtbe.optim.adam(optax.cosine_decay_schedule(0.1, 100))),
+        ("float16", jtbe.optim.sgd(0.1)),
+    ],
+)
+def test_xla_adds_one_node_to_a_step_on_200_tables(gpu, dtype, optimizer, tmp_path):
+    """That one makes the step's settings. So 16-bit outputs and cotangents get no pass either."""
+
+    def step(tables, batch, cotangent):
+        out, pullback = jtbe.vjp(tables, batch)
+        return jtbe.update(tables, pullback(cotangent)), out
+
+    specs = {f"t{i}": jtbe.TableSpec(50_000, 32, dtype=dtype) for i in range(200)}
+    tables = jax.eval_shape(lambda: jtbe.init(0, specs, optimizer=optimizer, output_dtype=dtype))
+    batch = jtbe.Batch(np.zeros(200 * 512 * 4, np.int32), np.zeros(200 * 512 + 1, np.int32))
+    args = tables, batch, jax.ShapeDtypeStruct((512, 200 * 32), dtype)
+    options = {"xla_dump_to": str(tmp_path), "xla_gpu_graph_min_graph_size": 1}
+    compiled = compile_for(gpu, jax.jit(step, donate_argnums=0), *args, **options)
+    nodes = [line for line in thunks(tmp_path) if line.strip() and "kCommandBuffer" not in line]
+    assert sum("kCustomCall" in line for line in nodes) == 3
+    assert len(nodes) == 3 + 1
+    for op in ("lookup", "update", "count"):
+        assert re.search(rf"%jtbe_{op}[.\d]* = .* custom-call\(", compiled.as_text())
+
+
+@pytest.mark.parametrize(
+    ("bounds", "captured"), [("warn", [True] * 4), ("error", [False, True, False, True])]
 )
 def test_the_calls_enter_a_command_buffer_unless_they_wait(gpu, bounds, captured, tmp_path):
-    """The calls are the lookup, the weights' gradient and the update."""
+    """The calls are the lookup, the weights' gradient, the update and its count."""
     options = {"xla_dump_to": str(tmp_path), "xla_gpu_graph_min_graph_size": 1}
     compile_for(gpu, DONATED, *abstract_training(bounds), BAGS, **options)
-    (dump,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
-    lines = dump.read_text().splitlines()
+    lines = thunks(tmp_path)
     # A command buffer's contents are indented.
     assert [line.startswith(" ") for line in lines if "kCustomCall" in line] == captured
     assert (sum("kCommandBuffer" in line for line in lines) == 1) == all(captured)

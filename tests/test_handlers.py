@@ -6,7 +6,7 @@ import pytest
 
 import jtbe
 from cases import constant_tables, step_with
-from jtbe import _descriptors, _native
+from jtbe import _counter, _descriptors, _kernels, _native
 
 pytestmark = pytest.mark.native
 
@@ -88,13 +88,31 @@ def test_operands_must_agree(tables, monkeypatch, edit):
     def ffi_call(*spec, real=jax.ffi.ffi_call, **options):
         def call(*args, **attrs):
             args = list(args)
-            edit(args, attrs)
+            if attrs:  # The call that counts the step has none, and its own test.
+                edit(args, attrs)
             return real(*spec, **options)(*args, **attrs)
 
         return call
 
     monkeypatch.setattr(_native.jax.ffi, "ffi_call", ffi_call)
     assert_refused(tables)
+
+
+@pytest.mark.parametrize(
+    "digits", [[0, 0, 0], [2**24 - 1, 0, 5], [2**24 - 1, 2**24 - 1, 2**24 - 2]]
+)
+def test_counters_carry(backend, digits):
+    layout = constant_tables([1], jtbe.optim.sgd(1), backend).layout
+    counter = np.float32(digits)
+    faults = np.int32([[0, 2**31 - 1], [1, 2**24]] * 150)
+    counters = [np.tile(counter, (len(faults), 1))] * 2
+    start = _counter.decode(counter)
+    for taken in (0, 1):
+        step, kinds = _kernels.count(layout, counter, counters, faults, np.int32(taken))
+        assert _counter.decode(step) == start + taken
+        added = [list(_counter.decode(kind) - start) for kind in kinds]
+        assert added == (faults.T * taken).tolist()
+        assert np.max(kinds) < 2**24
 
 
 def test_an_update_must_be_in_place(backend, monkeypatch):

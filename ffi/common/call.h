@@ -10,8 +10,9 @@
 //
 // A stack is its weights, then the scales and remap that it has, then the slots that the call
 // needs. Under a cache, the same of its lines follow, and then its tags. A part is its ids, then
-// the offsets, weights and cotangent that its flags announce. The norm's result is any array whose
-// sum is the gradient's squared norm.
+// the offsets, weights and cotangent that its flags announce. A call's outputs or cotangents are
+// all float32, all bfloat16 or all float16. The norm's result is any array whose sum is the
+// gradient's squared norm.
 #pragma once
 
 #include <algorithm>
@@ -63,10 +64,11 @@ class Buffers {
  public:
   Buffers(ffi::RemainingArgs args, ffi::RemainingRets results) : args_(args), results_(results) {}
 
-  ffi::AnyBuffer Arg(ffi::DataType type, const char* what) {
+  ffi::AnyBuffer AnyArg() {
     Require(next_arg_ < args_.size(), "too few operands");
-    return Typed(*args_.get<ffi::AnyBuffer>(next_arg_++), type, what);
+    return *args_.get<ffi::AnyBuffer>(next_arg_++);
   }
+  ffi::AnyBuffer Arg(ffi::DataType type, const char* what) { return Typed(AnyArg(), type, what); }
   ffi::AnyBuffer AnyResult() {
     Require(next_result_ < results_.size(), "too few results");
     return **results_.get<ffi::AnyBuffer>(next_result_++);
@@ -306,10 +308,9 @@ class Call {
     const bool has_cotangent = flags & kHasCotangent;
     Require(SumsRows(op) || has_cotangent == (op == Op::kWeightGrad), "wrong part flags");
     if (op == Op::kLookup || has_cotangent) {
-      const ffi::AnyBuffer data = has_cotangent
-                                      ? buffers.Arg(ffi::F32, "a cotangent must be float32")
-                                      : buffers.Result(ffi::F32, "an output must be float32");
-      part.data = Data<float>(data);
+      const ffi::AnyBuffer data = has_cotangent ? buffers.AnyArg() : buffers.AnyResult();
+      ReadDataFormat(data.element_type());
+      part.data = Data<char>(data);
       part.data_size = Size(data);
     }
     if (op == Op::kWeightGrad) {
@@ -320,7 +321,19 @@ class Call {
     parts.push_back(part);
   }
 
+  void ReadDataFormat(ffi::DataType type) {
+    const Format format = type == ffi::BF16  ? Format::kBfloat16
+                          : type == ffi::F16 ? Format::kFloat16
+                                             : Format::kFloat32;
+    Require(type == TypeOf(format),
+            "an output or a cotangent must be float32, bfloat16 or float16");
+    Require(!has_data_ || format == in.data_format, "outputs or cotangents must have one type");
+    in.data_format = format;
+    has_data_ = true;
+  }
+
   size_t table_stacks_ = 0;
+  bool has_data_ = false;
 };
 
 // With no fills, the result may be any array, and becomes zeros.

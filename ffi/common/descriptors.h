@@ -88,8 +88,8 @@ struct Part {
   const int32_t* offsets;  // [shards, bags + 1], or null
   const float* weights;    // Like ids, or null.
   float* weight_grads;     // Like ids, or null.
-  float* data;             // The output or the cotangent. Null if the ids are only checked.
-  int64_t data_size;
+  char* data;              // The output or the cotangent. Null if the ids are only checked.
+  int64_t data_size;       // In elements.
   int32_t shards;
   int32_t capacity;
   int32_t bags;
@@ -108,7 +108,7 @@ struct Span {
   const int32_t* offsets;  // Null if every bag has `bag_length` positions, from `first`.
   const float* weights;
   float* weight_grads;
-  float* data;
+  char* data;
   Storage table;
   const int32_t* remap;      // Or null.
   const int32_t* prev_iter;  // Null unless rows owe a global decay.
@@ -130,6 +130,8 @@ struct Span {
   Pooling pooling;
   int32_t table_index;
   int32_t label;
+  Format data_format;
+  int32_t element_bytes;  // Of `data`.
 
   JTBE_INLINE int32_t Start(int32_t bag) const {
     return offsets ? offsets[bag] : Clamp(first + bag * bag_length, live.begin, live.end);
@@ -166,7 +168,11 @@ struct Span {
   JTBE_INLINE const int32_t* PrevIter(int32_t place) const {
     return IsLine(place) ? line_prev_iter + (place - stored_rows) : prev_iter + place;
   }
-  JTBE_INLINE float* Data(int32_t bag) const { return data + int64_t{bag} * stride; }
+  JTBE_INLINE char* Data(int32_t bag) const { return data + int64_t{bag} * stride * element_bytes; }
+  // Only for float32 data.
+  JTBE_INLINE float* Floats(int32_t bag) const {
+    return reinterpret_cast<float*>(data) + int64_t{bag} * stride;
+  }
 };
 
 // One kernel writes a span and another copies it whole, so it must have no padding to leave unset.
@@ -191,7 +197,12 @@ struct Operands {
   int32_t num_stacks;
   int32_t num_parts;
   int32_t num_labels;
+  Format data_format;  // Of every part's output or cotangent: float32, bfloat16 or float16.
 };
+
+JTBE_INLINE int32_t ElementBytes(Format data_format) {
+  return data_format == Format::kFloat32 ? 4 : 2;
+}
 
 JTBE_INLINE bool Within(int64_t first, int64_t count, int64_t size) {
   return first >= 0 && count >= 0 && first + count <= size;
@@ -244,6 +255,8 @@ JTBE_INLINE bool Resolve(const Operands& in, const Segment& s, bool cover, Span&
   span.pooling = s.pooling;
   span.table_index = s.table;
   span.label = s.label;
+  span.data_format = in.data_format;
+  span.element_bytes = ElementBytes(in.data_format);
   if (s.pooling == Pooling::kNone) {
     const bool is_last = !part.offsets || s.first_bag + s.bags == part.bags;
     span.first = cover && s.first_bag == 0 ? 0 : span.live.begin;
@@ -257,7 +270,7 @@ JTBE_INLINE bool Resolve(const Operands& in, const Segment& s, bool cover, Span&
   if (s.stride < stack.dim || s.base_high >> 28 != 0) return false;
   const int64_t base = (int64_t{s.base_high} << 32 | s.base_low) + int64_t{span.first} * s.stride;
   if (!Within(base, int64_t{span.bags - 1} * s.stride + stack.dim, part.data_size)) return false;
-  span.data = part.data + base;
+  span.data = part.data + base * span.element_bytes;
   span.dim = stack.dim;
   if (!stack.weights.data) return true;
   span.table = stack.weights.From(table.first_row);

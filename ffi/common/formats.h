@@ -158,13 +158,26 @@ struct Bfloat16 : Unscaled<Format::kBfloat16, 16> {
   static JTBE_INLINE V Decode(Uint<V> code, const Storage&) {
     return BitCast<V>(code << 16);
   }
+  // As a cast rounds, for a lookup's output: to nearest, and beyond the largest to infinity.
+  template <class V>
+  static JTBE_INLINE Uint<V> FromFloat(V x) {
+    return x == x ? Even<V>(BitCast<Uint<V>>(x)) : Uint<V>{} + kNan;
+  }
   template <class V>
   static JTBE_INLINE Uint<V> Encode(V x, const Fitted&, const Rounding& rounding, Uint<V> column) {
     const auto size = BitCast<Uint<V>>(Saturate(Abs(x), 0x1.FEp127f));
     const Uint<V> bits = size | (BitCast<Uint<V>>(x) & 0x80000000u);
-    const Uint<V> code = rounding.stochastic ? rounding.AtRandom<16>(bits, column)
-                                             : (bits + 0x7FFFu + (bits >> 16 & 1u)) >> 16;
-    return x == x ? code : Uint<V>{} + 0x7FC0u;
+    const Uint<V> code = rounding.stochastic ? rounding.AtRandom<16>(bits, column) : Even<V>(bits);
+    return x == x ? code : Uint<V>{} + kNan;
+  }
+
+ private:
+  static constexpr uint32_t kNan = 0x7FC0;
+
+  // Drops the low half of a float32's bits, to nearest with ties to even.
+  template <class V>
+  static JTBE_INLINE Uint<V> Even(Uint<V> bits) {
+    return (bits + 0x7FFFu + (bits >> 16 & 1u)) >> 16;
   }
 };
 
@@ -181,6 +194,14 @@ struct Float16 : Unscaled<Format::kFloat16, 16> {
   template <class V>
   static JTBE_INLINE Uint<V> Encode(V x, const Fitted&, const Rounding& rounding, Uint<V> column) {
     return x == x ? EncodeSmall<5, 10>(x, 65504.0f, rounding, column) : Uint<V>{} + 0x7E00u;
+  }
+  // As a cast rounds, for a lookup's output: to nearest, and beyond the largest to infinity.
+  template <class V>
+  static JTBE_INLINE Uint<V> FromFloat(V x) {
+    const uint32_t no_seed[2] = {};
+    const Uint<V> code = Encode(x, {}, {RowRandom(no_seed, 0), false}, Uint<V>{});
+    // Infinity's code follows the largest, 65504, and takes all from halfway to 2^16.
+    return Abs(x) >= 65520.0f ? code + 1u : code;
   }
 };
 

@@ -7,6 +7,7 @@
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
 #include "cpu/plan.h"
+#include "cpu/read.h"
 #include "cpu/update.h"
 
 namespace jtbe::cpu {
@@ -44,96 +45,15 @@ void CheckInput(const Call& call, const Plan& plan, const Threads& threads) {
   }
 }
 
-// Copies each position's row from wherever it lives. A CPU has one memory, so its caches are there
-// to test programs, and get no kernels of their own.
-void GatherCachedRows(Span& span) {
-  thread_local Scratch<char> data_scratch, scale_scratch;
-  thread_local Scratch<int32_t> id_scratch, step_scratch;
-  const int32_t count = span.live.size();
-  const int64_t row_bytes = span.table.row_bytes, scale_bytes = ScaleBytes(span.table.format);
-  Storage rows = span.table;
-  rows.data = data_scratch.Reserve(count * row_bytes);
-  rows.scales = scale_scratch.Reserve(count * scale_bytes);
-  int32_t* ids = id_scratch.Reserve(count);
-  int32_t* prev_iter = span.prev_iter ? step_scratch.Reserve(count) : nullptr;
-  for (int32_t i = 0; i < count; ++i) {
-    const int32_t id = span.ids[span.live.begin + i];
-    ids[i] = span.Holds(id) ? i : id == kPadding ? kPadding : kPruned;
-    if (ids[i] < 0) continue;
-    const int32_t place = span.PlaceOf(id);
-    memcpy(rows.Row(i), span.At(place).data, row_bytes);
-    if (scale_bytes > 0) memcpy(rows.From(i).scales, span.At(place).scales, scale_bytes);
-    if (prev_iter) prev_iter[i] = *span.PrevIter(place);
-  }
-  span.ids = ids - span.live.begin;
-  span.table = rows;
-  span.prev_iter = prev_iter;
-  span.rows = count;
-}
-
-// A piece's span as the kernels take it: with a remap or a cache folded into the ids, and a decay
-// into the weights. Valid until this thread's next.
-Span Prepared(const Call& call, const Piece& piece) {
-  thread_local Scratch<int32_t> id_scratch;
-  thread_local Scratch<float> weight_scratch;
-  Span span = *piece.span;
-  if (call.op == Op::kWeightGrad) span.weights = nullptr;
-  if (!span.remap && !span.prev_iter && !span.tags) return span;
-  const Range positions = span.live = piece.positions();
-  if (span.tags) GatherCachedRows(span);
-  if (span.remap) {
-    int32_t* ids = id_scratch.Reserve(positions.size()) - positions.begin;
-    for (int32_t p = positions.begin; p < positions.end; ++p) ids[p] = span.Remapped(span.ids[p]);
-    span.ids = ids;
-    span.rows = span.stored_rows;
-  }
-  if (!span.prev_iter) return span;
-  const Hyper hyper = call.hyper[span.table_index];
-  float* weights = weight_scratch.Reserve(positions.size()) - positions.begin;
-  // Two loops, so that the first has many loads in flight.
-  for (int32_t p = positions.begin; p < positions.end; ++p) {
-    weights[p] = BitCast<float>(span.Holds(span.ids[p]) ? span.prev_iter[span.ids[p]] : 0);
-  }
-  for (int32_t p = positions.begin; p < positions.end; ++p) {
-    const float missed = MissedDecay(hyper, BitCast<int32_t>(weights[p]));
-    weights[p] = span.weights ? missed * span.weights[p] : missed;
-  }
-  span.weights = weights;
-  return span;
-}
-
-void Zero(const Threads& threads, void* data, int64_t bytes, int64_t task_bytes) {
-  threads.For(CeilDiv(bytes, task_bytes), [&](int64_t i) {
-    memset(static_cast<char*>(data) + i * task_bytes, 0, Min(task_bytes, bytes - i * task_bytes));
-  });
-}
-
 void Run(ffi::ThreadPool pool, Call& call) {
   const Kernels& kernels = *selected_kernels;
   const Plan plan(call, pool);
   const Threads threads(pool, plan.cost());
   CheckInput(call, plan, threads);
   if (SumsRows(call.op)) return Update(call, plan, kernels, threads);
-
   *call.token = 0.0f;
-  // In a wide output every piece writes to every page, so all threads would wait on the same fault.
-  std::vector<char*> pages;
-  for (const Part& part : call.parts) {
-    if (call.op == Op::kLookup) {
-      const std::span<char> huge = AdviseHugePages(part.data, part.data_size * sizeof(float));
-      for (size_t i = 0; i < huge.size(); i += kHugePage) pages.push_back(&huge[i]);
-    } else {
-      Zero(threads, part.weight_grads, int64_t{part.shards} * part.capacity * sizeof(float),
-           1 << 18);
-    }
-  }
-  threads.For(pages.size() + plan.pieces().size(), [&](size_t i) {
-    if (i < pages.size()) return FaultIn(pages[i]);
-    const Piece& piece = plan.pieces()[i - pages.size()];
-    const Span span = Prepared(call, piece);
-    if (call.op == Op::kLookup) return kernels.read.lookup(span, piece.bags);
-    kernels.read.weight_grad(span, piece.bags, call.hyper[span.table_index].max_gradient);
-  });
+  if (call.op == Op::kLookup) return Lookup(call, plan, kernels.read, threads);
+  WeightGrad(call, plan, kernels.read, threads);
 }
 
 ffi::Error HandleFill(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results) {

@@ -30,11 +30,16 @@ struct Runs {
   const Source* sources;
 };
 
-// These ignore a span's remap, cache and decay: Prepared folds those into its ids and weights.
+// These ignore a span's remap, cache and decay: Prepared folds those into its ids and weights. The
+// first two take float32 data only, and `store` and `load` convert a few bags at a time for them.
 struct ReadKernels {
   void (*lookup)(const Span& span, Range bags);
-  // Clamps the cotangent to the limit, if that is positive, and multiplies by the span's weights.
-  void (*weight_grad)(const Span& span, Range bags, float limit);
+  // Clamps the cotangent to the limit, if that is positive, and multiplies by `scale` and the
+  // span's weights.
+  void (*weight_grad)(const Span& span, Range bags, float limit, float scale);
+  // Copy some bags to and from the span's data, in any format. `floats` is [bags, dim].
+  void (*store)(const Span& span, Range bags, const float* floats);
+  void (*load)(const Span& span, Range bags, float* floats);
   void (*fill)(const Fill* fills, int32_t num_fills, const FillTarget& target, Range rows);
 };
 
@@ -78,12 +83,16 @@ JTBE_INLINE void Fetch(const void* line) {
   asm volatile("");
 }
 
+// How many of these positions are not padding.
+JTBE_INLINE int32_t CountIds(const Span& span, Range positions) {
+  int32_t count = 0;
+  for (int32_t p = positions.begin; p < positions.end; ++p) count += span.ids[p] != kPadding;
+  return count;
+}
+
 // The pooling scale of a bag.
 JTBE_INLINE float BagScale(const Span& span, Range bag) {
-  if (!span.Averages()) return 1.0f;
-  int32_t length = 0;
-  for (int32_t p = bag.begin; p < bag.end; ++p) length += span.ids[p] != kPadding;
-  return PoolingScale(span.pooling, length);
+  return span.Averages() ? PoolingScale(span.pooling, CountIds(span, bag)) : 1.0f;
 }
 
 }  // namespace jtbe::cpu

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <cstring>
 #include <exception>
 #include <memory>
 #include <mutex>
@@ -91,5 +92,11 @@ class Threads {
   const int64_t cost_;
   const int64_t count_;
 };
+
+inline void Zero(const Threads& threads, void* data, int64_t bytes, int64_t task_bytes) {
+  threads.For(CeilDiv(bytes, task_bytes), [&](int64_t i) {
+    memset(static_cast<char*>(data) + i * task_bytes, 0, Min(task_bytes, bytes - i * task_bytes));
+  });
+}
 
 }  // namespace jtbe::cpu

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <numeric>
+
+#include "cpu/kernels.h"
 
 namespace jtbe::cpu {
 namespace {
@@ -9,6 +12,10 @@ namespace {
 // Some 100 microseconds: small enough to balance threads, large enough to hide a piece's cold
 // start.
 constexpr int64_t kPieceCost = 1 << 19;
+constexpr int64_t kLargestPieceCost = kPieceCost * 3 / 2;
+// Each slice of a long bag has a partial sum. However wide the rows are, those stay a small part of
+// what is read.
+constexpr int32_t kLeastSliceIds = 64;
 
 // For each part, whether its offsets fall or leave its ids.
 std::vector<std::atomic<bool>> FindDisorder(const Call& call, xla::ffi::ThreadPool& pool) {
@@ -77,6 +84,7 @@ Plan::Plan(Call& call, xla::ffi::ThreadPool& pool) : call_(call) {
     }
     Cut(span);
   }
+  ScaleSlices(pool);
 }
 
 void Plan::Count(const Span& span, FaultKind kind, int32_t count) const {
@@ -86,13 +94,53 @@ void Plan::Count(const Span& span, FaultKind kind, int32_t count) const {
 void Plan::Cut(const Span& span) {
   for (int32_t begin = 0; begin < span.bags;) {
     const auto piece = [&](int32_t extra) { return Piece{&span, {begin, begin + 1 + extra}}; };
+    if (span.HasTable() && piece(0).cost() > kLargestPieceCost &&
+        span.Bag(begin).size() > kLeastSliceIds) {
+      Slice(span, begin++);
+      continue;
+    }
     // The most bags that stay within the cost, and at least one. A short rest comes along.
     int32_t extra = span.bags - begin - 1;
-    if (piece(extra).cost() > kPieceCost * 3 / 2) {
+    if (piece(extra).cost() > kLargestPieceCost) {
       extra = FindLast(extra + 1, kPieceCost, [&](int32_t i) { return piece(i).cost(); });
     }
     cost_ += pieces_.emplace_back(piece(extra)).cost();
     begin += 1 + extra;
+  }
+}
+
+// The slices depend on the bag's length and dim alone, so its sum does not depend on the threads.
+void Plan::Slice(const Span& span, int32_t bag) {
+  const Range whole = span.Bag(bag);
+  const auto ids = Max(static_cast<int32_t>(kPieceCost / RowCost(span)), kLeastSliceIds);
+  const auto first_piece = static_cast<int32_t>(pieces_.size());
+  for (int32_t begin = whole.begin; begin < whole.end; begin += ids) {
+    Span& slice = slices_.emplace_back(span);
+    slice.offsets = nullptr;
+    slice.live = {begin, Min(begin + ids, whole.end)};
+    slice.first = begin;
+    slice.bag_length = slice.live.size();
+    slice.bags = 1;
+    slice.pooling = Pooling::kSum;
+    slice.data = span.Data(bag);
+    pieces_.push_back({&slice, {0, 1}, static_cast<int32_t>(slices_.size() - 1)});
+    cost_ += pieces_.back().cost();
+  }
+  long_bags_.push_back({&span, bag, {first_piece, static_cast<int32_t>(pieces_.size())}});
+}
+
+void Plan::ScaleSlices(xla::ffi::ThreadPool& pool) {
+  const auto averages = [](const LongBag& bag) { return bag.span->Averages(); };
+  if (std::none_of(long_bags_.begin(), long_bags_.end(), averages)) return;
+  std::vector<int32_t> counts(slices_.size());
+  Threads(pool, call_.num_ids).For(slices_.size(), [&](int64_t i) {
+    counts[i] = CountIds(slices_[i], slices_[i].live);
+  });
+  for (const LongBag& bag : long_bags_) {
+    const auto first = counts.begin() + pieces_[bag.pieces.begin].slice;
+    const float scale =
+        PoolingScale(bag.span->pooling, std::reduce(first, first + bag.pieces.size()));
+    for (int32_t i = bag.pieces.begin; i < bag.pieces.end; ++i) pieces_[i].scale = scale;
   }
 }
 
@@ -111,7 +159,7 @@ std::vector<Fault> Plan::FindFaults(const Threads& threads) const {
     if (counts[i] == 0) continue;
     const Span& span = *pieces_[i].span;
     Count(span, FaultKind::kId, counts[i]);
-    if (i > 0 && counts[i - 1] > 0 && pieces_[i - 1].span == &span) continue;
+    if (i > 0 && counts[i - 1] > 0 && pieces_[i - 1].span->label == span.label) continue;
     int32_t p = pieces_[i].positions().begin;
     while (!span.IsBad(span.ids[p])) ++p;
     faults.push_back({FaultKind::kId, span.label, span.ids[p]});

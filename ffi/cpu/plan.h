@@ -1,6 +1,7 @@
 // The work of one call: its spans, checked, and cut into pieces for threads.
 #pragma once
 
+#include <deque>
 #include <vector>
 
 #include "common/call.h"
@@ -8,14 +9,26 @@
 
 namespace jtbe::cpu {
 
-// Consecutive bags of one span.
+// In floats moved. Fetching a row costs a cache line or two, however narrow it is.
+inline int64_t RowCost(const Span& span) { return span.dim + 32; }
+
+// Consecutive bags of one span, or a slice of one long bag. A slice has a span of its own, in which
+// it is the only bag and is sum-pooled.
 struct Piece {
   const Span* span;
   Range bags;
+  int32_t slice = -1;  // Its index among all the call's slices, if it is one.
+  float scale = 1.0f;  // The pooling scale of a slice's whole bag.
 
   Range positions() const { return {span->Start(bags.begin), span->Start(bags.end)}; }
-  // In floats moved. Fetching a row costs a cache line or two, however narrow it is.
-  int64_t cost() const { return (int64_t{positions().size()} + bags.size()) * (span->dim + 32); }
+  int64_t cost() const { return (int64_t{positions().size()} + bags.size()) * RowCost(*span); }
+};
+
+// A bag that threads share.
+struct LongBag {
+  const Span* span;
+  int32_t bag;
+  Range pieces;  // Its slices, in order.
 };
 
 class Plan {
@@ -27,16 +40,21 @@ class Plan {
   std::vector<Fault> FindFaults(const Threads& threads) const;
 
   const std::vector<Piece>& pieces() const { return pieces_; }
+  const std::vector<LongBag>& long_bags() const { return long_bags_; }
   int64_t cost() const { return cost_; }
 
  private:
   void Count(const Span& span, FaultKind kind, int32_t count) const;
   void Cut(const Span& span);
+  void Slice(const Span& span, int32_t bag);
+  void ScaleSlices(xla::ffi::ThreadPool& pool);
 
   Call& call_;
   std::vector<std::vector<int32_t>> repaired_;
   std::vector<Span> spans_;
+  std::deque<Span> slices_;  // A deque, since pieces point into it while it grows.
   std::vector<Piece> pieces_;
+  std::vector<LongBag> long_bags_;
   std::vector<Fault> offset_faults_;
   int64_t cost_ = 0;
 };

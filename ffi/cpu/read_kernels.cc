@@ -32,7 +32,7 @@ void Pool(const Span& shared, Range bags) {
     end = span.Start(bag + 1);
     const float scale = BagScale(span, {begin, end});
     // In a wide output each bag lies on a page of its own, so no hardware prefetcher follows them.
-    const float* later = span.Data(bag + Min(bags_ahead, bags.end - 1 - bag));
+    const float* later = span.Floats(bag + Min(bags_ahead, bags.end - 1 - bag));
     if (span.stride > span.dim) Prefetch(reinterpret_cast<const char*>(later), 4 * span.dim);
     Shape::ForBlocks(span.dim, [&]<class V, int N>(Block<V, N> block) JTBE_LAMBDA {
       float bias = 0.0f;
@@ -57,7 +57,7 @@ void Pool(const Span& shared, Range bags) {
         });
       }
       if (Codec::kBiased) block.Add([&](int32_t) JTBE_LAMBDA { return V{} + bias; });
-      block.Write(span.Data(bag), scale);
+      block.Write(span.Floats(bag), scale);
     });
   }
 }
@@ -74,13 +74,13 @@ void Lookup(const Span& span, Range bags) {
 }
 
 template <class Codec>
-void Dots(const Span& span, Range bags, float limit) {
+void Dots(const Span& span, Range bags, float limit, float piece_scale) {
   const Storage& table = span.table;
   const int32_t ahead = IdsAhead(table.row_bytes);
   for (int32_t bag = bags.begin; bag < bags.end; ++bag) {
     const Range range = span.Bag(bag);
-    const float scale = BagScale(span, range);
-    const float* cotangent = span.Data(bag);
+    const float scale = piece_scale * BagScale(span, range);
+    const float* cotangent = span.Floats(bag);
     for (int32_t p = range.begin; p < range.end; ++p) {
       const int32_t next = span.ids[Min(p + ahead, span.live.end - 1)];
       if (span.Holds(next)) {
@@ -99,8 +99,45 @@ void Dots(const Span& span, Range bags, float limit) {
   }
 }
 
-void WeightGrad(const Span& span, Range bags, float limit) {
-  VisitFormat(span.table.format, [&]<class Codec>(Codec) { Dots<Codec>(span, bags, limit); });
+void WeightGrad(const Span& span, Range bags, float limit, float scale) {
+  VisitFormat(span.table.format,
+              [&]<class Codec>(Codec) { Dots<Codec>(span, bags, limit, scale); });
+}
+
+// Calls f(codec, a bag's data, its place among float32 rows) for each of these bags.
+template <class F>
+JTBE_INLINE void ForBagData(const Span& span, Range bags, F f) {
+  const auto each = [&](auto codec) JTBE_LAMBDA {
+    constexpr int32_t kBagsAhead = 16, kMostBytesAhead = 1024;
+    const int32_t bytes = Min(span.dim * span.element_bytes, kMostBytesAhead);
+    for (int32_t bag = bags.begin; bag < bags.end; ++bag) {
+      // In a wide output each bag lies on a page of its own, so no hardware prefetcher follows
+      // them.
+      if (span.stride > span.dim) Prefetch(span.Data(Min(bag + kBagsAhead, span.bags - 1)), bytes);
+      f(codec, span.Data(bag), int64_t{bag - bags.begin} * span.dim);
+    }
+  };
+  if (span.data_format == Format::kBfloat16) return each(Bfloat16{});
+  if (span.data_format == Format::kFloat16) return each(Float16{});
+  each(Float32{});
+}
+
+__attribute__((flatten)) void StoreBags(const Span& shared, Range bags, const float* floats) {
+  const Span span = shared;
+  ForBagData(span, bags, [&]<class Codec>(Codec, char* data, int64_t first) {
+    Tile(span.dim, [&]<class V>(V, int32_t column) {
+      StoreOutput<Codec>(data, column, Load<V>(floats + first + column));
+    });
+  });
+}
+
+__attribute__((flatten)) void LoadBags(const Span& shared, Range bags, float* floats) {
+  const Span span = shared;
+  ForBagData(span, bags, [&]<class Codec>(Codec, const char* data, int64_t first) {
+    Tile(span.dim, [&]<class V>(V, int32_t column) {
+      Store(floats + first + column, Decode<Codec, V>({}, data, column));
+    });
+  });
 }
 
 void FillRows(const Fill* fills, int32_t num_fills, const FillTarget& target, Range rows) {
@@ -112,6 +149,6 @@ void FillRows(const Fill* fills, int32_t num_fills, const FillTarget& target, Ra
 
 }  // namespace
 
-const ReadKernels kRead = {Lookup, WeightGrad, FillRows};
+const ReadKernels kRead = {Lookup, WeightGrad, StoreBags, LoadBags, FillRows};
 
 }  // namespace jtbe::cpu::JTBE_ISA

@@ -204,6 +204,26 @@ JTBE_INLINE void StoreCodes(char* row, int32_t column, Uint<V> codes) {
   }
 }
 
+// Stores a vector of a lookup's output in the codec's format.
+template <class Codec, class V>
+JTBE_INLINE void StoreOutput(char* row, int32_t column, V x) {
+  if constexpr (Codec::kFormat == Format::kFloat32) {
+    Store(reinterpret_cast<float*>(row) + column, x);
+#ifdef __AVX512F__
+  } else if constexpr (Codec::kFormat == Format::kFloat16 && kLanes<V> == 16) {
+    const __m256i halves = _mm512_maskz_cvtps_ph(0xFFFF, x, _MM_FROUND_TO_NEAREST_INT);
+    __builtin_memcpy(row + 2 * column, &halves, sizeof halves);
+#endif
+#ifdef __AVX2__
+  } else if constexpr (Codec::kFormat == Format::kFloat16 && kLanes<V> == 8) {
+    const __m128i halves = _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+    __builtin_memcpy(row + 2 * column, &halves, sizeof halves);
+#endif
+  } else {
+    StoreCodes<V, Codec::kBits>(row, column, Codec::FromFloat(x));
+  }
+}
+
 template <class Codec, int kDim>
 JTBE_INLINE void DecodeRow(const Storage storage, int64_t row, int32_t dim, float* out) {
   const Affine affine = AffineOf<Codec>(storage, row);

@@ -71,9 +71,11 @@ WorkerScratch& Worker() {
   return scratch;
 }
 
-// Whether to copy the piece's cotangents side by side. In a wide output each lies on a page of its
-// own and many share a cache set, so reading one for each id would miss the TLB and the cache.
+// Whether to copy the piece's cotangents side by side, as float32. In a wide output each lies on a
+// page of its own and many share a cache set, so reading one for each id would miss the TLB and the
+// cache. Those of 16 bits are always copied, so that each is widened only once.
 bool Packs(const Piece& piece) {
+  if (piece.span->data_format != Format::kFloat32) return true;
   return piece.span->stride > piece.span->dim && piece.positions().size() / 2 >= piece.bags.size();
 }
 
@@ -88,6 +90,7 @@ class TableUpdate {
   TableUpdate(const Call& call, const Kernels& kernels, const Threads& threads, int32_t index,
               Squares* squares)
       : kernels_(kernels.step),
+        load_(kernels.read.load),
         threads_(threads),
         squares_(squares),
         table_(call.in.tables[index]),
@@ -211,16 +214,12 @@ class TableUpdate {
     const Range bags = placed.piece.bags;
     auto source = static_cast<uint32_t>(placed.start.sources);
     float* packed = Packs(placed.piece) ? arrays.floats + placed.start.floats : nullptr;
+    if (packed) load_(span, bags, packed);
     for (int32_t bag = bags.begin; bag < bags.end; ++bag) {
-      const float* cotangent = span.Data(bag);
-      if (packed) {
-        const float* later = span.Data(Min(bag + 16, bags.end - 1));
-        for (int32_t i = 0; i < Min(span.dim, 256); i += 16) Fetch(later + i);
-        cotangent = static_cast<float*>(memcpy(packed, cotangent, span.dim * sizeof(float)));
-        packed += span.dim;
-      }
+      const float* cotangent =
+          packed ? packed + int64_t{bag - bags.begin} * span.dim : span.Floats(bag);
       const Range range = span.Bag(bag);
-      const float scale = BagScale(span, range);
+      const float scale = placed.piece.scale * BagScale(span, range);
       for (int32_t p = range.begin; p < range.end; ++p) {
         *out = MakeKey(span.ids[p], source);
         out += span.Holds(span.ids[p]);
@@ -291,6 +290,7 @@ class TableUpdate {
   }
 
   const StepKernels& kernels_;
+  const decltype(ReadKernels::load) load_;
   const Threads& threads_;
   Squares* const squares_;  // Null for an update.
   const Table& table_;

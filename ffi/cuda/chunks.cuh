@@ -3,13 +3,15 @@
 //
 //   chunks    steps each row that lies within one chunk. A row that crosses an edge leaves partial
 //             sums instead: a "tail" in its first chunk, and a "head" in each of the others.
-//   collapse  adds up each aligned stretch of kStretch heads of one row, so that a row with half
-//             the batch does not leave one group a long walk.
+//             Each aligned stretch of heads of one row is collapsed into its first, by the last
+//             chunk to arrive, so that a row with half the batch does not leave edges a long walk.
 //   edges     adds a crossing row's partial sums and steps it.
 //
 // Every sum has a fixed order, and no float is added atomically, so results repeat bit for bit.
 #pragma once
 
+#include "cuda/data.cuh"
+#include "cuda/partials.cuh"
 #include "cuda/step.cuh"
 
 namespace jtbe::cuda {
@@ -17,14 +19,20 @@ namespace {
 
 enum class Job { kPlainStep, kNarrowStep, kNorm };
 
-constexpr int kStretch = 64;
-// The runs ahead whose rows are on their way to L2. More would push each other out again.
-constexpr int kLookahead = 2;
-
 struct alignas(16) Term {
-  const float* cotangent;
+  const char* cotangent;
   float scale;
   int32_t row;
+};
+
+// What a block needs of the table that it is working on. It is kept in shared memory, because
+// registers decide how many rows are in flight.
+struct TableContext {
+  TablePlan plan;
+  Hyper hyper;
+  Table table;
+  Slots slots;
+  Stack stacks[2];  // The table's, then its cache's lines.
 };
 
 // One table's sorted entries, as a tile sees them.
@@ -33,18 +41,19 @@ struct Chunks {
   const TablePlan& plan;
   const Hyper& hyper;
   const Table& table;
+  const Slots& slots;
   const Stack& stack;  // Its cache's lines follow it.
   const ChunkTiling tiling;
   const Group group;
 
-  JTBE_DEVICE Chunks(const Work& work, const TablePlan& plan, const Hyper& hyper,
-                     const Table& table, const Stack& stack)
+  JTBE_DEVICE Chunks(const Work& work, const TableContext& context)
       : work(work),
-        plan(plan),
-        hyper(hyper),
-        table(table),
-        stack(stack),
-        tiling(stack.dim),
+        plan(context.plan),
+        hyper(context.hyper),
+        table(context.table),
+        slots(context.slots),
+        stack(context.stacks[0]),
+        tiling(stack.dim, work.chunk_limit),
         group(tiling.lanes) {}
 
   // -1 beyond either end.
@@ -72,31 +81,6 @@ struct Chunks {
   JTBE_DEVICE float* Tail(int32_t chunk) const { return Head(chunk) + stack.dim; }
 };
 
-// Adds term(0) to term(count - 1) in order, with several loads in flight.
-template <int W, class Fetch, class Weigh>
-JTBE_DEVICE Vec<W> SumInOrder(int32_t count, Fetch fetch, Weigh weigh) {
-  constexpr int kDepth = 4;
-  Vec<W> sum{};
-#pragma unroll 1
-  for (int32_t first = 0; first < count; first += kDepth) {
-    Vec<W> value[kDepth];
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) value[i] = first + i < count ? fetch(first + i) : Vec<W>{};
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
-      if (first + i < count) sum = sum + weigh(first + i, value[i]);
-    }
-  }
-  return sum;
-}
-
-template <int W, class Address>
-JTBE_DEVICE Vec<W> SumPartials(int32_t count, int32_t column, Address address) {
-  return SumInOrder<W>(
-      count, [&](int32_t i) { return Load<W>(address(i) + column); },
-      [](int32_t, Vec<W> v) { return v; });
-}
-
 // Finishes a row that starts in `chunk`. `entry` is one of its own.
 template <Job kJob, int W, bool kFits, class Gradient>
 JTBE_DEVICE void Finish(const Chunks& c, int32_t chunk, int32_t entry, int32_t row,
@@ -114,7 +98,7 @@ JTBE_DEVICE void Finish(const Chunks& c, int32_t chunk, int32_t entry, int32_t r
     // scratch.
     int32_t first_row;
     const Stack& home = c.HomeOf<kJob>(row, first_row);
-    Row<W, kFits, kJob == Job::kNarrowStep> view(home, c.hyper, first_row, row, c.group,
+    Row<W, kFits, kJob == Job::kNarrowStep> view(home, c.slots, c.hyper, first_row, row, c.group,
                                                  c.Tail(chunk), gradient);
     VisitRule(c.stack.optimizer, [&](auto rule) { rule.Step(c.hyper, view); });
     view.Commit();
@@ -126,10 +110,9 @@ JTBE_DEVICE void PrefetchRow(const Chunks& c, const Term& term) {
   int32_t first_row;
   const Stack& home = c.HomeOf<kJob>(term.row, first_row);
   const int64_t index = int64_t{first_row} + term.row;
-  Slots slots{};
-  VisitRule(c.stack.optimizer, [&](auto rule) { slots = rule.slots(); });
+  const Slots& slots = c.slots;
   ForColumns<W, kFits>(c.group, c.stack.dim, [&](int32_t column) {
-    Prefetch(term.cotangent + column);
+    Prefetch(term.cotangent + column * ElementBytes(c.work.in.data_format));
     if (kJob == Job::kNorm) return;
     const auto prefetch = [&](const Storage& storage) {
       const Format format = kJob == Job::kPlainStep ? Format::kFloat32 : storage.format;
@@ -165,6 +148,22 @@ JTBE_DEVICE void Stage(const Chunks& c, int32_t tile, Term* terms) {
   }
 }
 
+// For a chunk that has just stored its head, which is of `row`.
+template <int W, bool kFits>
+JTBE_DEVICE void CollapseStretch(const Chunks& c, int32_t chunk, int32_t row) {
+  const int32_t stretch = c.work.tuning.stretch, first = chunk - chunk % stretch;
+  if (c.RowBefore(first) != row || c.FirstRow(first + stretch - 1) != row) return;
+  // A lane adds only its own columns, so it has a ticket of its own.
+  const int64_t ticket = StretchTickets(c.plan.first_entry, c.work.chunk_limit, c.work.tuning) +
+                         chunk / stretch * c.group.lanes + c.group.lane;
+  int32_t no_tally = 0;
+  if (!ArrivesLast(c.work.tickets + ticket, stretch, no_tally)) return;
+  ForColumns<W, kFits>(c.group, c.stack.dim, [&](int32_t column) {
+    Store(c.Head(first) + column,
+          SumPartials<W>(stretch, column, [&](int32_t i) { return c.Head(first + i); }));
+  });
+}
+
 template <Job kJob, int W, bool kFits>
 JTBE_DEVICE void WalkChunk(const Chunks& c, int32_t chunk, const Term* terms) {
   const int32_t count = Min(c.tiling.chunk, c.plan.entries - chunk * c.tiling.chunk);
@@ -173,24 +172,26 @@ JTBE_DEVICE void WalkChunk(const Chunks& c, int32_t chunk, const Term* terms) {
     const int32_t row = terms[begin].row;
     int32_t end = begin + 1;
     while (end < count && terms[end].row == row) ++end;
-    for (; fetched < Min(count, end + kLookahead); ++fetched) {
+    for (; fetched < Min(count, end + c.work.tuning.lookahead); ++fetched) {
       const Term next = terms[fetched];
       const int32_t previous = fetched == 0 ? row_before : terms[fetched - 1].row;
       if (next.row != previous && c.IsRow(next.row)) PrefetchRow<kJob, W, kFits>(c, next);
     }
 
     const Term* run = terms + begin;
-    const auto gradient = [&](int32_t column) {
-      const auto weigh = [&](int32_t i, Vec<W> y) {
-        return run[i].scale * Clip(y, c.hyper.max_gradient);
-      };
-      if (W > 1 && c.plan.unaligned) {
-        return SumInOrder<W>(
-            end - begin, [&](int32_t i) { return Load<W, false>(run[i].cotangent + column); },
-            weigh);
-      }
-      return SumInOrder<W>(
-          end - begin, [&](int32_t i) { return Load<W>(run[i].cotangent + column); }, weigh);
+    const Format format = c.work.in.data_format;
+    const auto gradient = [&](int32_t column) JTBE_LAMBDA {
+      return VisitData<W>(
+          format, !c.plan.unaligned, [&]<class E, class Aligned>(E, Aligned) JTBE_LAMBDA {
+            return SumInOrder<W>(
+                end - begin,
+                [&](int32_t i) {
+                  return E::template Load<Aligned::value>(run[i].cotangent, column);
+                },
+                [&](int32_t i, E y) {
+                  return run[i].scale * Clip(y.Decode(format), c.hyper.max_gradient);
+                });
+          });
     };
     if (row == row_before || row == row_after) {
       float* partial = row == row_before ? c.Head(chunk) : c.Tail(chunk);
@@ -201,17 +202,9 @@ JTBE_DEVICE void WalkChunk(const Chunks& c, int32_t chunk, const Term* terms) {
     }
     begin = end;
   }
-}
-
-template <int W, bool kFits>
-JTBE_DEVICE void CollapseStretch(const Chunks& c, int32_t chunk) {
-  if (chunk % kStretch != 0) return;
-  const int32_t row = c.RowBefore(chunk);
-  if (!c.IsRow(row) || c.FirstRow(chunk + kStretch - 1) != row) return;
-  ForColumns<W, kFits>(c.group, c.stack.dim, [&](int32_t column) {
-    Store(c.Head(chunk) + column,
-          SumPartials<W>(kStretch, column, [&](int32_t i) { return c.Head(chunk + i); }));
-  });
+  if (count > 0 && terms[0].row == row_before && c.IsRow(row_before)) {
+    CollapseStretch<W, kFits>(c, chunk, row_before);
+  }
 }
 
 // The chunk that holds a crossing row's tail finishes the row.
@@ -226,77 +219,106 @@ JTBE_DEVICE void FinishEdge(const Chunks& c, int32_t chunk) {
     heads += FindLast(later, row, [&](int32_t i) { return c.FirstRow(next + i); });
   }
   // Single heads up to a boundary, then collapsed stretches, then single heads again.
-  const int32_t singles = Min(heads, CeilDiv(next, kStretch) * kStretch - next);
-  const int32_t stretches = (heads - singles) / kStretch;
+  const int32_t stretch = c.work.tuning.stretch;
+  const int32_t singles = Min(heads, CeilDiv(next, stretch) * stretch - next);
+  const int32_t stretches = (heads - singles) / stretch;
   const auto partial = [&](int32_t i) {
     if (i == 0) return c.Tail(chunk);
-    return c.Head(chunk + i + Clamp(i - 1 - singles, 0, stretches) * (kStretch - 1));
+    return c.Head(chunk + i + Clamp(i - 1 - singles, 0, stretches) * (stretch - 1));
   };
   Finish<kJob, W, kFits>(c, chunk, next * c.tiling.chunk, row, [&](int32_t column) {
-    return SumPartials<W>(1 + heads - stretches * (kStretch - 1), column, partial);
+    return SumPartials<W>(1 + heads - stretches * (stretch - 1), column, partial);
   });
 }
 
-enum class Pass { kChunks, kCollapse, kEdges };
+// Calls f(chunks, tile within its table) for those of some tiles that are this job's. Every thread
+// of the block must call it.
+template <Job kJob, class F>
+JTBE_DEVICE void ForTableTiles(const Work& work, Range tiles, int32_t step, F f) {
+  JTBE_SHARED(TableContext, context, 1);
+  int32_t loaded = -1;
+  ForSomeTiles(work.table_plans, work.in.num_tables, tiles, step,
+               [&](int32_t index, int32_t tile) JTBE_LAMBDA {
+                 if (index != loaded) {
+                   __syncthreads();  // The last table's tiles must be done with the context.
+                   if (threadIdx.x == 0) {
+                     context->plan = work.table_plans[index];
+                     context->hyper = work.hyper[index];
+                     context->table = work.in.tables[index];
+                     const Stack& stack = context->stacks[0] = work.in.stacks[context->table.stack];
+                     if (kJob == Job::kNarrowStep) context->stacks[1] = work.in.stacks[stack.lines];
+                     context->slots = {};
+                     VisitRule(stack.optimizer, [&](auto rule) { context->slots = rule.slots(); });
+                   }
+                   __syncthreads();
+                   loaded = index;
+                 }
+                 const bool is_narrow = IsNarrow(context->stacks[0]);
+                 if (kJob != Job::kNorm && is_narrow != (kJob == Job::kNarrowStep)) return;
+                 f(Chunks(work, *context), tile);
+               });
+}
 
-template <Job kJob, Pass kPass, int W, bool kFits>
-JTBE_DEVICE void RunPass(const Chunks& c, int32_t chunk, const Term* terms) {
-  if constexpr (kPass == Pass::kChunks) {
-    WalkChunk<kJob, W, kFits>(c, chunk, terms + c.group.index * (c.tiling.chunk + 1));
-  } else if constexpr (kPass == Pass::kCollapse) {
-    CollapseStretch<W, kFits>(c, chunk);
+template <int kWidth, bool kRowFits>
+struct RowShape {
+  static constexpr int W = kWidth;
+  static constexpr bool kFits = kRowFits;
+};
+
+// Calls f(RowShape{}) with the shape for rows of this dim.
+template <Job kJob, class F>
+JTBE_DEVICE void VisitRowShape(int32_t dim, F f) {
+  if (VectorWidth(dim) == 4) {
+    RowFits(dim) ? f(RowShape<4, true>{}) : f(RowShape<4, false>{});
+  } else if (kJob != Job::kNarrowStep && RowFits(dim)) {
+    // Narrow rows of odd dims are rare, so they get no code of their own.
+    f(RowShape<1, kJob != Job::kNarrowStep>{});
   } else {
-    FinishEdge<kJob, W, kFits>(c, chunk);
+    f(RowShape<1, false>{});
   }
 }
 
+// The blocks that should fit a multiprocessor at once, which limits their registers.
+template <Job kJob>
+constexpr int kResidentBlocks = kJob == Job::kNarrowStep ? 5 : 6;
+
 // Grid: a block a tile of one table's entries, and a group of lanes a chunk.
-template <Job kJob, Pass kPass>
-__global__ void __launch_bounds__(ChunkTiling::kThreads, kJob == Job::kNarrowStep ? 5 : 6)
-    StepKernel(const __grid_constant__ Work work) {
-  constexpr int kStaged = ChunkTiling::kMaxEntries + ChunkTiling::kThreads;
-  JTBE_SHARED(Term, terms, kPass == Pass::kChunks ? kStaged : 1);
-  // In shared memory, because registers decide how many rows are in flight.
-  JTBE_SHARED(TablePlan, plan, 1);
-  JTBE_SHARED(Hyper, hyper, 1);
-  JTBE_SHARED(Table, table, 1);
-  JTBE_SHARED(Stack, stack, 2);
-  ForTiles(work.table_plans, work.in.num_tables, work.status->table_tiles,
-           [&](int32_t index, int32_t tile) JTBE_LAMBDA {
-             __syncthreads();
-             if (threadIdx.x == 0) {
-               *plan = work.table_plans[index];
-               *hyper = work.hyper[index];
-               *table = work.in.tables[index];
-               *stack = work.in.stacks[table->stack];
-               if (kJob == Job::kNarrowStep) stack[1] = work.in.stacks[stack->lines];
-             }
-             __syncthreads();
-             if (kJob != Job::kNorm && IsNarrow(*stack) != (kJob == Job::kNarrowStep)) return;
-             const Chunks c(work, *plan, *hyper, *table, *stack);
-             if constexpr (kPass == Pass::kChunks) {
-               Stage(c, tile, terms);
-               __syncthreads();
-             }
-             const int32_t chunk = tile * c.tiling.groups + c.group.index;
-             if (VectorWidth(stack->dim) == 4) {
-               RowFits(stack->dim) ? RunPass<kJob, kPass, 4, true>(c, chunk, terms)
-                                   : RunPass<kJob, kPass, 4, false>(c, chunk, terms);
-             } else {
-               // Narrow rows of odd dims are rare, so they get no code of their own.
-               RowFits(stack->dim)
-                   ? RunPass<kJob, kPass, 1, kJob != Job::kNarrowStep>(c, chunk, terms)
-                   : RunPass<kJob, kPass, 1, false>(c, chunk, terms);
-             }
-           });
+template <Job kJob>
+__global__ void __launch_bounds__(ChunkTiling::kThreads, kResidentBlocks<kJob>)
+    ChunksKernel(const __grid_constant__ Work work) {
+  JTBE_SHARED(Term, terms, ChunkTiling::kMaxEntries + ChunkTiling::kThreads);
+  const Range tiles{static_cast<int32_t>(blockIdx.x), work.status->table_tiles};
+  ForTableTiles<kJob>(work, tiles, gridDim.x, [&](const Chunks& c, int32_t tile) JTBE_LAMBDA {
+    __syncthreads();  // The last tile must be done with the terms.
+    Stage(c, tile, terms);
+    __syncthreads();
+    VisitRowShape<kJob>(c.stack.dim, [&]<class Shape>(Shape) JTBE_LAMBDA {
+      WalkChunk<kJob, Shape::W, Shape::kFits>(c, tile * c.tiling.groups + c.group.index,
+                                              terms + c.group.index * (c.tiling.chunk + 1));
+    });
+  });
+}
+
+// Grid: any. A block takes neighbouring tiles, which mostly share their table's context.
+template <Job kJob>
+__global__ void __launch_bounds__(ChunkTiling::kThreads, kResidentBlocks<kJob>)
+    EdgesKernel(const __grid_constant__ Work work) {
+  const int32_t all = work.status->table_tiles, share = CeilDiv<int32_t>(all, gridDim.x);
+  const int32_t first = blockIdx.x * share;
+  ForTableTiles<kJob>(
+      work, {first, Min(first + share, all)}, 1, [&](const Chunks& c, int32_t tile) JTBE_LAMBDA {
+        VisitRowShape<kJob>(c.stack.dim, [&]<class Shape>(Shape) JTBE_LAMBDA {
+          FinishEdge<kJob, Shape::W, Shape::kFits>(c, tile * c.tiling.groups + c.group.index);
+        });
+      });
 }
 
 template <Job kJob>
 void LaunchPasses(cudaStream_t stream, const Work& work, int64_t tiles) {
   constexpr int kBlock = ChunkTiling::kThreads;
-  Launch("chunks", StepKernel<kJob, Pass::kChunks>, Blocks(tiles), kBlock, stream, work);
-  Launch("collapse", StepKernel<kJob, Pass::kCollapse>, Blocks(tiles), kBlock, stream, work);
-  Launch("edges", StepKernel<kJob, Pass::kEdges>, Blocks(tiles), kBlock, stream, work);
+  const int blocks = Blocks(tiles, work.tuning);
+  Launch<ChunksKernel<kJob>>("chunks", blocks, kBlock, stream, work);
+  Launch<EdgesKernel<kJob>>("edges", Min(blocks, work.tuning.edge_blocks), kBlock, stream, work);
 }
 
 }  // namespace

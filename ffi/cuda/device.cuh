@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "cuda/platform.cuh"
+#include "cuda/launch.cuh"
 #include "cuda/work.h"
 
 #define JTBE_DEVICE __device__ __forceinline__
@@ -86,19 +86,19 @@ JTBE_DEVICE void StoreWords(void* to, const uint32_t* word) {
   }
 }
 
-// kAligned promises a 16-byte boundary, if W is over 1.
-template <int W, bool kAligned = true>
+// These two need a 16-byte boundary, if W is over 1.
+template <int W>
 JTBE_DEVICE Vec<W> Load(const float* from) {
-  constexpr int kStep = kAligned ? Min(W, 4) : 1;
+  constexpr int kStep = Min(W, 4);
   uint32_t word[W];
 #pragma unroll
   for (int i = 0; i < W; i += kStep) LoadWords<4 * kStep>(from + i, word + i);
   return Vec<W>::Of([&](int i) { return BitCast<float>(word[i]); });
 }
 
-template <int W, bool kAligned = true>
+template <int W>
 JTBE_DEVICE void Store(float* to, Vec<W> v) {
-  constexpr int kStep = kAligned ? Min(W, 4) : 1;
+  constexpr int kStep = Min(W, 4);
   uint32_t word[W];
 #pragma unroll
   for (int i = 0; i < W; ++i) word[i] = BitCast<uint32_t>(v.x[i]);
@@ -108,10 +108,7 @@ JTBE_DEVICE void Store(float* to, Vec<W> v) {
 
 alignas(16) static __device__ const char kZeros[16] = {};
 
-// In a Batch of mixed dims, a feature's columns can start anywhere.
-JTBE_DEVICE bool HasAlignedData(const Span& span) {
-  return reinterpret_cast<uintptr_t>(span.data) % 16 == 0 && span.stride % 4 == 0;
-}
+inline constexpr unsigned kWholeWarp = 0xFFFFFFFFu;
 
 // The lanes of a warp that share a row. Groups of one warp may diverge from each other.
 struct Group {
@@ -124,31 +121,53 @@ struct Group {
       : lanes(lanes),
         lane(threadIdx.x & (lanes - 1)),
         index(threadIdx.x / lanes),
-        mask(0xFFFFFFFFu >> (kWarp - lanes) << (threadIdx.x % kWarp - lane)) {}
+        mask(kWholeWarp >> (kWarp - lanes) << (threadIdx.x % kWarp - lane)) {}
 
   // Every lane gets the same bits.
   template <class T>
   JTBE_DEVICE T Sum(T x) const {
-    for (int step = lanes / 2; step > 0; step /= 2) x += __shfl_xor_sync(mask, x, step);
-    return x;
+    return Reduce(x, [](T a, T b) { return a + b; });
   }
   JTBE_DEVICE float Least(float x) const {
-    for (int step = lanes / 2; step > 0; step /= 2) x = fminf(x, __shfl_xor_sync(mask, x, step));
-    return x;
+    return Reduce(x, [](float a, float b) { return fminf(a, b); });
   }
   template <class T>
   JTBE_DEVICE T FromFirst(T x) const {
+    if (lanes == kWarp) return __shfl_sync(kWholeWarp, x, 0, kWarp);
     return __shfl_sync(mask, x, 0, lanes);
+  }
+
+ private:
+  // A whole warp has code of its own. A mask that is not a constant costs three more instructions,
+  // which check that the lanes agree on it.
+  template <class T, class F>
+  JTBE_DEVICE T Reduce(T x, F combine) const {
+    if (lanes == kWarp) {
+#pragma unroll
+      for (int step = kWarp / 2; step > 0; step /= 2) {
+        x = combine(x, __shfl_xor_sync(kWholeWarp, x, step));
+      }
+      return x;
+    }
+    for (int step = lanes / 2; step > 0; step /= 2) x = combine(x, __shfl_xor_sync(mask, x, step));
+    return x;
   }
 };
 
-// Calls f(item, tile within it) for this block's share of the tiles.
+// Calls f(item, tile within it) for some tiles.
 template <class Plan, class F>
-JTBE_DEVICE void ForTiles(const Plan* plans, int32_t count, int32_t tiles, F f) {
-  for (int32_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+JTBE_DEVICE void ForSomeTiles(const Plan* plans, int32_t count, Range tiles, int32_t step, F f) {
+  for (int32_t tile = tiles.begin; tile < tiles.end; tile += step) {
     const int32_t item = FindLast(count, tile, [&](int32_t i) { return plans[i].first_tile; });
     f(item, tile - plans[item].first_tile);
   }
+}
+
+// Calls f(span's index, tile within it) for this block's share of the spans' tiles.
+template <class F>
+JTBE_DEVICE void ForTiles(const Work& work, F f) {
+  const Range tiles{static_cast<int32_t>(blockIdx.x), work.status->span_tiles};
+  ForSomeTiles(work.span_plans, work.in.num_segments, tiles, gridDim.x, f);
 }
 
 // A warning goes to host memory, where Python finds it later: the stream never waits.

@@ -1,43 +1,39 @@
 // Turns each id of an update or a norm into an entry for the sort.
-#include "cuda/device.cuh"
+#include "cuda/bags.cuh"
 
 namespace jtbe::cuda {
 namespace {
 
 // Grid: a block a tile of positions. By position and not by bag, so that one long bag is no slower.
 __global__ void __launch_bounds__(kThreads, 4) ExpandKernel(const __grid_constant__ Work work) {
-  ForTiles(work.span_plans, work.in.num_segments, work.status->span_tiles,
-           [&](int32_t index, int32_t tile) {
-             const Span span = work.spans[index];
-             const int32_t at = tile * kThreads + threadIdx.x;
-             if (at >= span.live.size()) return;
-             const int32_t p = span.live.begin + at;
-             const int32_t id = __ldg(span.ids + p);
-             if (span.IsBad(id)) {
-               CountFaults(work, span.table_index, FaultKind::kId, 1);
-               ReportBadId(work, index, id);
-             }
-             if (!span.HasTable()) return;
+  ForTiles(work, [&](int32_t index, int32_t tile) {
+    const Span span = work.spans[index];
+    const int32_t at = tile * kThreads + threadIdx.x;
+    if (at >= span.live.size()) return;
+    const int32_t p = span.live.begin + at;
+    const int32_t id = __ldg(span.ids + p);
+    if (span.IsBad(id)) {
+      CountFaults(work, span.table_index, FaultKind::kId, 1);
+      ReportBadId(work, index, id);
+    }
+    if (!span.HasTable()) return;
 
-             const int32_t bag =
-                 span.offsets
-                     ? FindLast(span.bags, p, [&](int32_t i) { return __ldg(span.offsets + i); })
-                     : (p - span.first) / span.bag_length;
-             const int32_t entry = work.span_plans[index].first_entry + at;
-             Source source{span.Data(bag), span.weights ? __ldg(span.weights + p) : 1.0f, 0};
-             if (span.Averages()) {
-               // The length is kept at the bag's first entry, and only padding adds to the traffic.
-               const Range range = span.Bag(bag);
-               const int32_t first = entry - (p - range.begin);
-               const int32_t change = (p == range.begin ? range.size() : 0) - (id == kPadding);
-               if (change != 0) atomicAdd(&work.lengths[first], change);
-               source.length = span.pooling == Pooling::kMean ? first + 1 : -(first + 1);
-             }
-             work.keys[entry] =
-                 work.table_plans[span.table_index].first_key + (span.Holds(id) ? id : span.rows);
-             work.order[entry] = entry;
-             work.sources[entry] = source;
-           });
+    const int32_t bag = BagAt(span, p);
+    const TablePlan& table = work.table_plans[span.table_index];
+    const int32_t entry = table.first_entry + work.span_plans[index].first_entry + at;
+    Source source{span.Data(bag), span.weights ? __ldg(span.weights + p) : 1.0f, 0};
+    if (span.Averages()) {
+      // The length is kept at the bag's first entry, and only padding adds to the traffic.
+      const Range range = span.Bag(bag);
+      const int32_t first = entry - (p - range.begin);
+      const int32_t change = (p == range.begin ? range.size() : 0) - (id == kPadding);
+      if (change != 0) atomicAdd(&work.lengths[first], change);
+      source.length = span.pooling == Pooling::kMean ? first + 1 : -(first + 1);
+    }
+    work.keys[entry] = table.first_key + (span.Holds(id) ? id : span.rows);
+    work.order[entry] = entry;
+    work.sources[entry] = source;
+  });
   // The sort's size is fixed. The spare entries stay behind the others, since it is stable.
   for (int64_t i = work.status->entries + int64_t{blockIdx.x} * kThreads + threadIdx.x;
        i < work.capacity; i += int64_t{gridDim.x} * kThreads) {
@@ -49,7 +45,7 @@ __global__ void __launch_bounds__(kThreads, 4) ExpandKernel(const __grid_constan
 }  // namespace
 
 void LaunchExpand(cudaStream_t stream, const Work& work, int64_t tiles) {
-  Launch("expand", ExpandKernel, Blocks(tiles), kThreads, stream, work);
+  Launch<ExpandKernel>("expand", Blocks(tiles, work.tuning), kThreads, stream, work);
 }
 
 }  // namespace jtbe::cuda

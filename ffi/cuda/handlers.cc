@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "common/call.h"
+#include "cuda/initialize.h"
 #include "cuda/mailbox.h"
 #include "cuda/sort.h"
 #include "cuda/status.h"
@@ -14,15 +15,22 @@ namespace jtbe::cuda {
 namespace {
 
 constexpr int64_t kAlignment = 256;
+// Of the columns that WindowColumns counts.
+constexpr int64_t kWindowColumnBytes = 2 * sizeof(float) + sizeof(Ticket);
+
+int32_t ChunkLimitOf(const Counts& n, const Tuning& tuning) {
+  return ChunkLimit(n.entries, static_cast<int32_t>(n.widest_dim), tuning);
+}
 
 // Where each array lies in the workspace, in bytes.
 struct Workspace {
-  explicit Workspace(const Counts& n) {
+  Workspace(const Counts& n, const Tuning& tuning) {
     status = Take<Status>(1, 8);
     stacks = Take<Stack>(n.stacks, 8);
     parts = Take<Part>(n.parts, 8);
     part_states = Take<PartState>(n.parts, 8);
     uploaded = end;
+    findings = Take<int32_t>(kMaxPrepareBlocks);
     repaired = Take<int32_t>(n.offsets);
     spans = Take<Span>(n.segments);
     span_plans = Take<SpanPlan>(n.segments);
@@ -31,6 +39,7 @@ struct Workspace {
     sources = Take<Source>(n.entries);
     lengths = Take<int32_t>(n.entries);
     sort = Take<char>(n.entries > 0 ? SortScratchBytes(n.entries) : 0);
+    stretch_tickets = Take<Ticket>(StretchTickets(n.entries, ChunkLimitOf(n, tuning), tuning));
     partials = Take<float>(0);
   }
 
@@ -42,14 +51,16 @@ struct Workspace {
   }
 
   int64_t end = 0;
-  int64_t status, stacks, parts, part_states, uploaded, repaired, spans, span_plans, table_plans;
-  int64_t pairs[4], sources, lengths, sort, partials;
+  int64_t status, stacks, parts, part_states, uploaded, findings, repaired, spans, span_plans,
+      table_plans;
+  int64_t pairs[4], sources, lengths, sort, stretch_tickets, partials;
 };
 
 bool IsAligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16 == 0; }
 
 Counts CountsOf(const Call& call) {
-  Counts n{call.in.num_segments, 0, call.in.num_stacks, call.in.num_parts, call.num_offsets, 0};
+  Counts n{call.in.num_segments, 0, call.in.num_stacks, call.in.num_parts, call.num_offsets, 0, 0};
+  for (const Stack& stack : call.stacks) n.widest_dim = Max<int64_t>(n.widest_dim, stack.dim);
   if (SumsRows(call.op)) {
     n.tables = call.in.num_tables;
     for (const Part& part : call.parts) {
@@ -62,23 +73,28 @@ Counts CountsOf(const Call& call) {
 class Runner {
  public:
   Runner(cudaStream_t stream, const Call& call)
-      : stream_(stream), call_(call), counts_(CountsOf(call)), layout_(counts_) {
+      : stream_(stream),
+        call_(call),
+        tuning_(CurrentTuning()),
+        counts_(CountsOf(call)),
+        layout_(counts_, tuning_) {
     Require(call.workspace_size >= layout_.end && IsAligned(call.workspace),
             "the workspace is too small or misaligned");
-    int64_t keys = counts_.tables;
-    for (const Stack& stack : call.TableStacks()) keys += stack.rows;
+    int64_t rows = 0;
+    for (const Stack& stack : call.TableStacks()) rows += stack.rows;
     for (const Stack& stack : call.stacks) {
       Require(IsAligned(stack.weights.data) && IsAligned(stack.weights.scales) &&
                   std::all_of(stack.slots, stack.slots + kMaxSlots, IsAligned),
               "a stack is misaligned");
     }
-    Require(!SumsRows(call.op) || keys <= UINT32_MAX, "too many rows for one update");
+    Require(!SumsRows(call.op) || rows <= UINT32_MAX, "too many rows for one update");
     Require(call.op != Op::kNorm || call.num_squares == counts_.entries,
             "squares must be one an entry");
 
     work_.in = call.in;
     work_.in.stacks = At<Stack>(layout_.stacks);
     work_.in.parts = work_.parts = At<Part>(layout_.parts);
+    work_.tuning = tuning_;
     work_.op = call.op;
     work_.bounds = call.bounds;
     work_.first_label = InternLabels(call.labels);
@@ -89,6 +105,7 @@ class Runner {
     work_.hyper = call.hyper;
     work_.status = At<Status>(layout_.status);
     work_.part_states = At<PartState>(layout_.part_states);
+    work_.findings = At<int32_t>(layout_.findings);
     work_.repaired = At<int32_t>(layout_.repaired);
     work_.spans = At<Span>(layout_.spans);
     work_.span_plans = At<SpanPlan>(layout_.span_plans);
@@ -98,27 +115,18 @@ class Runner {
     work_.order = At<uint32_t>(layout_.pairs[1]);
     work_.sources = At<Source>(layout_.sources);
     work_.lengths = At<int32_t>(layout_.lengths);
-    work_.partials = At<float>(layout_.partials);
-    work_.partial_floats = (call.workspace_size - layout_.partials) / sizeof(float);
-    work_.max_key = static_cast<uint32_t>(Max<int64_t>(keys - 1, 1));
+    // The last table's padding takes the key after the last row.
+    work_.max_key = static_cast<uint32_t>(Max<int64_t>(rows, 1));
+    work_.chunk_limit = ChunkLimitOf(counts_, tuning_);
+    PlacePartials();
   }
 
   void Run() {
-    Upload();
-    int64_t data = 0, to_prepare = counts_.entries;
-    for (const Part& part : call_.parts) {
-      data += part.data_size;
-      const int64_t offsets = part.offsets ? int64_t{part.bags} + 1 : 0;
-      to_prepare =
-          Max(to_prepare, part.shards * (offsets + (part.weight_grads ? part.capacity : 0)));
-    }
-    if (to_prepare > 0) LaunchPrepare(stream_, work_, to_prepare);
-    LaunchPlan(stream_, work_);
-
+    LaunchPlan(stream_, work_, WordsToUpload(), call_.parts);
     if (SumsRows(call_.op)) {
       LaunchExpand(stream_, work_, call_.num_ids / kThreads + counts_.segments);
     } else {
-      Read(data / (4 * kThreads) + counts_.segments);
+      Read();
     }
     if (call_.bounds == Bounds::kError) WaitForFault();
     if (counts_.entries > 0) SortAndStep();
@@ -130,7 +138,27 @@ class Runner {
     return reinterpret_cast<T*>(call_.workspace + offset);
   }
 
-  void Upload() const {
+  // Partial sums take the rest of the workspace. The planning kernel checks that it is enough.
+  void PlacePartials() {
+    const int64_t bytes = call_.workspace_size - layout_.partials;
+    work_.partials = At<float>(layout_.partials);
+    if (SumsRows(call_.op)) {
+      work_.partial_floats = bytes / sizeof(float);
+      work_.tickets = At<Ticket>(layout_.stretch_tickets);
+      work_.num_tickets = StretchTickets(counts_.entries, work_.chunk_limit, tuning_);
+      return;
+    }
+    const int64_t columns = bytes / kWindowColumnBytes;
+    const bool all_wide = std::all_of(call_.stacks.begin(), call_.stacks.end(), [](const Stack& s) {
+      return s.dim % PoolWidth(s.weights.format) == 0;
+    });
+    work_.partial_floats = 2 * columns;
+    work_.tickets = reinterpret_cast<Ticket*>(work_.partials + work_.partial_floats);
+    work_.ticket_shift = all_wide ? 2 : 0;
+    work_.num_tickets = columns >> work_.ticket_shift;
+  }
+
+  std::vector<uint64_t> WordsToUpload() const {
     std::vector<PartState> states;
     int32_t offsets = 0;
     for (const Part& part : call_.parts) {
@@ -146,10 +174,16 @@ class Runner {
     put(layout_.stacks, call_.stacks);
     put(layout_.parts, call_.parts);
     put(layout_.part_states, states);
-    LaunchUpload(stream_, words, call_.workspace);
+    return words;
   }
 
-  void Read(int64_t tiles) const {
+  void Read() const {
+    int64_t data = 0;
+    for (const Part& part : call_.parts) data += part.data_size;
+    // A thread takes four columns of a bag or of a window, where there is room for any windows.
+    const int64_t window_tiles = work_.partial_floats / 2 / (4 * kThreads);
+    const int64_t tiles = data / (4 * kThreads) + window_tiles + counts_.segments;
+    if (call_.op == Op::kWeightGrad && work_.num_tickets > 0) LaunchLengths(stream_, work_, tiles);
     std::vector<Reader> launched;
     for (const Stack& stack : call_.TableStacks()) {
       const bool extras =
@@ -177,7 +211,8 @@ class Runner {
     work_.keys = sorted.keys;
     work_.order = sorted.values;
     int tile = ChunkTiling::kMaxEntries;
-    for (const Stack& stack : call_.stacks) tile = Min(tile, ChunkTiling(stack.dim).entries());
+    for (const Stack& stack : call_.stacks)
+      tile = Min(tile, ChunkTiling(stack.dim, work_.chunk_limit).entries());
     const int64_t tiles = counts_.entries / tile + Min(counts_.tables, counts_.segments);
     if (call_.op == Op::kNorm) return LaunchNorm(stream_, work_, tiles);
     const auto stacks = call_.TableStacks();
@@ -188,6 +223,7 @@ class Runner {
 
   const cudaStream_t stream_;
   const Call& call_;
+  const Tuning tuning_;
   const Counts counts_;
   const Workspace layout_;
   Work work_{};
@@ -214,6 +250,35 @@ ffi::Error HandleMove(cudaStream_t stream, ffi::RemainingArgs args, ffi::Remaini
   });
 }
 
+// faults, taken, step, a counter for each kind of fault -> step, counters
+ffi::Error HandleCount(cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRets results) {
+  return Guarded([&] {
+    Buffers buffers(args, results);
+    Count count{};
+    count.faults =
+        *buffers.Rows<int32_t[kFaultKinds]>(ffi::S32, "faults must be int32 rows", count.tables);
+    const ffi::AnyBuffer taken = buffers.Arg(ffi::S32, "taken must be int32");
+    Require(Size(taken) == 1, "taken must be one number");
+    count.taken = Data<int32_t>(taken);
+    const auto counters = [&](int64_t size) {
+      const ffi::AnyBuffer old = buffers.Arg(ffi::F32, "counters must be float32");
+      const ffi::AnyBuffer result = buffers.Result(ffi::F32, "counters must be float32");
+      Require(result.untyped_data() == old.untyped_data() && Size(result) == size * kCounterDigits,
+              "counters must fit the tables, and alias their results");
+      return Data<float>(result);
+    };
+    count.step = counters(1);
+    for (float*& kind : count.counters) kind = counters(count.tables);
+    buffers.Finish();
+    LaunchCount(stream, count);
+  });
+}
+
+ffi::Error HandleInitialize(cudaStream_t stream, ffi::RemainingArgs, ffi::RemainingRets,
+                            ffi::Dictionary) {
+  return Guarded([&] { Initialize(stream); });
+}
+
 template <Op kOp>
 constexpr auto kHandle = HandleCall<kOp, cudaStream_t, Run>;
 template <Op kOp>
@@ -227,8 +292,15 @@ XLA_FFI_DEFINE_HANDLER(kUpdate, kHandle<Op::kUpdate>, BindCall(Bind()), {kGraphS
 XLA_FFI_DEFINE_HANDLER(kNorm, kHandle<Op::kNorm>, BindCall(Bind()), {kGraphSafe});
 XLA_FFI_DEFINE_HANDLER(kFill, HandleFill, Bind().RemainingArgs().RemainingRets(), {kGraphSafe});
 XLA_FFI_DEFINE_HANDLER(kMove, HandleMove, Bind().RemainingArgs().RemainingRets(), {kGraphSafe});
+XLA_FFI_DEFINE_HANDLER(kCount, HandleCount, Bind().RemainingArgs().RemainingRets(), {kGraphSafe});
 XLA_FFI_DEFINE_HANDLER(kLookupChecked, kHandleChecked<Op::kLookup>, BindCall(Bind()));
 XLA_FFI_DEFINE_HANDLER(kUpdateChecked, kHandleChecked<Op::kUpdate>, BindCall(Bind()));
+XLA_FFI_DEFINE_HANDLER(kInitialize, HandleInitialize,
+                       ffi::Ffi::BindInitialize()
+                           .Ctx<ffi::PlatformStream<cudaStream_t>>()
+                           .RemainingArgs()
+                           .RemainingRets()
+                           .Attrs());
 
 }  // namespace
 
@@ -240,16 +312,27 @@ std::span<const NamedHandler> Handlers() {
       {"norm", kNorm},
       {"fill", kFill},
       {"move", kMove},
+      {"count", kCount},
       {"lookup_checked", kLookupChecked},
       {"update_checked", kUpdateChecked},
   };
   return handlers;
 }
 
-int64_t WorkspaceBytes(const Counts& counts) { return Workspace(counts).end; }
+XLA_FFI_Handler* Initializer() { return kInitialize; }
 
-int64_t PartialBytes(int64_t entries, int32_t dim) {
-  return PartialFloats(entries, dim) * sizeof(float);
+int64_t WorkspaceBytes(const Counts& counts) { return Workspace(counts, CurrentTuning()).end; }
+
+int64_t PartialBytes(const Counts& counts, int64_t entries, int32_t dim) {
+  return PartialFloats(entries, dim, ChunkLimitOf(counts, CurrentTuning())) * sizeof(float);
+}
+
+int64_t LongBagBytes(const Counts& counts, int64_t ids, int64_t longest, int32_t dim) {
+  const int32_t slice_ids = CurrentTuning().slice_ids;
+  if (longest <= slice_ids) return 0;
+  // Only a span of over one window has any, and each rounds up both its windows and their columns.
+  const int64_t windows = ids / slice_ids, spans = Min(counts.segments, windows);
+  return (windows * dim + spans * (dim + 3)) * kWindowColumnBytes;
 }
 
 }  // namespace jtbe::cuda

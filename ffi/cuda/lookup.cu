@@ -1,52 +1,34 @@
-// The kernels that only read tables, and the one that fills them.
-#include "cuda/rows.cuh"
+// The lookup.
+#include "cuda/bags.cuh"
+#include "cuda/data.cuh"
+#include "cuda/partials.cuh"
+#include "cuda/readers.cuh"
 
 namespace jtbe::cuda {
 namespace {
 
-// Calls f(span, its index, tile within it) for this block's tiles of the spans that it can read.
-template <class Codec, bool kPlain, class F>
-JTBE_DEVICE void ForSpanTiles(const Work& work, F f) {
-  ForTiles(work.span_plans, work.in.num_segments, work.status->span_tiles,
-           [&](int32_t index, int32_t tile) {
-             Span span = work.spans[index];
-             if (Reader(span.table.format, span.remap || span.prev_iter || span.tags) !=
-                 Reader(Codec::kFormat, !kPlain))
-               return;
-             // What the compiler can then fold.
-             span.table.format = Codec::kFormat;
-             if (kPlain) span.remap = span.prev_iter = nullptr;
-             if (kPlain || IsPacked(Codec::kFormat)) span.tags = nullptr;
-             f(span, index, tile);
-           });
-}
+// A thread's columns of a bag's sum, and how many ids are in it.
+template <int W>
+struct Pooled {
+  Vec<W> sum;
+  int32_t length;
+};
 
-// The place of an id's row. Negative if it reads zeros.
-JTBE_DEVICE int32_t StoredRow(const Span& span, int32_t id) {
-  return span.remap ? span.Remapped(id) : span.Holds(id) ? span.PlaceOf(id) : kPadding;
-}
-
-JTBE_DEVICE float DecayOf(const Work& work, const Span& span, int32_t row) {
-  if (!span.prev_iter || row < 0) return 1.0f;
-  return MissedDecay(work.hyper[span.table_index], __ldg(span.PrevIter(row)));
-}
-
-// One thread pools W columns of kBags bags, `bag_step` apart, taking kDepth ids of each at a time.
-// All ids are loaded, then all rows, so kBags * kDepth rows are in flight. Returns a bad id, or
-// padding if it met none. Without kWeighted, there are no weights, scales or decay.
-template <class Codec, int W, bool kWeighted, int kBags, int kDepth>
-JTBE_DEVICE int32_t Pool(const Work& work, const Span& span, int32_t first_bag, int32_t bag_step,
-                         int32_t column) {
+// One thread pools W columns of kBags bags or slices, taking kDepth ids of each at a time. All ids
+// are loaded, then all rows, so kBags * kDepth rows are in flight. Without kWeighted, there are no
+// weights, scales or decay.
+template <class R, int W, bool kWeighted, int kBags, int kDepth>
+JTBE_DEVICE void Pool(const Work& work, int32_t index, const Range* bags, int32_t column,
+                      Pooled<W>* pooled) {
+  using Codec = typename R::Codec;
+  const Span span = Specialized<R>(work.spans[index]);
   constexpr int kRows = kBags * kDepth;
-  Range bag[kBags];
   int32_t longest = 0;
 #pragma unroll
   for (int b = 0; b < kBags; ++b) {
-    bag[b] = first_bag + b * bag_step < span.bags ? span.Bag(first_bag + b * bag_step) : Range{};
-    longest = Max(longest, bag[b].size());
+    longest = Max(longest, bags[b].size());
+    pooled[b] = {};
   }
-  Vec<W> sum[kBags] = {};
-  int32_t length[kBags] = {};
   int32_t bad_id = kPadding;
 #pragma unroll 1
   for (int32_t k = 0; k < longest; k += kDepth) {
@@ -56,15 +38,16 @@ JTBE_DEVICE int32_t Pool(const Work& work, const Span& span, int32_t first_bag, 
     Affine affine[kRows];
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      const Range& range = bag[i / kDepth];
-      const int32_t at = k + i % kDepth;
-      id[i] = at < range.size() ? __ldg(span.ids + range.begin + at) : kPadding;
-      const bool given = kWeighted && span.weights && at < range.size();
-      weight[i] = given ? __ldg(span.weights + range.begin + at) : 1.0f;
+      const Range& range = bags[i / kDepth];
+      // Unsigned, or the compiler would keep a pointer of two registers for each bag.
+      const uint32_t at = static_cast<uint32_t>(range.begin) + k + i % kDepth;
+      const bool exists = at < static_cast<uint32_t>(range.end);
+      id[i] = exists ? __ldg(span.ids + at) : kPadding;
+      weight[i] = kWeighted && span.weights && exists ? __ldg(span.weights + at) : 1.0f;
     }
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      length[i / kDepth] += id[i] != kPadding;
+      pooled[i / kDepth].length += id[i] != kPadding;
       if (span.IsBad(id[i])) bad_id = id[i];
       id[i] = StoredRow(span, id[i]);
     }
@@ -81,148 +64,127 @@ JTBE_DEVICE int32_t Pool(const Work& work, const Span& span, int32_t first_bag, 
         row = factor * affine[i].scale * row;
         if (Codec::kBiased) row = row + factor * affine[i].bias;
       }
-      sum[i / kDepth] = sum[i / kDepth] + row;
+      pooled[i / kDepth].sum = pooled[i / kDepth].sum + row;
     }
   }
-#pragma unroll
-  for (int b = 0; b < kBags; ++b) {
-    if (first_bag + b * bag_step >= span.bags) break;
-    if (span.Averages()) sum[b] = PoolingScale(span.pooling, length[b]) * sum[b];
-    float* out = span.Data(first_bag + b * bag_step) + column;
-    HasAlignedData(span) ? Store<W>(out, sum[b]) : Store<W, false>(out, sum[b]);
-  }
-  return bad_id;
-}
-
-template <class Codec, int W, bool kWeighted>
-JTBE_DEVICE void PoolTile(const Work& work, int32_t index, const Span& span, int32_t tile) {
-  // Weights take the registers of some rows. Narrow codes need the depth all the same, to keep
-  // memory busy.
-  constexpr int kDepth = !kWeighted || (W > 1 && Codec::kBits <= 8) ? 8 : 4;
-  const PoolTiling tiling(span);
-  const int group = threadIdx.x / tiling.lanes;
-  const int32_t bag = tile / tiling.slices * tiling.bags() + group;
-  const int32_t column = (tile % tiling.slices * kThreads + threadIdx.x % tiling.lanes) * W;
-  if (group >= tiling.groups || column >= span.dim) return;
-  constexpr int kBags = PoolTiling::kShortBags;
-  const int32_t bad_id =
-      tiling.bags_per_group == 1
-          ? Pool<Codec, W, kWeighted, 1, kDepth>(work, span, bag, 0, column)
-          : Pool<Codec, W, kWeighted, kBags, 1>(work, span, bag, tiling.groups, column);
   if (bad_id != kPadding && column == 0) ReportBadId(work, index, bad_id);
 }
 
-// Grid: a block a tile of bags.
-template <class Codec, bool kPlain>
-__global__ void __launch_bounds__(kThreads, kPlain ? 3 : 2)
+template <int W>
+JTBE_DEVICE void WriteBag(const Span& span, int32_t bag, int32_t column, Pooled<W> pooled) {
+  if (span.Averages()) pooled.sum = PoolingScale(span.pooling, pooled.length) * pooled.sum;
+  StoreOutput(span, bag, column, pooled.sum);
+}
+
+// Adds a long bag's slices in a tree whose shape depends only on their number. At each node, the
+// last of its children to arrive adds them all in order. Returns true in the one thread for these
+// columns that reaches the root, whose `pooled` is then the whole bag's.
+template <int W>
+JTBE_DEVICE bool AddSlices(const Work& work, const LongBag& bag, int32_t slice, int32_t column,
+                           Pooled<W>& pooled) {
+  const int32_t fan_in = work.tuning.fan_in;
+  // A node of this level covers `reach` slices, and keeps its sum in the place of the first.
+  for (int32_t node = slice, nodes = bag.slices(), reach = 1;; reach *= fan_in) {
+    const int32_t first = node - node % fan_in, children = Min(fan_in, nodes - first);
+    if (children > 1) {
+      Store(bag.Sum(node * reach) + column, pooled.sum);
+      // No other node has a second child that starts at this slice.
+      Ticket* ticket = bag.TicketOf((first + 1) * reach, column);
+      if (!ArrivesLast(ticket, children, pooled.length)) return false;
+      pooled.sum =
+          SumPartials<W>(children, column, [&](int32_t i) { return bag.Sum((first + i) * reach); });
+    }
+    if (nodes <= fan_in) return true;
+    node /= fan_in;
+    nodes = CeilDiv(nodes, fan_in);
+  }
+}
+
+// Pools several bags side by side, one id of each at a time. Returns false, having done nothing,
+// if one is so much longer than the others that taking them in turn needs fewer rounds of loads.
+template <class R, int W, bool kWeighted, int kDepth>
+JTBE_DEVICE bool PoolSideBySide(const Work& work, int32_t index, const Span& span,
+                                int32_t first_bag, int32_t bag_step, int32_t column) {
+  constexpr int kBags = PoolTiling::kShortBags;
+  Range bags[kBags];
+  int32_t longest = 0, rounds_in_turn = 0;
+#pragma unroll
+  for (int b = 0; b < kBags; ++b) {
+    const int32_t bag = first_bag + b * bag_step;
+    bags[b] = bag < span.bags ? span.Bag(bag) : Range{};
+    longest = Max(longest, bags[b].size());
+    rounds_in_turn += CeilDiv(bags[b].size(), kDepth);
+  }
+  if (longest > Min(rounds_in_turn, work.tuning.slice_ids)) return false;
+  Pooled<W> pooled[kBags];
+  Pool<R, W, kWeighted, kBags, 1>(work, index, bags, column, pooled);
+  // One copy of WriteBag serves all. Registers cannot be indexed, so the sums move down to it.
+#pragma unroll 1
+  for (int32_t left = kBags, bag = first_bag; left > 0 && bag < span.bags;
+       --left, bag += bag_step) {
+    WriteBag(span, bag, column, pooled[0]);
+#pragma unroll
+    for (int b = 1; b < kBags; ++b) pooled[b - 1] = pooled[b];
+  }
+  return true;
+}
+
+template <class R, int W, bool kWeighted>
+JTBE_DEVICE void PoolTile(const Work& work, int32_t index, const Span& span, int32_t tile) {
+  // Weights take the registers of some rows. Narrow codes need the depth all the same, to keep
+  // memory busy.
+  constexpr int kDepth = !kWeighted || (W > 1 && R::Codec::kBits <= 8) ? 8 : 4;
+  const PoolTiling tiling(span, work.tuning);
+  const int group = threadIdx.x / tiling.lanes;
+  const int32_t column = (tile % tiling.bands * kThreads + threadIdx.x % tiling.lanes) * W;
+  if (group >= tiling.groups || column >= span.dim) return;
+  const int32_t window_tiles = work.span_plans[index].window_tiles;
+  const bool in_window = tile < window_tiles;
+  // The group's window, or its first bag.
+  const int32_t first = group + (in_window ? tile / tiling.bands * tiling.groups
+                                           : (tile - window_tiles) / tiling.bands * tiling.bags());
+  if (!in_window && tiling.bags_per_group > 1 &&
+      PoolSideBySide<R, W, kWeighted, kDepth>(work, index, span, first, tiling.groups, column)) {
+    return;
+  }
+#pragma unroll 1
+  for (int i = 0; i < (in_window ? kWindowSlices : tiling.bags_per_group); ++i) {
+    const Slice slice = in_window ? SliceInWindow(work, span, first, i)
+                                  : ShortBag(work, span, first + i * tiling.groups);
+    if (slice.bag < 0) continue;
+    Pooled<W> pooled;
+    Pool<R, W, kWeighted, 1, kDepth>(work, index, &slice.positions, column, &pooled);
+    if (in_window) {
+      const LongBag bag(work, index, span, slice.bag);
+      if (!AddSlices(work, bag, bag.SliceAt(slice.positions.begin), column, pooled)) continue;
+    }
+    WriteBag(span, slice.bag, column, pooled);
+  }
+}
+
+// Grid: a block a tile of bags or of windows.
+template <class R>
+__global__ void __launch_bounds__(kThreads, R::kPlain ? 3 : 2)
     LookupKernel(const __grid_constant__ Work work) {
-  ForSpanTiles<Codec, kPlain>(work, [&](const Span& span, int32_t index, int32_t tile) {
-    constexpr int kWidth = PoolWidth(Codec::kFormat);
+  ForSpanTiles<R>(work, [&](const Span& span, int32_t index, int32_t tile) {
+    constexpr int kWidth = PoolWidth(R::Codec::kFormat);
     const bool wide = span.dim % kWidth == 0;
-    if (kPlain && !span.weights) {
-      wide ? PoolTile<Codec, kWidth, !kPlain>(work, index, span, tile)
-           : PoolTile<Codec, 1, !kPlain>(work, index, span, tile);
+    if (R::kPlain && !span.weights) {
+      wide ? PoolTile<R, kWidth, !R::kPlain>(work, index, span, tile)
+           : PoolTile<R, 1, !R::kPlain>(work, index, span, tile);
     } else {
-      wide ? PoolTile<Codec, kWidth, true>(work, index, span, tile)
-           : PoolTile<Codec, 1, true>(work, index, span, tile);
+      wide ? PoolTile<R, kWidth, true>(work, index, span, tile)
+           : PoolTile<R, 1, true>(work, index, span, tile);
     }
   });
-}
-
-template <class Codec, int W>
-JTBE_DEVICE void WeightGradOfBag(const Work& work, const Span& span, const Group& group,
-                                 int32_t index) {
-  constexpr int kDepth = 4;
-  const float limit = work.hyper[span.table_index].max_gradient;
-  const Range bag = span.Bag(index);
-  int32_t length = 0;
-  if (span.Averages()) {
-    for (int32_t p = bag.begin + group.lane; p < bag.end; p += group.lanes) {
-      length += __ldg(span.ids + p) != kPadding;
-    }
-    length = group.Sum(length);
-  }
-  const float scale = PoolingScale(span.pooling, length);
-  for (int32_t p = bag.begin; p < bag.end; p += kDepth) {
-    int32_t row[kDepth];
-    Affine affine[kDepth];
-    float dot[kDepth] = {};
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
-      row[i] = StoredRow(span, p + i < bag.end ? __ldg(span.ids + p + i) : kPadding);
-      affine[i] = AffineOrZero<Codec>(span.At(row[i]), 0, row[i] >= 0);
-    }
-    for (int32_t column = group.lane * W; column < span.dim; column += group.lanes * W) {
-      Codes<Codec, W> codes[kDepth];
-#pragma unroll
-      for (int i = 0; i < kDepth; ++i) {
-        codes[i] = Codes<Codec, W>::Load(span.At(row[i]), 0, column, row[i] >= 0);
-      }
-      const float* from = span.Data(index) + column;
-      const Vec<W> y = Clip(HasAlignedData(span) ? Load<W>(from) : Load<W, false>(from), limit);
-#pragma unroll
-      for (int i = 0; i < kDepth; ++i) {
-        const Vec<W> v = codes[i].Decode(span.table);
-        dot[i] += (y * (Codec::kScaled ? v * affine[i].scale + affine[i].bias : v)).Total();
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
-      if (row[i] < 0) continue;
-      const float total = scale * DecayOf(work, span, row[i]) * group.Sum(dot[i]);
-      if (group.lane == 0) Global(span.weight_grads)[p + i] = total;
-    }
-  }
-}
-
-// Grid: a block a tile of bags, and a group of lanes a bag.
-template <class Codec, bool kPlain>
-__global__ void __launch_bounds__(kThreads, kPlain ? 3 : 2)
-    WeightGradKernel(const __grid_constant__ Work work) {
-  ForSpanTiles<Codec, kPlain>(work, [&](const Span& span, int32_t, int32_t tile) {
-    const Group group(RowLanes(span.dim));
-    const int32_t bag = tile * (kThreads / group.lanes) + group.index;
-    if (bag >= span.bags) return;
-    VectorWidth(span.dim) == 4 ? WeightGradOfBag<Codec, 4>(work, span, group, bag)
-                               : WeightGradOfBag<Codec, 1>(work, span, group, bag);
-  });
-}
-
-// Grid: any. A row gets up to a warp.
-__global__ void __launch_bounds__(kThreads)
-    FillKernel(const Fill* fills, int32_t num_fills, const FillTarget target) {
-  const int lanes = Min(target.dim, kWarp), groups = kThreads / lanes;
-  const int group = threadIdx.x / lanes;
-  if (group >= groups) return;
-  for (int64_t row = int64_t{blockIdx.x} * groups + group; row < target.rows;
-       row += int64_t{gridDim.x} * groups) {
-    const auto index = static_cast<int32_t>(row);
-    FillRow(FindFill(fills, num_fills, index), index, target.dim, threadIdx.x % lanes, lanes,
-            target.data + row * target.dim);
-  }
 }
 
 }  // namespace
 
 void LaunchLookup(cudaStream_t stream, const Work& work, Reader reader, int64_t tiles) {
-  VisitFormat(reader.format, [&]<class Codec>(Codec) {
-    const auto kernel = reader.plain ? LookupKernel<Float32, true> : LookupKernel<Codec, false>;
-    Launch("lookup", kernel, Blocks(tiles), kThreads, stream, work);
+  VisitReader(reader, [&]<class R>(R) {
+    Launch<LookupKernel<R>>("lookup", Blocks(tiles, work.tuning), kThreads, stream, work);
   });
-}
-
-void LaunchWeightGrad(cudaStream_t stream, const Work& work, Reader reader, int64_t tiles) {
-  VisitFormat(reader.format, [&]<class Codec>(Codec) {
-    const auto kernel =
-        reader.plain ? WeightGradKernel<Float32, true> : WeightGradKernel<Codec, false>;
-    Launch("weight_grad", kernel, Blocks(tiles), kThreads, stream, work);
-  });
-}
-
-void LaunchFill(cudaStream_t stream, const Fill* fills, int32_t num_fills,
-                const FillTarget& target) {
-  const int64_t tiles = CeilDiv<int64_t>(int64_t{target.rows} * target.dim, 4 * kThreads);
-  Launch("fill", FillKernel, Blocks(tiles), kThreads, stream, fills, num_fills, target);
 }
 
 }  // namespace jtbe::cuda

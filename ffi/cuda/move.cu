@@ -18,19 +18,21 @@ __global__ void __launch_bounds__(kThreads) MoveKernel(const Move move) {
   }
 }
 
+template <int kBytes>
+void MoveInWords(cudaStream_t stream, const Move& move) {
+  const int64_t tiles = CeilDiv<int64_t>(move.count * (move.row_bytes / kBytes), kThreads);
+  Launch<MoveKernel<kBytes>>("move", Blocks(tiles, CurrentTuning()), kThreads, stream, move);
+}
+
 }  // namespace
 
 void LaunchMove(cudaStream_t stream, const Move& move) {
-  const auto launch = [&](int bytes, auto kernel) {
-    const int64_t words = move.count * (move.row_bytes / bytes);
-    Launch("move", kernel, Blocks(CeilDiv<int64_t>(words, kThreads)), kThreads, stream, move);
-  };
   const auto low_bits = reinterpret_cast<uintptr_t>(move.target) |
                         reinterpret_cast<uintptr_t>(move.source) | move.row_bytes;
-  if (low_bits % 16 == 0) return launch(16, MoveKernel<16>);
-  if (low_bits % 4 == 0) return launch(4, MoveKernel<4>);
-  if (low_bits % 2 == 0) return launch(2, MoveKernel<2>);
-  launch(1, MoveKernel<1>);
+  if (low_bits % 16 == 0) return MoveInWords<16>(stream, move);
+  if (low_bits % 4 == 0) return MoveInWords<4>(stream, move);
+  if (low_bits % 2 == 0) return MoveInWords<2>(stream, move);
+  MoveInWords<1>(stream, move);
 }
 
 }  // namespace jtbe::cuda

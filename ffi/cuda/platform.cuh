@@ -13,8 +13,8 @@
 namespace jtbe::cuda {
 
 template <class... Params, class... Args>
-void Launch(const char* name, void (*kernel)(Params...), dim3 grid, int threads,
-            cudaStream_t stream, const Args&... args) {
+void LaunchKernel(const char* name, void (*kernel)(Params...), dim3 grid, int threads,
+                  cudaStream_t stream, const Args&... args) {
   kernel<<<grid, threads, 0, stream>>>(args...);
   Check(cudaGetLastError(), name);
 }
@@ -28,6 +28,11 @@ __device__ __forceinline__ T* Global(T* pointer) {
 
 __device__ __forceinline__ float HalfToFloat(uint32_t code) {
   return __half2float(__ushort_as_half(static_cast<uint16_t>(code)));
+}
+
+// To nearest, and beyond the largest to infinity.
+__device__ __forceinline__ uint32_t FloatToHalf(float x) {
+  return __half_as_ushort(__float2half_rn(x));
 }
 
 // Starts a load into L2, which costs no register.

@@ -4,6 +4,18 @@
 #include "cuda/status.h"
 
 namespace jtbe::cuda {
+namespace {
+
+// Well above the most that CUB sorts in a single block, which is under 5,000.
+constexpr int32_t kTrialCount = 1 << 14;
+
+struct alignas(256) Trial {
+  uint32_t arrays[4][kTrialCount];
+  char scratch[SortScratchBytes(kTrialCount)];
+};
+__device__ Trial trial;
+
+}  // namespace
 
 Pairs Sort(cudaStream_t stream, Pairs pairs, Pairs spare, int32_t count, int bits, void* scratch) {
   cub::DoubleBuffer<uint32_t> keys(pairs.keys, spare.keys), values(pairs.values, spare.values);
@@ -17,6 +29,17 @@ Pairs Sort(cudaStream_t stream, Pairs pairs, Pairs spare, int32_t count, int bit
   Check(cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, values, count, 0, bits, stream),
         "the sort");
   return {keys.Current(), values.Current()};
+}
+
+// CUB's kernels have no public names, so this runs each of its two methods once, on zeros.
+void LoadSort(cudaStream_t stream) {
+  void* address = nullptr;
+  Check(cudaGetSymbolAddress(&address, trial), "loading the sort");
+  Trial* own = static_cast<Trial*>(address);
+  for (int32_t count : {1, kTrialCount}) {
+    Sort(stream, {own->arrays[0], own->arrays[1]}, {own->arrays[2], own->arrays[3]}, count, 8,
+         own->scratch);
+  }
 }
 
 }  // namespace jtbe::cuda

@@ -24,14 +24,20 @@ class Row {
  public:
   // `gradient(column)` sums the gradient of the lane's vector there.
   template <class Gradient>
-  JTBE_DEVICE Row(const Stack& stack, const Hyper& hyper, int32_t first_row, int32_t row,
-                  const Group& group, float* scratch, Gradient gradient)
+  JTBE_DEVICE Row(const Stack& stack, const Slots& slots, const Hyper& hyper, int32_t first_row,
+                  int32_t row, const Group& group, float* scratch, Gradient gradient)
       : stack_(stack),
         hyper_(hyper),
         group_(group),
         scratch_(scratch),
         row_(row),
         index_(first_row + row) {
+    // Before the gradient, so that these loads are in flight with its own.
+#pragma unroll
+    for (int i = 0; i < kMaxSlots; ++i) {
+      const bool is_scalar = slots.kind[i] == Slot::kPerRow || slots.kind[i] == Slot::kCount;
+      if (is_scalar && group.lane == 0) scalars_[i] = *Scalar(i);
+    }
     VisitCodec([&]<class Codec>(Codec) {
       if (!kFits && Codec::kFormat == Format::kFloat32) return;
       Affine affine{1.0f, 0.0f};
@@ -91,9 +97,9 @@ class Row {
 
   JTBE_DEVICE int32_t dim() const { return stack_.dim; }
   JTBE_DEVICE float scalar(int i) const { return Get<float>(i); }
-  JTBE_DEVICE void set_scalar(int i, float x) const { Set(i, x); }
+  JTBE_DEVICE void set_scalar(int i, float x) { Set(i, x); }
   JTBE_DEVICE int32_t count(int i) const { return Get<int32_t>(i); }
-  JTBE_DEVICE void set_count(int i, int32_t n) const { Set(i, n); }
+  JTBE_DEVICE void set_count(int i, int32_t n) { Set(i, n); }
   template <class F>
   JTBE_DEVICE void Each(F f) {
     ForColumns<W, kFits>(group_, stack_.dim, [&](int32_t column) { f(Cell{*this, column}); });
@@ -134,14 +140,17 @@ class Row {
   }
 
   // Only the first lane touches a row's scalars, so none can read what it has already replaced.
-  template <class T>
-  JTBE_DEVICE T Get(int i) const {
-    return group_.FromFirst(group_.lane == 0 ? Global(static_cast<T*>(stack_.slots[i]))[index_]
-                                             : T{});
+  JTBE_DEVICE uint32_t* Scalar(int i) const {
+    return Global(static_cast<uint32_t*>(stack_.slots[i])) + index_;
   }
   template <class T>
-  JTBE_DEVICE void Set(int i, T x) const {
-    if (group_.lane == 0) Global(static_cast<T*>(stack_.slots[i]))[index_] = x;
+  JTBE_DEVICE T Get(int i) const {
+    return BitCast<T>(group_.FromFirst(scalars_[i]));
+  }
+  template <class T>
+  JTBE_DEVICE void Set(int i, T x) {
+    scalars_[i] = BitCast<uint32_t>(x);
+    if (group_.lane == 0) *Scalar(i) = scalars_[i];
   }
   JTBE_DEVICE float* WideWeights() const {
     if (kNarrow && stack_.weights.format != Format::kFloat32) return scratch_ + stack_.dim;
@@ -155,8 +164,9 @@ class Row {
   const Hyper& hyper_;
   const Group& group_;
   float* const scratch_;
-  const int32_t row_;    // In its table.
-  const int32_t index_;  // In its stack.
+  const int32_t row_;                 // In its table.
+  const int32_t index_;               // In its stack.
+  uint32_t scalars_[kMaxSlots] = {};  // Their bits, in the first lane.
   Vec<W> grad_{};
   Vec<W> weight_{};
 };

@@ -13,6 +13,7 @@
 #include "common/descriptors.h"
 #include "common/optimizers.h"
 #include "common/random.h"
+#include "cuda/tuning.h"
 
 namespace jtbe::cuda {
 
@@ -30,13 +31,11 @@ JTBE_INLINE int32_t ValueOf(FaultWord word) { return static_cast<int32_t>(word);
 
 // Uploaded as zeros.
 struct Status {
-  FaultWord fault;   // The first one, under Bounds::kError.
-  int32_t disorder;  // Whether any offsets need repair.
+  FaultWord fault;  // The first one, under Bounds::kError.
   int32_t malformed;
   int32_t span_tiles;
   int32_t table_tiles;
   int32_t entries;
-  int32_t unused;
 };
 
 struct PartState {
@@ -46,33 +45,44 @@ struct PartState {
 };
 
 struct SpanPlan {
+  int64_t first_column;  // Of its windows, if it has any. bags.cuh explains those.
   int32_t first_tile;
-  int32_t first_entry;
+  int32_t window_tiles;  // They come first, since their work takes longest.
+  int32_t first_entry;   // Within its table's.
   int32_t reported;
 };
 
-// An update has an entry for each position of a trained span. Once they are sorted, a table's are
-// contiguous, and their key is first_key + row. Padding and bad ids take the row after the last.
+// An update has an entry for each position of a trained span. A table's are contiguous, and their
+// key is first_key + row. Padding and bad ids take the row after the last. That is also the key of
+// the next table's first row, but the sort is stable, so they stay before it.
 struct TablePlan {
   int64_t first_partial;
   uint32_t first_key;
   int32_t first_tile;
   int32_t first_entry;
   int32_t entries;
-  int32_t unaligned;  // Whether some cotangent row is off a 16-byte boundary.
+  int32_t unaligned;  // Whether some cotangent row is off a vector's boundary.
   int32_t unused;
 };
 
 // One term of a row's gradient.
 struct alignas(16) Source {
-  const float* cotangent;
+  const char* cotangent;
   float weight;
   // Zero for a sum. Otherwise 1 + the index of the bag's length, negated for sqrtn.
   int32_t length;
 };
 
+// Counts the threads that have done their part of a sum. See ArrivesLast.
+using Ticket = unsigned long long;
+
+// What a block has seen among offsets, as bits.
+enum Finding : int32_t { kDisorder = 1, kLongBag = 2 };
+inline constexpr int kMaxPrepareBlocks = 1024;
+
 struct Work {
   Operands in;
+  Tuning tuning;
   Op op;
   Bounds bounds;
   int32_t first_label;  // Added to a segment's, to tell calls apart in the mailbox.
@@ -85,9 +95,16 @@ struct Work {
   Status* status;
   Part* parts;
   PartState* part_states;
+  int32_t* findings;  // One for each block of the prepare kernel.
   int32_t* repaired;
   Span* spans;
   SpanPlan* span_plans;
+  // Partial sums: of a long bag's slices, or of a row's chunks.
+  float* partials;
+  int64_t partial_floats;
+  Ticket* tickets;
+  int64_t num_tickets;
+  int32_t ticket_shift;  // Every vector of a lookup has at least 2^ticket_shift columns.
   // For an update or a norm.
   TablePlan* table_plans;
   int32_t capacity;  // Of the next four.
@@ -95,18 +112,15 @@ struct Work {
   uint32_t* order;  // The index of each key's source.
   Source* sources;
   int32_t* lengths;
-  float* partials;
-  int64_t partial_floats;
   uint32_t max_key;
+  int32_t chunk_limit;
 };
 
 inline constexpr int kWarp = 32;
 inline constexpr int kThreads = 256;
-// Some twenty waves of the largest GPU: enough for the scheduler to even out slow tiles.
-inline constexpr int64_t kMaxBlocks = 8192;
 
-JTBE_INLINE int Blocks(int64_t tiles) {
-  return static_cast<int>(Clamp<int64_t>(tiles, 1, kMaxBlocks));
+inline int Blocks(int64_t tiles, const Tuning& tuning) {
+  return static_cast<int>(Clamp<int64_t>(tiles, 1, tuning.max_blocks));
 }
 
 // The floats that a thread moves at once. Rows of other dims start off 16-byte boundaries.
@@ -151,19 +165,16 @@ struct PoolTiling {
   int width;
   int lanes;
   int groups;
-  int slices;          // Of a row with more vectors than a block has threads.
+  int bands;           // Of a row with more vectors than a block has threads.
   int bags_per_group;  // Short bags go several at once, to keep as many rows in flight.
 
-  JTBE_INLINE explicit PoolTiling(const Span& span)
+  JTBE_INLINE PoolTiling(const Span& span, const Tuning& tuning)
       : width(span.dim % PoolWidth(span.table.format) == 0 ? PoolWidth(span.table.format) : 1),
         lanes(Min(span.dim / width, kThreads)),
         groups(kThreads / lanes),
-        slices(CeilDiv(span.dim / width, kThreads)),
-        bags_per_group(span.live.size() / 3 < span.bags ? kShortBags : 1) {}
+        bands(CeilDiv(span.dim / width, kThreads)),
+        bags_per_group(span.live.size() < int64_t{span.bags} * tuning.short_bag ? kShortBags : 1) {}
   JTBE_INLINE int bags() const { return groups * bags_per_group; }
-  JTBE_INLINE int64_t tiles(const Span& span) const {
-    return int64_t{CeilDiv(span.bags, bags())} * slices;
-  }
 };
 
 // How an update divides a table's sorted entries: into equal chunks, one for each group of lanes.
@@ -175,10 +186,28 @@ struct ChunkTiling {
   int groups;
   int chunk;
 
-  JTBE_INLINE explicit ChunkTiling(int32_t dim)
-      : lanes(RowLanes(dim)), groups(kThreads / lanes), chunk(Min(kWarp, kMaxEntries / groups)) {}
+  JTBE_INLINE ChunkTiling(int32_t dim, int32_t chunk_limit)
+      : lanes(RowLanes(dim)),
+        groups(kThreads / lanes),
+        chunk(Min(chunk_limit, kMaxEntries / groups)) {}
   JTBE_INLINE int entries() const { return groups * chunk; }
 };
+
+// The most entries of a chunk. A group walks them one by one, so a batch that would leave much of
+// the GPU idle gets shorter chunks, and more of them.
+inline int32_t ChunkLimit(int64_t entries, int32_t widest_dim, const Tuning& tuning) {
+  int32_t limit = tuning.max_chunk;
+  while (limit / 2 >= tuning.min_chunk &&
+         entries * RowLanes(widest_dim) / limit < tuning.busy_threads) {
+    limit /= 2;
+  }
+  return limit;
+}
+
+// Enough tickets for the stretches of chunks among so many entries: one for each of their lanes.
+JTBE_INLINE int64_t StretchTickets(int64_t entries, int32_t chunk_limit, const Tuning& tuning) {
+  return entries * kWarp / (chunk_limit * tuning.stretch);
+}
 
 // A chunk keeps two partial sums, for the rows that it shares with its neighbours. Weights that
 // are not held in registers may need a third.
@@ -187,21 +216,39 @@ JTBE_INLINE int32_t ChunkFloats(int32_t dim) {
 }
 
 // Rounded up so that the next table's are aligned.
-JTBE_INLINE int64_t PartialFloats(int64_t entries, int32_t dim) {
-  const int64_t chunks = CeilDiv<int64_t>(entries, ChunkTiling(dim).chunk);
+JTBE_INLINE int64_t PartialFloats(int64_t entries, int32_t dim, int32_t chunk_limit) {
+  const int64_t chunks = CeilDiv<int64_t>(entries, ChunkTiling(dim, chunk_limit).chunk);
   return CeilDiv<int64_t>(chunks * ChunkFloats(dim), 4) * 4;
 }
 
-// In the order that a call needs them. `elements` and `tiles` only size the grid.
-void LaunchUpload(cudaStream_t stream, std::span<const uint64_t> words, void* to);
-void LaunchPrepare(cudaStream_t stream, const Work& work, int64_t elements);
-void LaunchPlan(cudaStream_t stream, const Work& work);
+// Likewise rounded. A lookup keeps two floats, and at most one ticket, for each of these.
+JTBE_INLINE int64_t WindowColumns(int64_t windows, int32_t dim) {
+  return CeilDiv<int64_t>(windows * dim, 4) * 4;
+}
+
+// Adds `taken` to the step counter, and to the counters of faults their counts times `taken`.
+struct Count {
+  const int32_t* faults;  // [tables, kFaultKinds]
+  const int32_t* taken;   // 1, or 0 for a step that was skipped.
+  float* step;
+  float* counters[kFaultKinds];  // Each has one for every table.
+  int32_t tables;
+};
+// As in jtbe/_counter.py.
+inline constexpr int kCounterDigits = 3;
+
+// In the order that a call needs them. `tiles` only sizes the grid. `words` are the start of the
+// workspace, which holds `parts`.
+void LaunchPlan(cudaStream_t stream, const Work& work, std::span<const uint64_t> words,
+                std::span<const Part> parts);
 void LaunchLookup(cudaStream_t stream, const Work& work, Reader reader, int64_t tiles);
+void LaunchLengths(cudaStream_t stream, const Work& work, int64_t tiles);
 void LaunchWeightGrad(cudaStream_t stream, const Work& work, Reader reader, int64_t tiles);
 void LaunchExpand(cudaStream_t stream, const Work& work, int64_t tiles);
 void LaunchPlainStep(cudaStream_t stream, const Work& work, int64_t tiles);
 void LaunchNarrowStep(cudaStream_t stream, const Work& work, int64_t tiles);
 void LaunchNorm(cudaStream_t stream, const Work& work, int64_t tiles);
+void LaunchCount(cudaStream_t stream, const Count& count);
 void LaunchMove(cudaStream_t stream, const Move& move);
 void LaunchFill(cudaStream_t stream, const Fill* fills, int32_t num_fills,
                 const FillTarget& target);

@@ -69,6 +69,8 @@ class Holder:
             stacks={stack.key: self.stack},
             features=plain.features(tables[0].name),
             bounds="ignore",
+            # The holders' sums are added up, and only then rounded.
+            output_dtype=jnp.dtype(jnp.float32),
             grid=None,
         )
         # The senders have clipped their cotangents.

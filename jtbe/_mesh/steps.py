@@ -140,6 +140,8 @@ def _on_each_device(
     by_stack, by_part = spmd.stack_specs(layout, stacks), spmd.part_specs(layout.grid, parts)
 
     def local(stacks: Stacks, hyper: Any, parts: Sequence[Part], *rest: Any) -> Any:
+        # JAX 0.11.2's partitioner crashes on a shard_map that uses an empty operand.
+        parts = jax.tree.map(lambda x: x if x.size else jnp.zeros_like(x), parts)
         return function(_Device(layout, hyper, parts, splits), stacks, *rest)
 
     args = stacks, hyper, tuple(parts), tuple(cotangents), token
@@ -181,11 +183,12 @@ def _read(device: _Device, stacks: Stacks, cotangents: Sequence[Any], _: Any) ->
             total = sum(by_stack.values(), jnp.zeros(terms.ids.shape, jnp.float32))
             results[i] = total.reshape(terms.part.ids.shape)
         elif terms.is_empty:
-            results[i] = jnp.zeros(terms.shape, jnp.float32)
+            results[i] = jnp.zeros(terms.shape, layout.lookup_dtype)
         else:
             unread = {t.stack: t.dim for t in terms.tables if t.stack not in by_stack}
             by_stack |= {key: jnp.zeros((terms.bags, dim), "f4") for key, dim in unread.items()}
-            results[i] = terms.to_output({key: _scaled(terms, x) for key, x in by_stack.items()})
+            output = terms.to_output({key: _scaled(terms, x) for key, x in by_stack.items()})
+            results[i] = output.astype(layout.lookup_dtype)
     return token, tuple(results[i] for i in sorted(results))
 
 

@@ -22,6 +22,7 @@ COMPILER = os.environ.get("JTBE_EMULATOR_CXX", "g++")
 FLAGS = ["-std=c++20", "-O1", "-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-Wall", "-Wextra"]
 FLAGS += [
     "-Werror",
+    "-ffp-contract=off",  # As nvcc is told.
     "-Wno-unknown-pragmas",
     "-include",
     "emulator.h",
@@ -30,12 +31,24 @@ FLAGS += [
 ]
 CHECKED = ["-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"]
 # Unchecked files first, so that the linker keeps their copies of the library's inline functions.
+_HOST = ["simt.cc", "memory.cc", "runtime.cc"]
+_HOST += [f"cuda/{name}.cc" for name in ("initialize", "mailbox", "tuning")]
+_KERNELS = sorted({path.name for path in ROOT.glob("ffi/cuda/*.cu")} - {"sort.cu"})
 SOURCES = {
-    **dict.fromkeys(["simt.cc", "memory.cc", "runtime.cc", "cuda/mailbox.cc"], ()),
-    **dict.fromkeys(["cuda/narrow_update.cu", "cuda/update.cu", "cuda/lookup.cu"], CHECKED),
-    **dict.fromkeys(
-        ["cuda/handlers.cc", "cuda/expand.cu", "cuda/plan.cu", "cuda/move.cu"], CHECKED
-    ),
+    **dict.fromkeys(_HOST, ()),
+    **dict.fromkeys([f"cuda/{name}" for name in (*_KERNELS, "handlers.cc")], CHECKED),
+}
+# With these launch parameters, a test's few hundred ids take the paths of a GPU's millions: blocks
+# with several tiles, trees of slices with several levels, and rows that fill stretches of chunks.
+SCALED_DOWN = {
+    "max_blocks": 3,
+    "edge_blocks": 2,
+    "merged_offsets": 1024,
+    "slice_ids": 5,
+    "fan_in": 2,
+    "min_chunk": 4,
+    "busy_threads": 128,
+    "stretch": 3,
 }
 
 
@@ -82,24 +95,28 @@ def _build(edits):
     return library
 
 
+def _numbers_by_name(lines):
+    return {name: int(number) for name, number in map(str.split, lines.decode().splitlines())}
+
+
 class Emulator:
     """Has the functions of jtbe._cuda, and controls of its own."""
 
     def __init__(self, name, edits):
         self.name = name
         self._library = library = ctypes.CDLL(_build(edits))
-        for function in (library.handler_name, library.take_warnings, library.take_log):
-            function.restype = ctypes.c_char_p
+        texts = ["handler_name", "take_warnings", "take_log", "take_most_loads", "take_sites"]
+        for function in (*texts, "tuning", "tune"):
+            getattr(library, function).restype = ctypes.c_char_p
+        for function in ("workspace_bytes", "partial_bytes", "long_bag_bytes", "take_traffic"):
+            getattr(library, function).restype = ctypes.c_int64
         library.handler.restype = ctypes.c_void_p
         library.handler.argtypes = library.handler_name.argtypes = [ctypes.c_size_t]
-        library.workspace_bytes.restype = library.partial_bytes.restype = ctypes.c_int64
-        self.take_traffic, library.take_traffic.restype = library.take_traffic, ctypes.c_int64
-        library.partial_bytes.argtypes = [ctypes.c_int64, ctypes.c_int32]
-        self.partial_bytes, self.seed, self.plant = (
-            library.partial_bytes,
-            library.seed,
-            library.plant,
-        )
+        self.take_traffic, self.set_device = library.take_traffic, library.set_device
+        self.seed, self.plant = library.seed, library.plant
+        self.gpu_tuning = self.tuning()
+        for parameter, value in SCALED_DOWN.items():
+            self.tune(parameter, value)
         self.backend = CudaBackend(name, self, "cpu")
         _backends.BACKENDS[name] = ("cpu", self.backend)
 
@@ -110,8 +127,32 @@ class Emulator:
             result[name.decode()] = jax.ffi.pycapsule(function)
         return result
 
-    def workspace_bytes(self, *counts):
-        return self._library.workspace_bytes((ctypes.c_int64 * len(counts))(*counts))
+    def _bytes(self, function, counts, *numbers):
+        return function((ctypes.c_int64 * len(counts))(*counts), *map(ctypes.c_int64, numbers))
+
+    def workspace_bytes(self, counts):
+        return self._bytes(self._library.workspace_bytes, counts)
+
+    def partial_bytes(self, counts, entries, dim):
+        return self._bytes(self._library.partial_bytes, counts, entries, dim)
+
+    def long_bag_bytes(self, counts, ids, longest, dim):
+        return self._bytes(self._library.long_bag_bytes, counts, ids, longest, dim)
+
+    def tuning(self):
+        return _numbers_by_name(self._library.tuning())
+
+    def tune(self, name, value):
+        if error := self._library.tune(name.encode(), ctypes.c_int64(value)):
+            raise ValueError(error.decode())
+
+    def take_most_loads(self):
+        """By kernel, the most loads that one thread has made since this was last called."""
+        return _numbers_by_name(self._library.take_most_loads())
+
+    def take_sites(self):
+        """The instructions that have reached global memory since this was last called."""
+        return set(self._library.take_sites().split())
 
     def take_warnings(self):
         return self._library.take_warnings().decode().splitlines()

@@ -23,26 +23,49 @@ constexpr size_t kSharedLimit = 48 << 10;
 // What a GPU moves at a time.
 constexpr size_t kSector = 32;
 
+constexpr int kMaxThreads = 1024;
+
+// Time is the number of fences that this launch has passed.
+uint32_t now = 0;
+// The times of each thread's fences, by block and thread.
+std::map<std::pair<uint32_t, uint16_t>, std::vector<uint32_t>> fences;
+
+// A thread of the running block.
+struct ThreadRecord {
+  uint32_t last_atomic;  // Its time.
+  uint32_t seen;  // What others published up to this time comes before the thread's accesses.
+  int64_t loads;
+};
+ThreadRecord records[kMaxThreads];
+
 // The latest accesses of one kind to a word.
 struct Trace {
+  uint32_t time;
   uint32_t block;
   uint32_t epoch;
   uint16_t thread;
   bool many_blocks;
   bool many_threads;
 
-  // Only a launch's end orders two blocks, and only a barrier orders two threads of one.
+  // A launch's end orders two blocks, a barrier two threads of one, and fences any two threads.
   bool Races() const {
     if (block < running.first_block) return false;
-    if (many_blocks || block != running.block) return true;
-    return epoch == running.epoch && (many_threads || thread != running.thread);
+    if (many_blocks) return true;
+    if (block == running.block && epoch != running.epoch) return false;
+    if (many_threads) return true;
+    return (block != running.block || thread != running.thread) && !IsPublished();
+  }
+  bool IsPublished() const {
+    const std::vector<uint32_t>& times = fences[{block, thread}];
+    const auto next = std::upper_bound(times.begin(), times.end(), time);
+    return next != times.end() && *next <= records[running.thread].seen;
   }
   void Add() {
     const bool same_block = block == running.block;
     many_blocks = block >= running.first_block && (many_blocks || !same_block);
     many_threads =
         same_block && epoch == running.epoch && (many_threads || thread != running.thread);
-    block = running.block, epoch = running.epoch, thread = running.thread;
+    time = now, block = running.block, epoch = running.epoch, thread = running.thread;
   }
 };
 
@@ -115,6 +138,8 @@ void ForWords(const void* address, size_t bytes, F f) {
 }  // namespace
 
 int64_t traffic = 0;
+std::map<std::string, int64_t> most_loads;
+std::unordered_set<const void*> sites;
 
 void Watch(bool on) { watching = on; }
 
@@ -139,7 +164,22 @@ void FreeAll() {
   running = {};
 }
 
+void StartLaunch() {
+  fences.clear();
+  now = 0;
+}
+
 void StartBlock() { shared_in_use.clear(); }
+
+void EndBlock() {
+  int64_t& most = most_loads[running.kernel];
+  for (ThreadRecord& record : records) most = std::max(most, std::exchange(record, {}).loads);
+}
+
+void Fence() {
+  fences[{running.block, running.thread}].push_back(++now);
+  records[running.thread].seen = records[running.thread].last_atomic;
+}
 
 void* Shared(const void* site, const char* name, size_t bytes) {
   auto entry = std::find_if(shared.begin(), shared.end(), [&](auto& e) { return e.first == site; });
@@ -165,7 +205,7 @@ void RequireAligned(const void* address, size_t bytes) {
   }
 }
 
-void Touch(const void* address, size_t bytes, Access access) {
+void Touch(const void* address, size_t bytes, Access access, const void* site) {
   if (!watching) return;
   if (!running.in_kernel) {
     if (const Buffer* buffer = Find(address, bytes)) Fail("the host touched " + buffer->name);
@@ -181,6 +221,11 @@ void Touch(const void* address, size_t bytes, Access access) {
     return;
   }
   if (access != Access::kRead && !buffer->writable) Fail("a write to " + buffer->name);
+  if (access == Access::kAtomic) records[running.thread].last_atomic = now;
+  if (site && !buffer->movers.empty()) {
+    records[running.thread].loads += access == Access::kRead;
+    sites.insert(site);
+  }
   const size_t first = static_cast<const char*>(address) - buffer->data;
   for (size_t at = first; at < first + bytes && !buffer->movers.empty();
        at += kSector - at % kSector) {
@@ -195,6 +240,8 @@ void Touch(const void* address, size_t bytes, Access access) {
       const bool conflicts = access == Access::kWrite || Access{kind} != access;
       if (conflicts && word->traces[kind].Races()) Fail("a race on " + buffer->name);
     }
+    // A write that races with nothing comes after all earlier accesses, so it can stand for them.
+    if (access == Access::kWrite) *word = {};
     word->traces[static_cast<int>(access)].Add();
     word->written = true;
   }
@@ -212,21 +259,21 @@ void SetWritten(void* address, size_t bytes, bool written) {
 
 }  // namespace emulator
 
-#define HOOK(name, size, access)                               \
-  extern "C" void __tsan_##name##size(void* address) {         \
-    if (emulator::watching && emulator::running.in_kernel) {   \
-      emulator::RequireAligned(address, size < 16 ? size : 8); \
-    }                                                          \
-    emulator::Touch(address, size, emulator::Access::access);  \
+#define HOOK(name, size, access)                                                           \
+  extern "C" void __tsan_##name##size(void* address) {                                     \
+    if (emulator::watching && emulator::running.in_kernel) {                               \
+      emulator::RequireAligned(address, size < 16 ? size : 8);                             \
+    }                                                                                      \
+    emulator::Touch(address, size, emulator::Access::access, __builtin_return_address(0)); \
   }
-#define HOOKS(name, access)                                           \
-  HOOK(name, 1, access)                                               \
-  HOOK(name, 2, access)                                               \
-  HOOK(name, 4, access)                                               \
-  HOOK(name, 8, access)                                               \
-  HOOK(name, 16, access)                                              \
-  extern "C" void __tsan_##name##_range(void* address, size_t size) { \
-    emulator::Touch(address, size, emulator::Access::access);         \
+#define HOOKS(name, access)                                                                \
+  HOOK(name, 1, access)                                                                    \
+  HOOK(name, 2, access)                                                                    \
+  HOOK(name, 4, access)                                                                    \
+  HOOK(name, 8, access)                                                                    \
+  HOOK(name, 16, access)                                                                   \
+  extern "C" void __tsan_##name##_range(void* address, size_t size) {                      \
+    emulator::Touch(address, size, emulator::Access::access, __builtin_return_address(0)); \
   }
 HOOKS(read, kRead)
 HOOKS(write, kWrite)

@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 #include <numeric>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -12,12 +13,18 @@
 #include "cuda/mailbox.h"
 #include "cuda/platform.cuh"
 #include "cuda/sort.h"
+#include "cuda/tuning.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace {
 
 std::mutex mutex;  // One call at a time.
 int planted = -1;
+int driver_version = 12090;
+int device = 0;
+bool initializing = false;
+// By device. The sort's kernels go by a null pointer.
+std::set<std::pair<int, const void*>> loaded;
 char* mapped_begin = nullptr;
 char* mapped_end = nullptr;
 
@@ -55,7 +62,9 @@ class DeviceFrame {
     for (int64_t i = 0; i < rets; ++i) {
       if (aliased_[i]) continue;
       const std::string name = i == kWorkspace ? "workspace" : "result " + std::to_string(i);
-      buffers_[args + i].data = emulator::Allocate(name, Bytes(Result(i)), nullptr, true);
+      const size_t unit =
+          i == kWorkspace ? 4 : xla::ffi::ByteWidth(xla::ffi::DataType(Result(i).dtype));
+      buffers_[args + i].data = emulator::Allocate(name, Bytes(Result(i)), nullptr, true, unit);
     }
     for (XLA_FFI_Buffer& buffer : buffers_) pointers_.push_back(&buffer);
     frame_.args.args = pointers_.data();
@@ -92,6 +101,15 @@ class DeviceFrame {
   std::vector<bool> aliased_;
 };
 
+// XLA has this stage on a GPU only.
+XLA_FFI_Error* RunInitializeStage(XLA_FFI_CallFrame frame) {
+  frame.stage = XLA_FFI_ExecutionStage_INITIALIZE;
+  initializing = true;
+  XLA_FFI_Error* failure = jtbe::cuda::Initializer()(&frame);
+  initializing = false;
+  return failure;
+}
+
 template <size_t kIndex>
 XLA_FFI_Error* Emulate(XLA_FFI_CallFrame* host) {
   XLA_FFI_Handler* handler = jtbe::cuda::Handlers()[kIndex].handler;
@@ -100,18 +118,19 @@ XLA_FFI_Error* Emulate(XLA_FFI_CallFrame* host) {
 
   const std::lock_guard lock(mutex);
   emulator::error.clear();
-  DeviceFrame device(*host);
+  DeviceFrame copies(*host);
+  if (XLA_FFI_Error* failure = RunInitializeStage(*copies.frame())) return failure;
   emulator::Watch(true);
-  XLA_FFI_Error* failure = handler(device.frame());
+  XLA_FFI_Error* failure = handler(copies.frame());
   emulator::Watch(false);
   if (failure) return failure;
-  device.CopyResultsBack();
+  copies.CopyResultsBack();
   if (emulator::error.empty()) return nullptr;
   return xla::ffi::internal::CreateError(host->api, xla::ffi::Error::Internal(emulator::error));
 }
 
-constexpr std::array kEmulated = {Emulate<0>, Emulate<1>, Emulate<2>, Emulate<3>,
-                                  Emulate<4>, Emulate<5>, Emulate<6>, Emulate<7>};
+constexpr std::array kEmulated = {Emulate<0>, Emulate<1>, Emulate<2>, Emulate<3>, Emulate<4>,
+                                  Emulate<5>, Emulate<6>, Emulate<7>, Emulate<8>};
 
 const char* Keep(std::string text) {
   thread_local std::string kept;
@@ -121,6 +140,25 @@ const char* Keep(std::string text) {
 }  // namespace
 
 bool emulator::Planted(int bug) { return bug == planted; }
+
+void emulator::RequireLoaded(const char* name, const void* kernel) {
+  if (!loaded.contains({device, kernel})) Fail(std::string(name) + " was not loaded beforehand");
+}
+
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = driver_version;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* current) {
+  *current = device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void* kernel) {
+  if (initializing) loaded.insert({device, kernel});
+  return cudaSuccess;
+}
 
 cudaError_t cudaGetLastError() {
   return emulator::error.empty() ? cudaSuccess : cudaErrorLaunchFailure;
@@ -148,6 +186,7 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
 
 cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned) {
   if (mapped_begin) emulator::Fail("a second allocation");
+  if (!initializing) emulator::Fail("an allocation after the initialize stage");
   *pointer = mapped_begin = static_cast<char*>(std::malloc(bytes));
   mapped_end = mapped_begin + bytes;
   std::memset(mapped_begin, 0xFF, bytes);
@@ -162,9 +201,12 @@ void PostToHost(unsigned long long* slot, unsigned long long word) {
   __atomic_store_n(slot, word, __ATOMIC_RELAXED);
 }
 
+void LoadSort(cudaStream_t) { cudaFuncGetAttributes(nullptr, nullptr); }
+
 // Like CUB, it looks at the given bits only, changes buffers on each pass, and spoils the other.
 Pairs Sort(cudaStream_t, Pairs pairs, Pairs spare, int32_t count, int bits, void* scratch) {
   emulator::log += "sort " + std::to_string(count) + " on " + std::to_string(bits) + " bits\n";
+  emulator::RequireLoaded("the sort", nullptr);
   const size_t bytes = count * sizeof(uint32_t);
   emulator::RequireWritten(pairs.keys, bytes);
   emulator::RequireWritten(pairs.values, bytes);
@@ -195,8 +237,27 @@ const char* handler_name(size_t index) {
 }
 void* handler(size_t index) { return reinterpret_cast<void*>(kEmulated.at(index)); }
 int64_t workspace_bytes(const jtbe::cuda::Counts* counts) { return WorkspaceBytes(*counts); }
-int64_t partial_bytes(int64_t entries, int32_t dim) {
-  return jtbe::cuda::PartialBytes(entries, dim);
+int64_t partial_bytes(const jtbe::cuda::Counts* counts, int64_t entries, int32_t dim) {
+  return PartialBytes(*counts, entries, dim);
+}
+int64_t long_bag_bytes(const jtbe::cuda::Counts* counts, int64_t ids, int64_t longest,
+                       int32_t dim) {
+  return LongBagBytes(*counts, ids, longest, dim);
+}
+const char* tuning() {
+  std::string lines;
+  for (const jtbe::cuda::TuningField& field : jtbe::cuda::TuningFields()) {
+    lines += std::string(field.name) + " " +
+             std::to_string(jtbe::cuda::CurrentTuning().*field.value) + "\n";
+  }
+  return Keep(lines);
+}
+// Returns an error, or nothing.
+const char* tune(const char* name, int64_t value) try {
+  jtbe::cuda::Tune(name, value);
+  return "";
+} catch (const std::exception& error) {
+  return Keep(error.what());
 }
 const char* take_warnings() {
   std::string lines;
@@ -208,6 +269,21 @@ const char* take_log() {
   return Keep(std::exchange(emulator::log, ""));
 }
 int64_t take_traffic() { return std::exchange(emulator::traffic, 0); }
+const char* take_most_loads() {
+  std::string lines;
+  for (const auto& [kernel, loads] : std::exchange(emulator::most_loads, {})) {
+    lines += kernel + " " + std::to_string(loads) + "\n";
+  }
+  return Keep(lines);
+}
+const char* take_sites() {
+  std::string lines;
+  for (const void* site : std::exchange(emulator::sites, {})) {
+    lines += std::to_string(reinterpret_cast<uintptr_t>(site)) + "\n";
+  }
+  return Keep(lines);
+}
+void set_device(int index, int driver) { device = index, driver_version = driver; }
 void seed(int value) { emulator::Seed(value); }
 void plant(int bug) { planted = bug; }
 }

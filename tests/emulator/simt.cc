@@ -72,9 +72,9 @@ struct Thread {
   Context context;
   State state;
   unsigned mask;
-  uint32_t bits;
+  uint64_t bits;
   int source;
-  uint32_t received;
+  uint64_t received;
 };
 
 Thread threads[kMaxThreads];
@@ -82,9 +82,9 @@ Context scheduler;
 std::vector<int> ready;
 std::mt19937_64 generator;
 const std::function<void()>* kernel;
-const char* kernel_name;
 Dim3 grid_size, block_index;
 int block_size;
+bool voted, last_vote;  // At the coming barrier, and at the last one.
 
 char* Stack(int thread) {
   static char* const stacks =
@@ -116,6 +116,7 @@ void Wake(int thread) {
 void RunBlock() {
   ++running.block;
   running.epoch = 0;
+  voted = false;
   StartBlock();
   ready.clear();
   for (int i = 0; i < block_size; ++i) {
@@ -134,11 +135,12 @@ void RunBlock() {
       running.in_kernel = false;
     }
     if (!error.empty() || Count(State::kDone) == block_size) return;
-    const std::string where = std::string(" in ") + kernel_name;
+    const std::string where = std::string(" in ") + running.kernel;
     if (Count(State::kAtShuffle) > 0)
       return Fail("a shuffle's mask names a lane that never comes" + where);
     if (Count(State::kDone) > 0) return Fail("a thread returned before a barrier" + where);
     ++running.epoch;
+    last_vote = std::exchange(voted, false);
     for (int i = 0; i < block_size; ++i) Wake(i);
   }
 }
@@ -148,10 +150,14 @@ void RunBlock() {
 Dim3 ThreadIndex() { return {running.thread, 0, 0}; }
 Dim3 BlockIndex() { return block_index; }
 Dim3 GridSize() { return grid_size; }
-void Barrier() { Suspend(State::kAtBarrier); }
+bool Barrier(bool vote) {
+  voted |= vote;
+  Suspend(State::kAtBarrier);
+  return last_vote;
+}
 void Seed(uint64_t seed) { generator.seed(seed); }
 
-uint32_t Shuffle(unsigned mask, uint32_t bits, int source) {
+uint64_t Shuffle(unsigned mask, uint64_t bits, int source) {
   const int first = running.thread / kWarp * kWarp;
   if (!(mask >> running.thread % kWarp & 1)) Fail("a shuffle's mask leaves out its own lane");
   if (!(mask >> source & 1)) Fail("a shuffle reads a lane outside its mask");
@@ -180,7 +186,7 @@ void Fail(const std::string& message) {
   if (error.empty()) {
     error = "emulator: " + message;
     if (in_kernel) {
-      error += std::string(" in ") + kernel_name + ", block " + std::to_string(block_index.x) +
+      error += std::string(" in ") + running.kernel + ", block " + std::to_string(block_index.x) +
                ", thread " + std::to_string(running.thread);
     }
   }
@@ -193,8 +199,9 @@ void RunKernel(const char* name, Dim3 grid, int block_threads, const void* param
   if (block_threads < 1 || block_threads > kMaxThreads) return Fail("a block over the limit");
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return Fail("an empty grid");
   if (grid.x > INT32_MAX || grid.y > 65535 || grid.z != 1) return Fail("a grid over the limit");
-  kernel = &body, kernel_name = name, grid_size = grid, block_size = block_threads;
+  kernel = &body, running.kernel = name, grid_size = grid, block_size = block_threads;
   running.first_block = running.block + 1;
+  StartLaunch();
   running.stack_bytes = kStackBytes;
   running.params = reinterpret_cast<uintptr_t>(params);
   running.param_bytes = param_bytes;
@@ -204,6 +211,7 @@ void RunKernel(const char* name, Dim3 grid, int block_threads, const void* param
   for (size_t i = 0; i < order.size() && error.empty(); ++i) {
     block_index = Dim3(order[i] % grid.x, order[i] / grid.x, 0);
     RunBlock();
+    EndBlock();
   }
 }
 

@@ -15,7 +15,7 @@ FFI = HERE.parents[1] / "ffi"
 FLAGS = ["-std=c++20", "-O1", "-fno-math-errno", "-Wall", "-Wextra", "-Werror", f"-I{FFI}"]
 FLAGS += ["-isystem", jax.ffi.include_dir()]
 KERNELS = FFI / "cpu/step_kernels.cc", FFI / "cpu/read_kernels.cc"
-HANDLERS = [FFI / f"cpu/{name}.cc" for name in ("handlers", "plan", "update")]
+HANDLERS = [FFI / f"cpu/{name}.cc" for name in ("handlers", "plan", "read", "update")]
 CLANG = os.environ.get("JTBE_CLANG") or shutil.which("clang++-16") or "clang++"
 CHECKS = ["-gline-tables-only", "-fno-sanitize-recover=all"]
 # With their inlining, the checked kernels would take twenty times as long to compile.

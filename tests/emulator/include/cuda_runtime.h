@@ -24,6 +24,11 @@ enum cudaMemcpyKind { cudaMemcpyDeviceToHost };
 enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal, cudaStreamCaptureModeRelaxed };
 enum { cudaHostAllocPortable = 1, cudaHostAllocMapped = 2 };
 
+struct cudaFuncAttributes {};
+
+cudaError_t cudaDriverGetVersion(int* version);
+cudaError_t cudaGetDevice(int* device);
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void* kernel);
 cudaError_t cudaGetLastError();
 const char* cudaGetErrorString(cudaError_t);
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t);
@@ -55,17 +60,27 @@ struct alignas(16) uint4 {
   }
 };
 
-inline void __syncthreads() { emulator::Barrier(); }
+inline void __syncthreads() { emulator::Barrier(false); }
+inline int __syncthreads_or(int vote) { return emulator::Barrier(vote != 0); }
+inline void __threadfence() { emulator::Fence(); }
 
 template <class T>
 T __shfl_sync(unsigned mask, T value, int source, int width) {
   const int lane = threadIdx.x % 32;
   source = lane - lane % width + source % width;
-  return std::bit_cast<T>(emulator::Shuffle(mask, std::bit_cast<uint32_t>(value), source));
+  using Bits = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
+  return std::bit_cast<T>(
+      static_cast<Bits>(emulator::Shuffle(mask, std::bit_cast<Bits>(value), source)));
 }
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int flip) {
   return __shfl_sync(mask, value, static_cast<int>(threadIdx.x % 32) ^ flip, 32);
+}
+// A lane with none so far before it gets its own value.
+template <class T>
+T __shfl_up_sync(unsigned mask, T value, unsigned distance) {
+  const unsigned lane = threadIdx.x % 32;
+  return __shfl_sync(mask, value, lane >= distance ? lane - distance : lane, 32);
 }
 
 template <class T>

@@ -14,14 +14,15 @@
 namespace jtbe::cuda {
 
 template <class... Params, class... Args>
-void Launch(const char* name, void (*kernel)(Params...), dim3 grid, int threads, cudaStream_t,
-            const Args&... args) {
+void LaunchKernel(const char* name, void (*kernel)(Params...), dim3 grid, int threads, cudaStream_t,
+                  const Args&... args) {
   struct {
     void (*kernel)(Params...);
     std::tuple<Params...> values;
   } params{kernel, {args...}};
   static_assert(sizeof params.values <= 32764, "CUDA's limit on a kernel's parameters");
   static_assert((std::is_trivially_copyable_v<Params> && ...));
+  emulator::RequireLoaded(name, reinterpret_cast<const void*>(kernel));
   emulator::RunKernel(name, grid, threads, &params, sizeof params,
                       [params = &params]() __attribute__((no_sanitize("thread"))) {
                         std::apply(params->kernel, params->values);
@@ -35,6 +36,8 @@ T* Global(T* pointer) {
 }
 
 inline float HalfToFloat(uint32_t code) { return Float16::ToFloat<float>(code); }
+
+inline uint32_t FloatToHalf(float x) { return Float16::FromFloat(x); }
 
 // A wrong address would be harmless on a GPU, but slow.
 inline void Prefetch(const void* pointer) { emulator::Touch(pointer, 0, emulator::Access::kRead); }
