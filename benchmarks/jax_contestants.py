@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
+from abc import abstractmethod
 from itertools import groupby
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +19,31 @@ State = dict[str, jax.Array]
 
 
 class JaxContestant(Contestant):
+    """Its tables lie one after another in one array."""
+
     tables: jtbe.Tables | State
+    first_rows: np.ndarray
+
+    @property
+    @abstractmethod
+    def weight(self) -> jax.Array: ...
 
     def wait(self, output: jax.Array) -> None:
         jax.block_until_ready((output, self.tables))
 
     def to_numpy(self, output: jax.Array) -> np.ndarray:
         return np.asarray(output)
+
+    def _stacked(self, rows: list[np.ndarray]) -> np.ndarray:
+        return np.concatenate(list(map(np.add, rows, self.first_rows)))
+
+    def get_rows(self, rows: list[np.ndarray]) -> list[np.ndarray]:
+        return split_like(np.asarray(self.weight[self._stacked(rows)]), rows)
+
+    def _with_rows(self, rows: list[np.ndarray], values: list[np.ndarray]) -> jax.Array:
+        """Uses up the array, and returns it with these rows set."""
+        write = jax.jit(lambda weight, rows, values: weight.at[rows].set(values), donate_argnums=0)
+        return write(self.weight, self._stacked(rows), np.vstack(values))
 
 
 class Jtbe(JaxContestant):
@@ -43,8 +64,15 @@ class Jtbe(JaxContestant):
         offsets = jnp.asarray(workload.offsets)
         self.batches = [jtbe.Batch(jnp.asarray(ids), offsets) for ids in inputs.ids]
         self.cotangent = jnp.asarray(inputs.cotangent)
+        # The public setters would compile a program for each of hundreds of tables.
+        ((self._stack_key, stack),) = self.tables.layout.stacks.items()
+        self.first_rows = np.array([table.first_row for table in stack.tables], np.int32)
         self._lookup = jax.jit(jtbe.lookup)
-        self._step = jax.jit(self._lookup_and_update, donate_argnums=0)
+        self.compile_step()
+
+    def compile_step(self, **options: Any) -> None:
+        """Makes later steps use these options of XLA's."""
+        self._step = jax.jit(self._lookup_and_update, donate_argnums=0, compiler_options=options)
 
     @staticmethod
     def _lookup_and_update(
@@ -60,28 +88,13 @@ class Jtbe(JaxContestant):
         self.tables, output = self._step(self.tables, self.batches[batch], self.cotangent)
         return output
 
-    def get_rows(self, rows: list[np.ndarray]) -> list[np.ndarray]:
-        return [
-            np.asarray(self.tables.weight(name, _pad(ids, 0)))[: len(ids)]
-            for name, ids in zip(self.names, rows, strict=True)
-        ]
+    @property
+    def weight(self) -> jax.Array:
+        return self.tables.stacks[self._stack_key]["weight"]
 
     def set_rows(self, rows: list[np.ndarray], values: list[np.ndarray]) -> None:
-        def write(
-            tables: jtbe.Tables, rows: list[jax.Array], values: list[jax.Array]
-        ) -> jtbe.Tables:
-            for name, ids, value in zip(self.names, rows, values, strict=True):
-                tables = tables.with_weight(name, value, ids)
-            return tables
-
-        rows, values = [_pad(ids, -1) for ids in rows], [_pad(value, 0) for value in values]
-        self.tables = jax.jit(write, donate_argnums=0)(self.tables, rows, values)
-
-
-def _pad(array: np.ndarray, fill: int) -> np.ndarray:
-    """Rounds the length up to a power of two, so that many tables share a few compilations."""
-    extra = 2 ** (len(array) - 1).bit_length() - len(array)
-    return np.concatenate([array, np.full((extra, *array.shape[1:]), fill, array.dtype)])
+        arrays = {**self.tables.stacks[self._stack_key], "weight": self._with_rows(rows, values)}
+        self.tables = dataclasses.replace(self.tables, stacks={self._stack_key: arrays})
 
 
 class PlainJax(JaxContestant):
@@ -163,12 +176,9 @@ class PlainJax(JaxContestant):
         self.tables = self._update(self.tables, self.batches[batch], self.bases, self.cotangent)
         return output
 
-    def _stacked(self, rows: list[np.ndarray]) -> np.ndarray:
-        return np.concatenate(list(map(np.add, rows, self.first_rows)))
-
-    def get_rows(self, rows: list[np.ndarray]) -> list[np.ndarray]:
-        return split_like(np.asarray(self.tables["weight"][self._stacked(rows)]), rows)
+    @property
+    def weight(self) -> jax.Array:
+        return self.tables["weight"]
 
     def set_rows(self, rows: list[np.ndarray], values: list[np.ndarray]) -> None:
-        write = jax.jit(lambda weight, rows, values: weight.at[rows].set(values), donate_argnums=0)
-        self.tables["weight"] = write(self.tables["weight"], self._stacked(rows), np.vstack(values))
+        self.tables["weight"] = self._with_rows(rows, values)

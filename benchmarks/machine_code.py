@@ -12,12 +12,12 @@ from collections.abc import Iterator
 
 # By a piece of the mangled name: a title, the threads of a block, and the bytes of a row's loads.
 KERNELS = {
-    "LookupKernelINS_7Float32ELb1E": ("lookup, float32", 256, 16),
-    "LookupKernelINS_8Bfloat16E": ("lookup, bfloat16", 256, 16),
-    "LookupKernelINS_6Float8E": ("lookup, FP8", 256, 8),
-    "WeightGradKernelINS_7Float32ELb1E": ("weights' gradient, float32", 256, 16),
-    "JobE0ELNS[0-9_]*4PassE0E": ("update, float32", 128, 16),
-    "JobE1ELNS[0-9_]*4PassE0E": ("update, narrow or cached", 128, 16),
+    "LookupKernel.*7Float32ELb1E": ("lookup, float32", 256, 16),
+    "LookupKernel.*8Bfloat16E": ("lookup, bfloat16", 256, 16),
+    "LookupKernel.*_6Float8E": ("lookup, FP8", 256, 8),
+    "WeightGradKernel.*7Float32ELb1E": ("weights' gradient, float32", 256, 16),
+    "ChunksKernel.*JobE0E": ("update, float32", 128, 16),
+    "ChunksKernel.*JobE1E": ("update, narrow or cached", 128, 16),
 }
 REGISTERS, SHARED_BYTES, THREADS = 65536, 228 * 1024, 2048  # Of one multiprocessor.
 

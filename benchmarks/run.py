@@ -117,7 +117,7 @@ class Runner:
         if not reply["checked"]:
             return
         actual = worker.load(Results, Path(self.job["folder"]))
-        if problem := workloads.disagreement(actual, expected):
+        if problem := workloads.disagreement(Workload(**self.job["workload"]), actual, expected):
             self.retire("wrong", problem)
 
     def take_turn(self, least_calls: int) -> None:

@@ -4,13 +4,15 @@ rows        one batch shape on tables of 100,000 to 10,000,000 rows
 vbe         variable batch sizes against a fixed one, with the same bags and ids
 optimizers  each optimizer's time per byte of weights and slots, on the uniform workload
 dtypes      each training dtype's lookup and step, on the uniform workload
+outputs     16-bit outputs and cotangents against float32, on one device and on two
+long_bag    one bag with nearly all the ids against even bags, on one device and on two
 """
 
 import argparse
 import dataclasses
 import statistics
 from collections.abc import Callable, Iterable, Sequence
-from itertools import cycle
+from itertools import cycle, product
 from typing import Any
 
 import jax
@@ -34,13 +36,17 @@ _lookup = jax.jit(jtbe.lookup)
 class Trainer:
     """Tables, which several variants may share."""
 
-    def __init__(self, specs: dict[str, jtbe.TableSpec], optimizer: jtbe.optim.Optimizer) -> None:
-        self.tables = jtbe.init(0, specs, optimizer=optimizer)
+    def __init__(
+        self, specs: dict[str, jtbe.TableSpec], optimizer: jtbe.optim.Optimizer, **options: Any
+    ) -> None:
+        self.tables = jtbe.init(0, specs, optimizer=optimizer, **options)
 
     def stepper(self, batches: Sequence[Any]) -> Callable[[], Any]:
         """A function that takes a step on the next of these batches."""
         rng, output = np.random.default_rng(0), jax.eval_shape(jtbe.lookup, self.tables, batches[0])
-        cotangent = jax.device_put(jax.tree.map(lambda y: rng.normal(size=y.shape), output))
+        cotangent = jax.device_put(
+            jax.tree.map(lambda y: rng.normal(size=y.shape).astype(y.dtype), output)
+        )
         upcoming = cycle(jax.device_put(batches))
 
         def step() -> Any:
@@ -74,7 +80,7 @@ def race(steps: dict[Any, Callable[[], Any]], rounds: int) -> dict[Any, float]:
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for row in (header, ["---"] * len(header), *rows):
         print(f"| {' | '.join(row)} |")
-    print()
+    print(flush=True)
 
 
 def rows_race(scale: float, rounds: int) -> None:
@@ -179,7 +185,70 @@ def dtypes_race(scale: float, rounds: int) -> None:
     )
 
 
+def _placements() -> dict[str, tuple[Any, dict[str, Any]]]:
+    """By title: each table's sharding, and the arguments of `init` that go with it."""
+    placements: dict[str, tuple[Any, dict[str, Any]]] = {"one device": (None, {})}
+    if jax.device_count() >= 2:
+        placements["two, by rows"] = (
+            jax.P("x"),
+            {"mesh": jax.sharding.Mesh(jax.devices()[:2], ["x"])},
+        )
+    else:
+        print("There is one device. On a CPU, JAX_NUM_CPU_DEVICES=2 adds the sharded race.\n")
+    return placements
+
+
+def _placed_trainer(
+    workload: Workload, placement: tuple[Any, dict[str, Any]], **options: Any
+) -> Trainer:
+    sharding, where = placement
+    specs = {
+        f"t{i:03}": jtbe.TableSpec(rows, workload.dim, sharding=sharding)
+        for i, rows in enumerate(workload.rows)
+    }
+    return Trainer(specs, jtbe.optim.rowwise_adagrad(LEARNING_RATE), **where, **options)
+
+
+def _lookups_and_steps(calls: dict[str, tuple[Trainer, Any]], rounds: int) -> list[str]:
+    """For each variant, "lookup / step" in milliseconds."""
+    racers = {}
+    for name, (trainer, batches) in calls.items():
+        racers[name, "lookup"], racers[name, "step"] = (
+            trainer.reader(batches),
+            trainer.stepper(batches),
+        )
+    ms = race(racers, rounds)
+    return [f"{ms[name, 'lookup']:.1f} / {ms[name, 'step']:.1f}" for name in calls]
+
+
+def outputs_race(scale: float, rounds: int) -> None:
+    dtypes, rows = ["float32", "bfloat16", "float16"], []
+    for (title, placement), name in product(_placements().items(), ["dlrm", "onehot"]):
+        workload, batches = workload_named(name, scale)
+        calls = {d: (_placed_trainer(workload, placement, output_dtype=d), batches) for d in dtypes}
+        rows.append([name, title, *_lookups_and_steps(calls, rounds)])
+    print_table(["Lookup / step, ms", "Devices", *dtypes], rows)
+
+
+def long_bag_race(scale: float, rounds: int) -> None:
+    """The uniform workload's ids and bags in one table. All bags but the long one have one id."""
+    workload, batches = workload_named("uniform", scale)
+    workload, even = dataclasses.replace(workload, rows=workload.rows[:1]), workload.offsets
+    uneven = np.r_[0, even[-1] - np.arange(len(even) - 1)[::-1]].astype(np.int32)
+    inputs = {
+        name: [jtbe.Batch(batch.values, offsets) for batch in batches]
+        for name, offsets in {"Even bags": even, "One long bag": uneven}.items()
+    }
+    rows = []
+    for title, placement in _placements().items():
+        trainer = _placed_trainer(workload, placement)
+        calls = {name: (trainer, own) for name, own in inputs.items()}
+        rows.append([title, *_lookups_and_steps(calls, rounds)])
+    print_table(["Lookup / step, ms", *inputs], rows)
+
+
 RACES = {"rows": rows_race, "vbe": vbe_race, "optimizers": optimizers_race, "dtypes": dtypes_race}
+RACES |= {"outputs": outputs_race, "long_bag": long_bag_race}
 
 
 def main(races: dict[str, Callable[[float, int], None]], description: str) -> None:

@@ -25,6 +25,10 @@ class Workload:
 
     def scaled(self, factor: float) -> "Workload":
         rows = tuple(max(1, round(n * factor)) for n in self.rows)
+        if self.batch == 1:  # Only its bags can shrink.
+            return replace(
+                self, rows=rows, lengths=tuple(max(1, round(n * factor)) for n in self.lengths)
+            )
         return replace(self, rows=rows, batch=max(1, round(self.batch * factor)))
 
     @property
@@ -70,6 +74,11 @@ WORKLOADS = (
     Workload("many", (50_000,) * 200, (4,) * 200, dim=32, batch=512, skew=1.05),
     replace(_H100, optimizer="sgd"),
     replace(_H100, optimizer="adam"),
+    # DLRM-DCNv2 at a GPU's batch size, with tables far beyond its caches.
+    Workload(
+        "dlrm8k", tuple(min(n, 2_000_000) for n in MLPERF_ROWS), MLPERF_LENGTHS, 128, 8192, 1.05
+    ),
+    Workload("one_bag", (2**22,), (2**20,), dim=128, batch=1, skew=0, optimizer="sgd"),
     *(Workload(f"dim{dim}", (250_000,) * 4, (20,) * 4, dim, 2048, 0) for dim in (12, 100, 500)),
 )
 DEFAULT_NAMES = ("dlrm", "uniform", "skewed", "onehot", "many")
@@ -126,6 +135,9 @@ def make_inputs(workload: Workload) -> Inputs:
 
 def expected_results(workload: Workload, inputs: Inputs) -> Results:
     """Works out the check in NumPy, so that a disagreement shows who is wrong."""
+    # Imported here because the peers' Python, which has no SciPy, needs the rest of this file.
+    from scipy import sparse
+
     axis = 1 if workload.pooled else 0
     table_ids = np.split(inputs.ids[0], workload.bounds[1:-1])
     weights = split_like(inputs.weights, distinct_rows(workload, inputs.ids[0]))
@@ -136,13 +148,14 @@ def expected_results(workload: Workload, inputs: Inputs) -> Results:
 
     before, updated, after = [], [], []
     for ids, weight, cotangent in zip(table_ids, weights, cotangents, strict=True):
-        bags = np.unique_inverse(ids).inverse_indices.reshape(len(cotangent), -1)
-        grad = np.zeros_like(weight)
-        for column in bags.T:
-            np.add.at(grad, column, cotangent)
-        before.append(weight[bags].sum(axis=1))
-        updated.append(weight - LEARNING_RATE * _total_direction(workload.optimizer, grad))
-        after.append(updated[-1][bags].sum(axis=1))
+        # How often each bag holds each distinct row. It is float64, and so are all sums.
+        places = np.unique_inverse(ids).inverse_indices
+        starts = np.arange(0, len(ids) + 1, len(ids) // len(cotangent))
+        pooling = sparse.csr_array((np.ones(len(ids)), places, starts))
+        direction = _total_direction(workload.optimizer, pooling.T @ cotangent)
+        before.append((pooling @ weight).astype(np.float32))
+        updated.append((weight - LEARNING_RATE * direction).astype(np.float32))
+        after.append((pooling @ updated[-1]).astype(np.float32))
     return Results(np.concatenate(before, axis), np.vstack(updated), np.concatenate(after, axis))
 
 
@@ -156,14 +169,20 @@ def _total_direction(optimizer: str, grad: np.ndarray) -> np.ndarray:
     return grad * sum(1 / (np.sqrt(step * square) + EPS) for step in range(1, CHECK_STEPS + 1))
 
 
-def disagreement(actual: Results, expected: Results) -> str | None:
+def disagreement(workload: Workload, actual: Results, expected: Results) -> str | None:
     """Describes the first result that differs by more than float32 rounding, if any does."""
     for field, got, want in zip(Results._fields, actual, expected, strict=True):
         name = field.replace("_", " ")
         if got.shape != want.shape:
             return f"{name}: shape {got.shape}, expected {want.shape}"
-        # A bag of 100 rows gathers 100 roundings, but one row must be held well within a step.
-        tolerance = 1e-5 if field == "updated_rows" else 1e-3
+        # One row must be held well within a step. The rows that a step reads add exactly, but a bag
+        # of updated ones gathers a rounding for each.
+        terms = {
+            "updated_rows": 1,
+            "step_output": 100,
+            "lookup_output": max(100, *workload.lengths),
+        }
+        tolerance = 1e-5 * terms[field]
         error = np.abs(got - want).max()
         if not error <= tolerance:  # Also catches NaN.
             return f"{name}: off by up to {error:.3g}"

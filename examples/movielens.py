@@ -13,6 +13,7 @@ ACM TiiS 5, 4: 19:1-19:19. https://doi.org/10.1145/2827872
 
 import argparse
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -32,7 +33,13 @@ TEST_BATCH_SIZE = 8192
 
 
 class Model(nnx.Module):
-    def __init__(self, table_rows: dict[str, int], rngs: nnx.Rngs, dtype: str = "float32") -> None:
+    def __init__(
+        self,
+        table_rows: dict[str, int],
+        rngs: nnx.Rngs,
+        dtype: str = "float32",
+        backend: str = "auto",
+    ) -> None:
         self.embed = jtbe.EmbeddingBag(
             tables={
                 name: jtbe.TableSpec(rows, DIM, dtype=dtype) for name, rows in table_rows.items()
@@ -44,6 +51,7 @@ class Model(nnx.Module):
                 "history": jtbe.FeatureSpec("item", pooling="mean"),  # Shares the item table.
             },
             optimizer=jtbe.optim.rowwise_adagrad(0.05),
+            backend=backend,
             rngs=rngs,
         )
         self.bottom = nnx.Linear(2, DIM, rngs=rngs)
@@ -88,15 +96,24 @@ def draw_weights(model: Model, table_rows: dict[str, int], rng: np.random.Genera
         layer.kernel[...] = jnp.asarray(rng.uniform(-bound, bound, layer.kernel.shape), jnp.float32)
 
 
-def train(model: Model, examples: Examples, epochs: int, rng: np.random.Generator) -> None:
-    optimizer = nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)
+def dense_optimizer(model: Model) -> nnx.Optimizer:
+    return nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)
+
+
+def shuffled(examples: Examples, epochs: int, rng: np.random.Generator) -> Iterator[Examples]:
+    """Yields whole batches, in a new order each epoch."""
     steps = len(examples.label) // BATCH_SIZE
-    batches = (
-        examples.take(rows)
-        for _ in range(epochs)
-        for rows in rng.permutation(len(examples.label))[: steps * BATCH_SIZE].reshape(steps, -1)
-    )
-    for step, batch in enumerate(tqdm(batches, total=epochs * steps, unit="step"), start=1):
+    for _ in range(epochs):
+        order = rng.permutation(len(examples.label))
+        for rows in order[: steps * BATCH_SIZE].reshape(steps, -1):
+            yield examples.take(rows)
+
+
+def train(model: Model, examples: Examples, epochs: int, rng: np.random.Generator) -> None:
+    optimizer = dense_optimizer(model)
+    steps = epochs * (len(examples.label) // BATCH_SIZE)
+    batches = tqdm(shuffled(examples, epochs, rng), total=steps, unit="step")
+    for step, batch in enumerate(batches, start=1):
         loss = train_step(model, optimizer, batch)
         if step in (1, 2, 10) or step % 100 == 0:
             tqdm.write(f"step {step}: loss {loss:.6f}")
@@ -142,8 +159,10 @@ def main(argv: list[str] | None = None) -> None:
     rng = np.random.default_rng(args.seed)
     model = Model(data.table_rows, nnx.Rngs(args.seed), args.dtype)
     draw_weights(model, data.table_rows, rng)
-    train(model, data.train, args.epochs, rng)
-    test_auc, log_loss = evaluate(model, data.test)
+    # A GPU would multiply matrices in ten bits, and print other losses than a CPU.
+    with jax.default_matmul_precision("highest"):
+        train(model, data.train, args.epochs, rng)
+        test_auc, log_loss = evaluate(model, data.test)
     print(f"test AUC {test_auc:.4f}, log loss {log_loss:.4f}")
 
 

@@ -1,165 +1,318 @@
-"""Runs every check that needs a real NVIDIA GPU, then the benchmark. Needs no network.
+"""Checks jtbe on a real NVIDIA GPU. It needs no network, and with a wheel no build tools.
 
-This Python must have JAX 0.12.1 for CUDA, flax, optax, orbax-checkpoint, xxhash, safetensors,
-nanobind and pytest (pytest-xdist adds speed, and torch and fbgemm-gpu add to the race). cmake, nvcc
-and compute-sanitizer must be on the PATH. The kernels are built for this GPU alone, into a copy of
-the package in build/gpu-check.
+    python scripts/gpu_check.py --quick dist/jtbe-*.whl --movielens ml-latest-small
+    python scripts/gpu_check.py dist/jtbe-*.whl --steps suite
+
+--quick runs selfcheck, movielens, kernels and spread, and ends within eight minutes. Any other step
+ends within ten. Each verdict is printed and added to verdicts.txt as it comes, and all output to
+log.txt. The exit status is 1 if a step failed or was stopped. docs/gpu.md describes the steps.
+
+This Python needs JAX for CUDA, flax, optax, orbax-checkpoint, xxhash and pytest. Wheels of those
+that it lacks or has too old may be given after jtbe's. They are unpacked, and nothing is installed.
 """
 
 import argparse
+import collections
+import contextlib
+import json
+import math
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
+import threading
 import time
-from collections.abc import Callable
+import zipfile
 from importlib.util import find_spec
 from pathlib import Path
+from typing import IO
 
-ROOT = Path(__file__).resolve().parent.parent
-BUILD = ROOT / "build" / "gpu-check"
-# Commands run here, so that they import the package beside its new kernels and no other.
-STAGE = BUILD / "stage"
-PYTHON = sys.executable
-# An editable install hooks into import, and would win over the stage.
-IMPORTS_STAGE = f"""
-import jtbe, jtbe._cuda
-for module in (jtbe, jtbe._cuda):
-    assert module.__file__.startswith({str(STAGE)!r}), (
-        f"{{module.__file__}} hides the kernels just built. Run `pip uninstall jtbe` first."
-    )
+from gpu_steps import BUILD, PYTHON, ROOT, STAGE, Command, Parts, Skip, Steps
+
+# The seconds that each may take, the most valuable first. The last gets all that is left.
+QUICK = {"selfcheck": 60, "movielens": 90, "kernels": 240, "spread": math.inf}
+QUICK_SECONDS = 465
+STEP_SECONDS = 570
+SANITIZERS = ["memcheck", "racecheck", "synccheck"]
+FURTHER = ["suite", *SANITIZERS, "large", "host", "sweep", "benchmark"]
+# Parts of the suite, and a name for the three sanitizers.
+OTHERS = ["build", "sort", "graphs", "sanitizer"]
+# The emulator is slow, and is compiled first.
+REHEARSAL_FACTOR = 4
+
+_PROBE = """
+import jax
+gpu = jax.devices("cuda")[0]
+print(gpu.compute_capability.replace(".", ""), gpu.device_kind)
 """
-Command = list[str | Path]
 
 
-class Steps:
-    """Each step's commands. A rehearsal swaps the GPU for the emulator or the CPU."""
+class Record:
+    """The folder of results. All is written at once, since the machine may go at any time."""
 
-    def __init__(self, rehearse: bool) -> None:
-        self.rehearse = rehearse
-        self.backend = "emulated" if rehearse else "cuda"
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder = folder
 
-    def pytest(self, path: str, *options: str) -> Command:
-        return [PYTHON, "-m", "pytest", "-q", f"--backend={self.backend}", ROOT / path, *options]
-
-    def build(self) -> list[Command]:
-        nanobind = Path(find_spec("nanobind").origin).parent / "cmake"
-        settings = {
-            "CMAKE_BUILD_TYPE": "Release",
-            "Python_EXECUTABLE": PYTHON,
-            "nanobind_DIR": nanobind,
-            "JTBE_CUDA": "ON",
-            "JTBE_CUDA_ARCHITECTURES": "90-real" if self.rehearse else "native",
-        }
-        ignored = shutil.ignore_patterns("*.so", "__pycache__")
-        shutil.rmtree(STAGE, ignore_errors=True)
-        shutil.copytree(ROOT / "jtbe", STAGE / "jtbe", ignore=ignored)
-        return [
-            ["cmake", "-S", ROOT, "-B", BUILD, *(f"-D{k}={v}" for k, v in settings.items())],
-            ["cmake", "--build", BUILD, "--parallel", str(os.cpu_count())],
-            ["cmake", "--install", BUILD, "--prefix", STAGE],
-            [PYTHON, "-c", IMPORTS_STAGE],
-            [PYTHON, "-m", "jtbe"],
-        ]
-
-    def suite(self) -> list[Command]:
-        workers = ["-n", "auto", "--maxprocesses=8"] if find_spec("xdist") else []
-        # The first has steps of its own. The rest need pandas, and have no test of a backend.
-        names = ("gpu", "columns", "example", "hashing")
-        ignored = [f"--ignore={ROOT}/tests/test_{name}.py" for name in names]
-        return [self.pytest("tests", "-m", "backend", *ignored, *workers)]
-
-    def sanitizer(self) -> list[Command]:
-        # Without XLA's pool, each buffer has bounds of its own.
-        target: Command = ["env", "XLA_PYTHON_CLIENT_ALLOCATOR=platform"]
-        target += self.pytest("tests/test_gpu.py", "-k", "every_kernel")
-        if self.rehearse:
-            print("A rehearsal runs the target without compute-sanitizer.")
-            return [target]
-        # JAX probes for features with calls that are meant to fail.
-        options = ["--error-exitcode=1", "--report-api-errors=no", "--target-processes=all"]
-        return [
-            ["compute-sanitizer", f"--tool={tool}", "--kernel-name=kns=jtbe", *options, *target]
-            for tool in ("memcheck", "racecheck", "synccheck")
-        ]
-
-    def sort(self) -> list[Command]:
-        return [self.pytest("tests/test_gpu.py", "-k", "scratch_bound")]
-
-    def graphs(self) -> list[Command]:
-        return [self.pytest("tests/test_gpu.py", "-k", "replay")]
-
-    def large(self) -> list[Command]:
-        platform = "cpu" if self.rehearse else "cuda"
-        return [
-            self.pytest("tests/test_scale.py", "-k", f"2_to_the_31 and {platform}", "-m", "slow")
-        ]
-
-    def host(self) -> list[Command]:
-        command: Command = [PYTHON, ROOT / "benchmarks/host_tables.py", "--rounds=2"]
-        command += ["--races", "steps", "growth", *["--scale=0.01"] * self.rehearse]
-        return [self.pytest("tests/test_gpu.py", "-k", "host_memory"), command]
-
-    def benchmark(self) -> list[Command]:
-        peers = {"torch": "torch", "fbgemm": "fbgemm_gpu"}
-        found = [name for name, module in peers.items() if find_spec(module)]
-        for name in peers.keys() - found:
-            print(f"{name} is not installed, so it does not race.")
-        command: Command = [PYTHON, ROOT / "benchmarks/run.py", "--rounds=2"]
-        command += ["--contestants", "jtbe", "jax", *found, *[f"--peers={PYTHON}"] * bool(found)]
-        if self.rehearse:
-            return [[*command, "--scale=0.01", "--cores=1", "--workloads", "h100", "dlrm"]]
-        return [[*command, "--device=cuda", "--workloads", "h100", "dlrm", "uniform", "onehot"]]
+    def add(self, text: str, also_to: str | None = None) -> None:
+        print(text, end="", flush=True)
+        for name in filter(None, ["log.txt", also_to]):
+            with (self.folder / name).open("a", encoding="utf-8") as file:
+                file.write(text)
 
 
-NAMES = ("build", "suite", "sanitizer", "sort", "graphs", "large", "host", "benchmark")
+def run_command(command: Command, deadline: float, record: Record) -> int | None:
+    """Returns the exit status, or None if the deadline came first."""
+
+    def copy(stream: IO[str], report: str | None) -> None:
+        with stream:
+            for line in stream:
+                record.add(line, report)
+
+    # In a group of its own, so that pytest's workers can be ended with it.
+    process = subprocess.Popen(
+        command.words,
+        cwd=STAGE,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+        errors="replace",
+        start_new_session=True,
+    )
+    streams = (process.stdout, command.report), (process.stderr, None)
+    readers = [threading.Thread(target=copy, args=pair, daemon=True) for pair in streams]
+    for reader in readers:
+        reader.start()
+    try:
+        return process.wait(deadline - time.monotonic())
+    except subprocess.TimeoutExpired:
+        return None
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        # A process that is stuck in the driver may never close its pipes.
+        for reader in readers:
+            reader.join(timeout=3)
 
 
-def missing(names: list[str], rehearse: bool) -> list[str]:
-    modules = ["jax", "flax", "optax", "orbax", "xxhash", "pytest"]
-    modules += ["nanobind"] * ("build" in names) + ["safetensors"] * ("suite" in names)
-    programs = ["cmake", "nvcc"] * ("build" in names)
-    programs += ["compute-sanitizer"] * ("sanitizer" in names and not rehearse)
-    return [m for m in modules if not find_spec(m)] + [p for p in programs if not shutil.which(p)]
+class Tally:
+    """What has come of a step's parts so far."""
+
+    def __init__(self) -> None:
+        self.commands_passed = self.tests_passed = 0
+        self.failures: list[str] = []
+        self.skips = collections.Counter[str]()
+        self.stopped = False
+
+    def add_tests(self, outcomes: str, is_stand_in: bool) -> None:
+        for outcome, test, reason in map(json.loads, outcomes.splitlines()):
+            if outcome == "failed":
+                self.failures.append(test)
+            elif outcome == "skipped":
+                self.skips[reason] += 1
+            elif not is_stand_in:
+                self.tests_passed += 1
+
+    @property
+    def verdict(self) -> str:
+        if self.failures:
+            return "FAILED"
+        if self.stopped:
+            return "STOPPED"
+        if not self.commands_passed and not self.tests_passed:
+            return "skipped"
+        return "passed with skips" if self.skips else "passed"
+
+    def details(self) -> list[str]:
+        lines = [f"tests passed: {self.tests_passed}"] if self.tests_passed else []
+        lines += [f"failed: {failure}" for failure in self.failures]
+        lines += [f"skipped ({count}): {reason}" for reason, count in self.skips.items()]
+        if self.stopped:
+            lines.append("stopped: it ran out of time")
+        return lines
 
 
-def has_gpu() -> bool:
-    probe = [PYTHON, "-c", "import jax; jax.devices('cuda')"]
-    return subprocess.run(probe, capture_output=True).returncode == 0
+def run_step(parts: Parts, seconds: float, record: Record) -> Tally:
+    tally, deadline = Tally(), time.monotonic() + seconds
+    for part in parts:
+        if isinstance(part, Skip):
+            tally.skips[part.reason] += 1
+            continue
+        if tally.failures or tally.stopped:
+            continue
+        with tempfile.NamedTemporaryFile("r", prefix="jtbe-outcomes-") as outcomes:
+            options = [f"--outcomes={outcomes.name}"] if part.is_pytest else []
+            status = run_command(Command([*part.words, *options], part.report), deadline, record)
+            tally.add_tests(outcomes.read(), part.is_stand_in)
+        if status is None:
+            tally.stopped = True
+        elif status != 0 and not tally.failures:
+            tally.failures.append(f"exit status {status}; log.txt has the output")
+        elif status == 0 and not part.is_pytest:
+            tally.commands_passed += 1
+    return tally
 
 
-def run(step: Callable[[], list[Command]]) -> bool:
-    return all(subprocess.run(command, cwd=STAGE).returncode == 0 for command in step())
+def fill_stage(wheels: list[Path], builds: bool) -> None:
+    """Puts the package to be checked there, unless an earlier run's is to be used again."""
+    if not wheels and not builds:
+        if not (STAGE / "jtbe").exists():
+            sys.exit("error: there is nothing to check. Give a wheel, or add build to --steps.")
+        return
+    shutil.rmtree(STAGE, ignore_errors=True)
+    for wheel in wheels:
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(STAGE)
+    if builds:
+        shutil.copytree(
+            ROOT / "jtbe", STAGE / "jtbe", ignore=shutil.ignore_patterns("*.so", "__pycache__")
+        )
 
 
-def main() -> int:
+def set_environment(args: argparse.Namespace) -> None:
+    paths = [str(STAGE), str(ROOT / "scripts"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    os.environ["PYTHONUNBUFFERED"] = "1"
+    os.environ.pop("PYTHONSAFEPATH", None)  # The benchmarks import from their own folder.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Several processes share the GPU.
+    os.environ["JAX_PLATFORMS"] = "cpu" if args.rehearse else "cuda,cpu"
+    if args.movielens:
+        os.environ["JTBE_MOVIELENS"] = str(args.movielens.resolve())
+
+
+def find_gpu(record: Record) -> tuple[str, str]:
+    """Returns the first GPU's architecture and name."""
+    try:
+        probe = subprocess.run([PYTHON, "-c", _PROBE], capture_output=True, text=True, timeout=60)
+    except subprocess.TimeoutExpired:
+        sys.exit("error: JAX did not start on the GPU within a minute. See what nvidia-smi says.")
+    if probe.returncode != 0:
+        record.add(probe.stderr)
+        sys.exit("error: JAX finds no NVIDIA GPU. Without one, pass --rehearse.")
+    architecture, name = probe.stdout.splitlines()[-1].split(maxsplit=1)
+    return architecture, name
+
+
+def parse_args(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--steps", nargs="+", choices=NAMES, default=NAMES, help="default: all")
-    parser.add_argument("--rehearse", action="store_true", help="run what can run with no GPU")
-    args = parser.parse_args()
-    if absent := missing(args.steps, args.rehearse):
-        sys.exit(f"error: install {', '.join(absent)} first.")
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STAGE), os.getenv("PYTHONPATH")]))
-    if "build" not in args.steps and not STAGE.exists():
-        sys.exit("error: nothing is built yet. Add build to --steps.")
-    if not args.rehearse and not has_gpu():
-        sys.exit("error: JAX finds no NVIDIA GPU. Without one, pass --rehearse.")
+    add = parser.add_argument
+    add(
+        "wheels",
+        nargs="*",
+        type=Path,
+        metavar="WHEEL",
+        help="jtbe's, and any others. Without jtbe's, --quick takes the newest in dist/, and a "
+        "whole run builds the checkout",
+    )
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--quick", action="store_true", help="only the first four steps")
+    choice.add_argument(
+        "--steps",
+        nargs="+",
+        choices=[*QUICK, *FURTHER, *OTHERS],
+        metavar="STEP",
+        help=f"default: {', '.join([*QUICK, *FURTHER])}. Also: {', '.join(OTHERS)}",
+    )
+    add(
+        "--movielens",
+        type=Path,
+        metavar="DIR",
+        default=os.environ.get("JTBE_MOVIELENS") or None,
+        help="GroupLens's ml-latest-small",
+    )
+    add(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        default=BUILD / "results",
+        help="default: build/gpu-check/results",
+    )
+    add("--rehearse", action="store_true", help="with no GPU: use the emulator and the CPU")
+    add(
+        "--time-factor",
+        type=float,
+        metavar="F",
+        help=f"multiplies the time limits (default: 1, or {REHEARSAL_FACTOR} in a rehearsal)",
+    )
+    args = parser.parse_args(argv)
 
-    steps, results = Steps(args.rehearse), []
+    for wheel in args.wheels:
+        if not zipfile.is_zipfile(wheel):
+            parser.error(f"{wheel} is not a wheel. `make wheel` builds jtbe's into dist/")
+    own = [wheel for wheel in args.wheels if wheel.name.startswith("jtbe-")]
+    if args.quick and not own:
+        built = sorted(ROOT.glob("dist/jtbe-*.whl"), key=lambda path: path.stat().st_mtime)
+        if not (own := built[-1:]):
+            parser.error("--quick needs jtbe's wheel. Name it, or build it with `make wheel`")
+        args.wheels += own
+    if len(own) > 1:
+        parser.error(f"give one wheel of jtbe, not {', '.join(wheel.name for wheel in own)}")
+    if args.movielens and not (args.movielens / "ratings.csv").is_file():
+        parser.error(f"{args.movielens} has no ratings.csv. Name the folder of ml-latest-small")
+    if args.time_factor is None:
+        args.time_factor = REHEARSAL_FACTOR if args.rehearse else 1
+    if not 0 < args.time_factor < math.inf:
+        parser.error("--time-factor must be positive")
+
+    if args.quick:
+        args.steps = list(QUICK)
+    elif not args.steps:
+        args.steps = [*QUICK, *FURTHER] if own else ["build", *QUICK, *FURTHER]
+    if "build" in args.steps and own:
+        parser.error("the build step would replace the wheel. Give one or the other")
+    if args.wheels and not own and "build" not in args.steps:
+        parser.error("none of these wheels is jtbe's. Give that too, or add build to --steps")
+    expanded = (SANITIZERS if name == "sanitizer" else [name] for name in args.steps)
+    # Nothing else can run before the build.
+    args.steps = sorted((name for names in expanded for name in names), key=lambda n: n != "build")
+    return args
+
+
+def main(argv: list[str] | None = None) -> int:
+    started = time.monotonic()
+    args = parse_args(argv)
+    # An exit also ends the current step's processes, which the signal would not reach.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("error: terminated."))
+    try:
+        record = Record(args.out)
+    except OSError as error:
+        sys.exit(f"error: cannot write to {args.out}: {error.strerror}. Name another with --out.")
+    fill_stage(args.wheels, builds="build" in args.steps)
+    set_environment(args)
+    sys.path.insert(0, str(STAGE))  # So that the steps find what other wheels bring.
+    modules = "jax", "flax", "optax", "orbax", "xxhash", "pytest"
+    if absent := [module for module in modules if not find_spec(module)]:
+        sys.exit(
+            f"error: this Python lacks {', '.join(absent)}. Install them, or give their wheels."
+        )
+    architecture, gpu = (None, "") if args.rehearse else find_gpu(record)
+
+    title = "Rehearsal: nothing runs on a GPU." if args.rehearse else f"On {gpu}."
+    wheels = ", ".join(wheel.name for wheel in args.wheels) or f"what is in {STAGE}"
+    summary = [f"{title} Checking {wheels}.\n"]
+    record.add(summary[0], "verdicts.txt")
+    steps, all_well = Steps(architecture), True
     for name in args.steps:
-        print(f"\n== {name}", flush=True)
-        start = time.monotonic()
-        passed = run(getattr(steps, name))
-        results.append((name, passed, time.monotonic() - start))
-        if name == "build" and not passed:
+        record.add(f"\n== {name}\n")
+        start, seconds = time.monotonic(), STEP_SECONDS * args.time_factor
+        if args.quick:
+            left = QUICK_SECONDS * args.time_factor - (start - started)
+            seconds = min(QUICK[name] * args.time_factor, left)
+        tally = run_step(getattr(steps, name)(), seconds, record)
+        lines = [f"{name}: {tally.verdict} in {time.monotonic() - start:.0f} s", *tally.details()]
+        summary.append("\n  ".join(lines) + "\n")
+        record.add(summary[-1], "verdicts.txt")
+        all_well &= tally.verdict not in ("FAILED", "STOPPED")
+        if name == "build" and tally.verdict != "passed":
+            all_well = False
             break
-    print("\nRehearsal: nothing ran on a GPU." if args.rehearse else "\nOn a GPU:")
-    for name, passed, seconds in results:
-        print(f"  {name:10} {'passed' if passed else 'FAILED'} in {seconds:.0f} s")
-    return 0 if all(passed for _, passed, _ in results) else 1
+    print(f"\n{''.join(summary)}The results are in {args.out}.")
+    return 0 if all_well else 1
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ import piped
 import quick
 
 jax.config.update("jax_num_cpu_devices", 8)
+# A GPU would multiply matrices in ten bits, and the tests hold results to float32's.
+jax.config.update("jax_default_matmul_precision", "highest")
 # Test processes share a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 quick.use_flags()
@@ -52,6 +54,17 @@ def _free_compiled_programs():
     maps = pathlib.Path("/proc/self/maps")
     if not maps.exists() or maps.read_bytes().count(b"\n") > 25_000:
         jax.clear_caches()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except RuntimeError as error:
+        # jtbe refuses these by name, so there is nothing to test.
+        if backends.has_gpu() and "tables in host memory need JAX" in str(error):
+            pytest.skip(f"on a GPU, tables in host memory need a later JAX than {jax.__version__}")
+        raise
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -4,6 +4,8 @@ import re
 import sys
 from pathlib import Path
 
+import jax
+import kernel_times
 import pytest
 
 import quick
@@ -57,8 +59,32 @@ def test_command(tmp_path):
 def test_variants():
     done = python(BENCHMARKS / "variants.py", "--scale", "0.002", "--rounds", "1")
     assert done.returncode == 0, done.stderr
-    for row in ("20,000", "onehot", "cowclip", "float8_e4m3fn"):
+    for row in ("20,000", "onehot", "cowclip", "float8_e4m3fn", "one device"):
         assert f"| {row} |" in done.stdout
+
+
+GPU_TRACE = """
+planes {
+  name: "/device:GPU:0"
+  lines { name: "XLA Ops" events { metadata_id: 1 duration_ps: 9000000 } }
+  lines {
+    name: "Stream #13(Compute,Memset)"
+    events { metadata_id: 1 duration_ps: 4000000 }
+    events { metadata_id: 2 duration_ps: 1000000 }
+    events { metadata_id: 2 duration_ps: 2000000 }
+    events { metadata_id: 3 duration_ps: 1000000 }
+  }
+  event_metadata { key: 1 value { id: 1 name: "void jtbe::cuda::LookupKernel<Float32>(Work)" } }
+  event_metadata { key: 2 value { id: 2 name: "void cub::DeviceRadixSortOnesweepKernel<int>()" } }
+  event_metadata { key: 3 value { id: 3 name: "Memset 0" } }
+}
+"""
+
+
+def test_a_gpus_trace_gives_each_kernels_time():
+    profile = jax.profiler.ProfileData.from_text_proto(GPU_TRACE)
+    durations = kernel_times.durations(profile, "cuda")
+    assert durations == {"lookup": [4e-6], "sort, onesweep": [1e-6, 2e-6], "memset": [1e-6]}
 
 
 def test_host_tables():

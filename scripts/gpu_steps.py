@@ -1,0 +1,182 @@
+"""What each step of the GPU check runs. gpu_check.py runs them and gives their verdicts."""
+
+import importlib.metadata
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = ROOT / "build" / "gpu-check"
+# The package under test. Commands run here, so that they do not import the checkout's.
+STAGE = BUILD / "stage"
+PYTHON = sys.executable
+# An editable install hooks into import, and would win over the stage.
+_IMPORTS_STAGE = f"""
+import jtbe, jtbe._cuda
+for module in (jtbe, jtbe._cuda):
+    assert module.__file__.startswith({str(STAGE)!r}), (
+        f"{{module.__file__}} hides the package to be checked. Run `pip uninstall jtbe` first."
+    )
+"""
+# Of each module's tests in the spread.
+_SPREAD = 6
+_MOST_WORKERS = 12
+
+
+@dataclass(frozen=True)
+class Command:
+    words: list[str | Path]
+    report: str | None = None  # A file of the results' folder that gets its standard output.
+    is_pytest: bool = False
+    # It stands in for a command that cannot run, so it can fail but proves nothing.
+    is_stand_in: bool = False
+
+
+@dataclass(frozen=True)
+class Skip:
+    """A part of a step that cannot run here."""
+
+    reason: str
+
+
+Parts = list[Command | Skip]
+
+
+def _absent(*modules: str) -> list[Skip]:
+    return [Skip(f"{module} is not installed") for module in modules if not find_spec(module)]
+
+
+class Steps:
+    """Each step's parts. A rehearsal swaps the GPU for the emulator or the CPU.
+
+    Args:
+      architecture: the GPU's, such as "90". None is a rehearsal.
+    """
+
+    def __init__(self, architecture: str | None) -> None:
+        self._architecture = architecture
+        self._rehearse = architecture is None
+
+    def _pytest(self, path: str, *options: str, under: tuple[str, ...] = ()) -> Command:
+        backend = "emulated" if self._rehearse else "cuda"
+        words = [*under, PYTHON, "-m", "pytest", "-v", "--tb=short", "-p", "live_outcomes"]
+        return Command([*words, f"--backend={backend}", ROOT / path, *options], is_pytest=True)
+
+    def _benchmark(self, script: str, report: str, *options: str) -> Command:
+        return Command([PYTHON, ROOT / "benchmarks" / script, *options], report)
+
+    def _backend_tests(self, *options: str) -> Parts:
+        workers = ["-n", "auto", f"--maxprocesses={_MOST_WORKERS}"] if find_spec("xdist") else []
+        # These need pandas or pyarrow, and have no test of a backend or a step of their own.
+        ignored = [f"--ignore={ROOT}/tests/test_{n}.py" for n in ("columns", "example", "hashing")]
+        # One module that cannot be imported must not keep the others from running.
+        options = *options, "--continue-on-collection-errors"
+        return [self._pytest("tests", *ignored, *workers, *options)]
+
+    def build(self) -> Parts:
+        """The checkout's kernels in place of a wheel's, compiled as a wheel's are for this GPU."""
+        nanobind = find_spec("nanobind")
+        if not (nanobind and nanobind.origin and shutil.which("cmake") and shutil.which("nvcc")):
+            return [Skip("a build needs nanobind, cmake and nvcc. Without them, give a wheel")]
+        settings = {
+            "CMAKE_BUILD_TYPE": "Release",
+            "Python_EXECUTABLE": PYTHON,
+            "nanobind_DIR": Path(nanobind.origin).parent / "cmake",
+            "JTBE_CUDA": "ON",
+            "JTBE_CUDA_ARCHITECTURES": f"{self._architecture or 90}-real",
+        }
+        generator = ["-GNinja"] if shutil.which("ninja") else []
+        folder = BUILD / "cmake"
+        definitions = [f"-D{name}={value}" for name, value in settings.items()]
+        return [
+            Command(["cmake", *generator, "-S", ROOT, "-B", folder, *definitions]),
+            Command(["cmake", "--build", folder, "--parallel", str(os.cpu_count())]),
+            Command(["cmake", "--install", folder, "--prefix", STAGE]),
+        ]
+
+    def selfcheck(self) -> Parts:
+        return [Command([PYTHON, "-c", _IMPORTS_STAGE]), Command([PYTHON, "-m", "jtbe"])]
+
+    def movielens(self) -> Parts:
+        if not os.environ.get("JTBE_MOVIELENS"):
+            return [Skip("--movielens does not name a folder with GroupLens's ml-latest-small")]
+        # The whole run uses the default device, which in a rehearsal is no CUDA kernel.
+        tests = "ten_steps_match" + ("" if self._rehearse else " or reference_figures")
+        return _absent("pandas", "tqdm") or [self._pytest("tests/test_example.py", "-k", tests)]
+
+    def _gpu_kernels(self, report: str, *options: str) -> Command:
+        emulated = ["--emulated", "--scale=0.0005"] if self._rehearse else []
+        return self._benchmark("gpu_kernels.py", report, *emulated, *options)
+
+    def kernels(self) -> Parts:
+        return [self._gpu_kernels("kernels.md"), *_absent("torch")]
+
+    def spread(self) -> Parts:
+        return self._backend_tests("-m", "backend and not slow", f"--spread={_SPREAD}")
+
+    def suite(self) -> Parts:
+        return self._backend_tests("-m", "backend")
+
+    def _sanitizer(self, tool: str) -> Parts:
+        # Without XLA's pool, each buffer has bounds of its own.
+        under = "env", "XLA_PYTHON_CLIENT_ALLOCATOR=platform"
+        target = "tests/test_gpu.py", "-k", "every_kernel"
+        if self._rehearse:
+            alone = Command(self._pytest(*target, under=under).words, None, True, is_stand_in=True)
+            return [alone, Skip("compute-sanitizer needs a GPU, so its target ran alone")]
+        if not shutil.which("compute-sanitizer"):
+            return [Skip("compute-sanitizer is not on the PATH")]
+        options = [
+            "--error-exitcode=1",
+            "--kernel-name=kns=jtbe",
+            "--target-processes=all",
+            "--launch-timeout=0",  # Python takes a while to reach its first CUDA call.
+            "--report-api-errors=no",  # JAX probes for features with calls that are meant to fail.
+        ]
+        under = *under, "compute-sanitizer", f"--tool={tool}", *options
+        return [self._pytest(*target, under=under)]
+
+    def memcheck(self) -> Parts:
+        return self._sanitizer("memcheck")
+
+    def racecheck(self) -> Parts:
+        return self._sanitizer("racecheck")
+
+    def synccheck(self) -> Parts:
+        return self._sanitizer("synccheck")
+
+    def sort(self) -> Parts:
+        return [self._pytest("tests/test_gpu.py", "-k", "scratch_bound")]
+
+    def graphs(self) -> Parts:
+        return [self._pytest("tests/test_gpu.py", "-k", "replay")]
+
+    def large(self) -> Parts:
+        tests = f"2_to_the_31 and {'cpu' if self._rehearse else 'cuda'}"
+        return [self._pytest("tests/test_scale.py", "-k", tests, "-m", "slow")]
+
+    def host(self) -> Parts:
+        tests = self._pytest("tests/test_gpu.py", "-k", "host_memory")
+        version = importlib.metadata.version("jax")
+        if not self._rehearse and version.startswith(("0.10.", "0.11.", "0.12.0")):
+            return [tests, Skip(f"the benchmark of host tables needs JAX 0.12.1, not {version}")]
+        options = ["--rounds=2", "--races", "steps", "growth"]
+        if self._rehearse:
+            options.append("--scale=0.01")
+        return [tests, self._benchmark("host_tables.py", "host.md", *options)]
+
+    def sweep(self) -> Parts:
+        return [self._gpu_kernels("sweep.md", "--sweep")]
+
+    def benchmark(self) -> Parts:
+        """Adam on the published shape, and FBGEMM, which the kernels step has not."""
+        peers = {"torch": "torch", "fbgemm": "fbgemm_gpu"}
+        found = [name for name, module in peers.items() if find_spec(module)]
+        options = ["--rounds=2", "--workloads", "h100", "--contestants", "jtbe", "jax", *found]
+        if found:
+            options.append(f"--peers={PYTHON}")
+        options += ["--scale=0.01", "--cores=1"] if self._rehearse else ["--device=cuda"]
+        return [self._benchmark("run.py", "benchmark.md", *options), *_absent(*peers.values())]
