@@ -21,6 +21,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import workloads
 from contestant import Contestant
 from device import copy_bandwidth
@@ -172,16 +173,62 @@ def measure_shapes(chosen: list[Workload], backend: str) -> bool:
     return all_right
 
 
+class Replay:
+    """Takes one step from the same rows again and again, and compares the results on the device.
+
+    Its own programs are compiled ahead, so they outlast a change of launch parameters.
+    """
+
+    def __init__(self, shape: Shape) -> None:
+        def reset(tables: Any, rows: jax.Array, values: jax.Array) -> Any:
+            ((key, arrays),) = tables.stacks.items()
+            fresh = {name: jnp.zeros_like(array) for name, array in arrays.items()}
+            fresh["weight"] = arrays["weight"].at[rows].set(values)
+            return dataclasses.replace(tables, stacks={key: fresh})
+
+        def gap(actual: Any, expected: Any) -> jax.Array:
+            return jnp.stack(
+                [jnp.abs(a - b).max() for a, b in zip(actual, expected, strict=True)]
+            ).max()
+
+        self._jtbe = shape.jtbe
+        rows = shape.jtbe.stacked(workloads.distinct_rows(shape.workload, shape.inputs.ids[0]))
+        self._start = jnp.asarray(rows), jnp.asarray(shape.inputs.weights)
+        self._reset = (
+            jax.jit(reset, donate_argnums=0).lower(self._jtbe.tables, *self._start).compile()
+        )
+        self._read = (
+            jax.jit(lambda weight, rows: weight[rows])
+            .lower(self._jtbe.weight, self._start[0])
+            .compile()
+        )
+        self._first = self._step()
+        self._gap = jax.jit(gap).lower(self._first, self._first).compile()
+
+    def _step(self) -> tuple[jax.Array, jax.Array]:
+        self._jtbe.tables = self._reset(self._jtbe.tables, *self._start)
+        output = self._jtbe.step(0)
+        return output, self._read(self._jtbe.weight, self._start[0])
+
+    def agrees(self) -> bool:
+        """Whether the output and the rows are the first step's, to within float32 rounding."""
+        return float(self._gap(self._step(), self._first)) <= 1e-5
+
+
 def sweep(chosen: list[Workload], backend: str) -> None:
     """Changes one launch parameter at a time, and prints the time of a step's kernels."""
     # Only a batch that is too small to fill the GPU shows what the chunk's size does.
     many = next(workload for workload in chosen if workload.name == "many")
     small = dataclasses.replace(many, name="many, small batch", batch=max(1, many.batch // 16))
     shapes = [Shape(workload, backend) for workload in [*chosen, small]]
+    replays = {shape: Replay(shape) for shape in shapes}
     _, kernels = _backends.BACKENDS[backend]
 
     def timed(**parameters: int) -> list[float]:
         with kernels.tuned(**parameters):
+            for shape, replay in replays.items():
+                if not replay.agrees():
+                    raise AssertionError(f"{parameters} changes the step on {shape.workload.name}")
             return [sum(time.seconds for time in shape.step_kernels().values()) for shape in shapes]
 
     for name, default in kernels.tuning().items():

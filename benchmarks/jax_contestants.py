@@ -34,16 +34,17 @@ class JaxContestant(Contestant):
     def to_numpy(self, output: jax.Array) -> np.ndarray:
         return np.asarray(output)
 
-    def _stacked(self, rows: list[np.ndarray]) -> np.ndarray:
+    def stacked(self, rows: list[np.ndarray]) -> np.ndarray:
+        """Where these rows of each table lie in the array."""
         return np.concatenate(list(map(np.add, rows, self.first_rows)))
 
     def get_rows(self, rows: list[np.ndarray]) -> list[np.ndarray]:
-        return split_like(np.asarray(self.weight[self._stacked(rows)]), rows)
+        return split_like(np.asarray(self.weight[self.stacked(rows)]), rows)
 
     def _with_rows(self, rows: list[np.ndarray], values: list[np.ndarray]) -> jax.Array:
         """Uses up the array, and returns it with these rows set."""
         write = jax.jit(lambda weight, rows, values: weight.at[rows].set(values), donate_argnums=0)
-        return write(self.weight, self._stacked(rows), np.vstack(values))
+        return write(self.weight, self.stacked(rows), np.vstack(values))
 
 
 class Jtbe(JaxContestant):

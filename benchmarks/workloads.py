@@ -175,14 +175,12 @@ def disagreement(workload: Workload, actual: Results, expected: Results) -> str 
         name = field.replace("_", " ")
         if got.shape != want.shape:
             return f"{name}: shape {got.shape}, expected {want.shape}"
-        # One row must be held well within a step. The rows that a step reads add exactly, but a bag
-        # of updated ones gathers a rounding for each.
-        terms = {
-            "updated_rows": 1,
-            "step_output": 100,
-            "lookup_output": max(100, *workload.lengths),
-        }
-        tolerance = 1e-5 * terms[field]
+        # A bag of 100 rows gathers 100 roundings, but one row must be held well within a step.
+        tolerance = 1e-5 if field == "updated_rows" else 1e-3
+        if field == "lookup_output":
+            # Only the starting rows add exactly. A peer that adds a giant bag of updated ones in
+            # turn may lose half a unit of the sum each time.
+            tolerance = max(tolerance, max(workload.lengths) * 2.0**-24 * np.abs(want).max())
         error = np.abs(got - want).max()
         if not error <= tolerance:  # Also catches NaN.
             return f"{name}: off by up to {error:.3g}"

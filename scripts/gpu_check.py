@@ -214,7 +214,6 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     choice.add_argument(
         "--steps",
         nargs="+",
-        choices=[*QUICK, *FURTHER, *OTHERS],
         metavar="STEP",
         help=f"default: {', '.join([*QUICK, *FURTHER])}. Also: {', '.join(OTHERS)}",
     )
@@ -241,6 +240,13 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     )
     args = parser.parse_args(argv)
 
+    # argparse gives --steps every word after it, the wheels too.
+    args.wheels += [Path(word) for word in args.steps or () if word.endswith(".whl")]
+    args.steps = [word for word in args.steps or () if not word.endswith(".whl")]
+    known = [*QUICK, *FURTHER, *OTHERS]
+    for name in args.steps:
+        if name not in known:
+            parser.error(f"unknown step {name!r}. Choose from {', '.join(known)}")
     for wheel in args.wheels:
         if not zipfile.is_zipfile(wheel):
             parser.error(f"{wheel} is not a wheel. `make wheel` builds jtbe's into dist/")

@@ -382,6 +382,63 @@ def test_small_tests_reach_all_that_a_million_ids_do():
     assert not large - small
 
 
+def check_random_launch_parameters(seed):
+    """A step on small whole numbers, whose sums are exact in any order."""
+    rng = np.random.default_rng(seed)
+    choices = {
+        "max_blocks": [1, 2, 7, 8192],
+        "edge_blocks": [1, 3, 2048],
+        "merged_offsets": [0, 2**20],
+        "short_bag": [1, 3, 100],
+        "slice_ids": [1, 2, 7, 16, 128],
+        "fan_in": [2, 3, 16],
+        "max_chunk": [1, 3, 8, 32],
+        "min_chunk": [1, 8],
+        "busy_threads": [0, 2**16],
+        "stretch": [2, 3, 8],
+        "lookahead": [0, 2, 32],
+    }
+    dims = dict(zip("abc", rng.choice([1, 3, 4, 8, 33, 128, 132], 3).tolist(), strict=True))
+    weights = {name: rng.integers(-3, 4, (rng.integers(1, 5), dim)) for name, dim in dims.items()}
+    features = {f"f{i}": str(rng.choice(list(dims))) for i in range(4)}
+    padding, bags, cotangents = rng.integers(2), {}, {}
+    for feature, table in features.items():
+        lengths = rng.choice(
+            [0, 1, 1, 2, 3, rng.integers(40), rng.integers(300)], rng.integers(1, 9)
+        )
+        bags[feature] = [rng.integers(-padding, len(weights[table]), n) for n in lengths]
+        cotangents[feature] = rng.integers(-3, 4, (len(lengths), dims[table])).astype(np.float32)
+
+    with as_on_a_gpu(**{name: int(rng.choice(own)) for name, own in choices.items()}):
+        specs = {name: jtbe.TableSpec(*weight.shape) for name, weight in weights.items()}
+        tables = jtbe.init(0, specs, features, optimizer=jtbe.optim.sgd(1), backend="emulated")
+        state = tables.state_dict()
+        for name, weight in weights.items():
+            state["tables"][name]["weight"] = weight.astype(np.float32)
+        tables = tables.with_state_dict(state)
+        inputs = {
+            name: jtbe.Jagged(np.concatenate(own), np.cumsum([0, *map(len, own)]))
+            for name, own in bags.items()
+        }
+        out, pullback = jtbe.vjp(tables, inputs)
+        stepped = jtbe.update(tables, pullback(cotangents)).state_dict()["tables"]
+
+    expected = {name: weight.astype(np.float32) for name, weight in weights.items()}
+    for feature, table in features.items():
+        for bag, pooled, cotangent in zip(
+            bags[feature], np.asarray(out[feature]), cotangents[feature], strict=True
+        ):
+            np.testing.assert_array_equal(pooled, weights[table][bag[bag >= 0]].sum(axis=0))
+            np.subtract.at(expected[table], bag[bag >= 0], cotangent)
+    for name, weight in expected.items():
+        np.testing.assert_array_equal(stepped[name]["weight"], weight)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_launch_parameters_give_the_same_step(seed):
+    check_random_launch_parameters(seed)
+
+
 def test_a_device_is_initialized_once_and_an_old_driver_is_refused():
     tables = constant_tables([1], jtbe.optim.sgd(1), "emulated")
     module = emulator.load()

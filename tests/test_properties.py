@@ -100,6 +100,21 @@ def test_a_row_that_ends_where_a_stretch_of_chunks_does(backend):
         assert stepped.weight(f"t{n}")[:, 0].tolist() == [-n, -300]
 
 
+@pytest.mark.parametrize("count", [11, 47, 1023])
+def test_a_last_row_that_ends_within_a_stretchs_last_chunk(backend, count):
+    """The counts fall just short of whole stretches, on the emulator and on a GPU."""
+    zeros = jax.nn.initializers.zeros
+    specs = {
+        "a": jtbe.TableSpec(2, 128, initializer=zeros),
+        "b": jtbe.TableSpec(2, 4, initializer=zeros),
+    }
+    tables = jtbe.init(0, specs, optimizer=jtbe.optim.sgd(1), backend=backend)
+    ids = np.ones(count, np.int32)
+    assert (step_with(tables, {"a": ids}).weight("a", 1) == -count).all()
+    both = step_with(tables, {"a": ids, "b": ids})
+    assert all((both.weight(name, 1) == -count).all() for name in "ab")
+
+
 def test_mostly_short_bags(backend):
     """CUDA pools these side by side, but for the groups that have a longer one."""
     rng = np.random.default_rng(0)

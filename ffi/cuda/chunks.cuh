@@ -154,8 +154,7 @@ JTBE_DEVICE void CollapseStretch(const Chunks& c, int32_t chunk, int32_t row) {
   const int32_t stretch = c.work.tuning.stretch, first = chunk - chunk % stretch;
   if (c.RowBefore(first) != row || c.FirstRow(first + stretch - 1) != row) return;
   // A lane adds only its own columns, so it has a ticket of its own.
-  const int64_t ticket = StretchTickets(c.plan.first_entry, c.work.chunk_limit, c.work.tuning) +
-                         chunk / stretch * c.group.lanes + c.group.lane;
+  const int64_t ticket = c.plan.first_ticket + chunk / stretch * c.group.lanes + c.group.lane;
   int32_t no_tally = 0;
   if (!ArrivesLast(c.work.tickets + ticket, stretch, no_tally)) return;
   ForColumns<W, kFits>(c.group, c.stack.dim, [&](int32_t column) {

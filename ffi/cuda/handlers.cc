@@ -22,6 +22,10 @@ int32_t ChunkLimitOf(const Counts& n, const Tuning& tuning) {
   return ChunkLimit(n.entries, static_cast<int32_t>(n.widest_dim), tuning);
 }
 
+int64_t StretchTicketsOf(const Counts& n, const Tuning& tuning) {
+  return MostStretchTickets(n.entries, n.tables, ChunkLimitOf(n, tuning), tuning);
+}
+
 // Where each array lies in the workspace, in bytes.
 struct Workspace {
   Workspace(const Counts& n, const Tuning& tuning) {
@@ -39,7 +43,7 @@ struct Workspace {
     sources = Take<Source>(n.entries);
     lengths = Take<int32_t>(n.entries);
     sort = Take<char>(n.entries > 0 ? SortScratchBytes(n.entries) : 0);
-    stretch_tickets = Take<Ticket>(StretchTickets(n.entries, ChunkLimitOf(n, tuning), tuning));
+    stretch_tickets = Take<Ticket>(StretchTicketsOf(n, tuning));
     partials = Take<float>(0);
   }
 
@@ -145,7 +149,7 @@ class Runner {
     if (SumsRows(call_.op)) {
       work_.partial_floats = bytes / sizeof(float);
       work_.tickets = At<Ticket>(layout_.stretch_tickets);
-      work_.num_tickets = StretchTickets(counts_.entries, work_.chunk_limit, tuning_);
+      work_.num_tickets = StretchTicketsOf(counts_, tuning_);
       return;
     }
     const int64_t columns = bytes / kWindowColumnBytes;

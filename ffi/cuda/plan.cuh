@@ -105,7 +105,7 @@ JTBE_DEVICE Sums<kSpanSums> PlanSpans(const Work& work, int32_t findings) {
   return scanner.total();
 }
 
-enum TableSum { kTableTiles, kTableEntries, kTableKeys, kTableFloats, kTableSums };
+enum TableSum { kTableTiles, kTableEntries, kTableKeys, kTableFloats, kTableTickets, kTableSums };
 
 JTBE_DEVICE Sums<kTableSums> DemandOfTable(const Work& work, int32_t index) {
   const int32_t entries = work.table_plans[index].entries;
@@ -113,8 +113,10 @@ JTBE_DEVICE Sums<kTableSums> DemandOfTable(const Work& work, int32_t index) {
   // A segment has vouched for the table.
   const Table table = work.in.tables[index];
   const int32_t dim = work.in.stacks[table.stack].dim;
-  return {CeilDiv(entries, ChunkTiling(dim, work.chunk_limit).entries()), entries, table.rows,
-          PartialFloats(entries, dim, work.chunk_limit)};
+  const ChunkTiling tiling(dim, work.chunk_limit);
+  return {CeilDiv(entries, tiling.entries()), entries, table.rows,
+          PartialFloats(entries, dim, work.chunk_limit),
+          StretchTickets(entries, tiling, work.tuning)};
 }
 
 JTBE_DEVICE Sums<kTableSums> PlanTables(const Work& work) {
@@ -127,6 +129,7 @@ JTBE_DEVICE Sums<kTableSums> PlanTables(const Work& work) {
     if (!exists) continue;
     TablePlan& plan = work.table_plans[i];
     plan.first_partial = before.x[kTableFloats];
+    plan.first_ticket = before.x[kTableTickets];
     plan.first_key = static_cast<uint32_t>(before.x[kTableKeys]);
     plan.first_tile = static_cast<int32_t>(before.x[kTableTiles]);
     plan.first_entry = static_cast<int32_t>(before.x[kTableEntries]);
@@ -155,6 +158,7 @@ JTBE_DEVICE void Plan(const Work& work, int32_t own_findings) {
   if (work.token) *work.token = 0.0f;
   const bool fits = sums_rows ? spans.x[kSpanItems] <= work.capacity &&
                                     tables.x[kTableKeys] <= work.max_key &&
+                                    tables.x[kTableTickets] <= work.num_tickets &&
                                     tables.x[kTableFloats] <= work.partial_floats
                               : 2 * spans.x[kSpanItems] <= work.partial_floats;
   if (!fits || spans.x[kSpanTiles] > INT32_MAX - work.tuning.max_blocks) {

@@ -57,6 +57,7 @@ struct SpanPlan {
 // the next table's first row, but the sort is stable, so they stay before it.
 struct TablePlan {
   int64_t first_partial;
+  int64_t first_ticket;
   uint32_t first_key;
   int32_t first_tile;
   int32_t first_entry;
@@ -204,9 +205,16 @@ inline int32_t ChunkLimit(int64_t entries, int32_t widest_dim, const Tuning& tun
   return limit;
 }
 
-// Enough tickets for the stretches of chunks among so many entries: one for each of their lanes.
-JTBE_INLINE int64_t StretchTickets(int64_t entries, int32_t chunk_limit, const Tuning& tuning) {
-  return entries * kWarp / (chunk_limit * tuning.stretch);
+// A table has a ticket for each lane of each whole stretch of chunks. Its last chunk counts, even
+// if it is not full.
+JTBE_INLINE int64_t StretchTickets(int32_t entries, ChunkTiling tiling, const Tuning& tuning) {
+  return int64_t{CeilDiv(entries, tiling.chunk) / tuning.stretch} * tiling.lanes;
+}
+
+// The most that those add up to, however so many entries fall among the tables.
+inline int64_t MostStretchTickets(int64_t entries, int64_t tables, int32_t chunk_limit,
+                                  const Tuning& tuning) {
+  return (entries / (chunk_limit * tuning.stretch) + 1 + Min(tables, entries)) * kWarp;
 }
 
 // A chunk keeps two partial sums, for the rows that it shares with its neighbours. Weights that
