@@ -27,6 +27,8 @@ constexpr int64_t kMaxBuckets = 2 * kMaxClasses;
 constexpr int64_t kMaxUnsplitKeys = 1 << 18;
 // A row with more terms is summed in chunks of this many, which threads can share.
 constexpr int32_t kChunkTerms = 1 << 12;
+// The bags whose cotangents are copied in one call.
+constexpr int32_t kPackedBags = 4;
 
 // Where a piece's keys, sources and packed cotangents go. Also a count of each.
 struct Extent {
@@ -214,10 +216,13 @@ class TableUpdate {
     const Range bags = placed.piece.bags;
     auto source = static_cast<uint32_t>(placed.start.sources);
     float* packed = Packs(placed.piece) ? arrays.floats + placed.start.floats : nullptr;
-    if (packed) load_(span, bags, packed);
     for (int32_t bag = bags.begin; bag < bags.end; ++bag) {
-      const float* cotangent =
-          packed ? packed + int64_t{bag - bags.begin} * span.dim : span.Floats(bag);
+      const int64_t index = bag - bags.begin;
+      float* cotangent = packed ? packed + index * span.dim : span.Floats(bag);
+      // A few at a time, so that making their keys overlaps with fetching the next.
+      if (packed && index % kPackedBags == 0) {
+        load_(span, {bag, Min(bag + kPackedBags, bags.end)}, cotangent);
+      }
       const Range range = span.Bag(bag);
       const float scale = placed.piece.scale * BagScale(span, range);
       for (int32_t p = range.begin; p < range.end; ++p) {
