@@ -8,13 +8,13 @@ import emulator
 import piped
 from jtbe import _backends, _cpu
 
-_ARITHMETIC = {"test_golden", "test_properties", "test_dtypes", "test_quant"}
+_ARITHMETIC = {"test_golden", "test_properties", "test_dtypes", "test_output_dtypes", "test_quant"}
 # Unless paths are given, another build of the CPU kernels runs the modules where it could differ.
 _MODULES = {
     "cpu-others": _ARITHMETIC,
     "neon": _ARITHMETIC,
-    "asan": {"test_properties", "test_bad_input", "test_dtypes", "test_quant"},
-    "tsan": {"test_properties", "test_bad_input"},
+    "asan": {*_ARITHMETIC, "test_bad_input", "test_long_bags"} - {"test_golden"},
+    "tsan": {"test_properties", "test_bad_input", "test_long_bags"},
 }
 
 

@@ -130,6 +130,7 @@ def test_mostly_short_bags(backend):
     np.testing.assert_array_equal(out["pairs"], rows[pairs].sum(axis=1))
 
 
+@pytest.mark.native
 def test_a_dict_of_many_features(backend):
     """On CUDA, the addresses of their arrays take more than one kernel to upload."""
     features = {f"f{i:03}": "t" for i in range(460)}
