@@ -121,8 +121,8 @@ def test_results_do_not_depend_on_the_thread_count():
         inputs = {"big": ids, "fp8": ids, "small": ids[:, :2] % 100}
         out, pullback = jtbe.vjp(tables, inputs)
         state = jtbe.update(tables, pullback(out)).state_dict()["tables"]
-        out["long"] = jtbe.lookup(tables, {"big": ids.reshape(2, -1)})
         out["norm"] = jtbe.global_norm(pullback(out))
+        out["long"] = jtbe.lookup(tables, {"big": ids.reshape(2, -1)})
         assert len(os.listdir("/proc/self/task")) > int(os.environ["PJRT_NPROC"])
         print(hashlib.sha256(b"".join(x.tobytes() for x in jax.tree.leaves((out, state)))).digest())
     """
