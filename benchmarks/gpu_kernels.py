@@ -14,8 +14,6 @@ import os
 import statistics
 import sys
 import traceback
-from collections.abc import Callable
-from itertools import cycle
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -29,7 +27,7 @@ from jax_contestants import Jtbe
 from kernel_times import KernelTime, kernel_times
 from run import CONTESTANTS
 from variants import print_table
-from worker import measure, run_check
+from worker import measure, rotating, run_check
 from workloads import BATCHES, WORKLOADS, Workload
 
 from jtbe import _backends
@@ -50,11 +48,6 @@ SWEEP = {
     "lookahead": (0, 1, 4, 8),
 }
 ROUNDS = 2
-
-
-def rotating(operation: Callable[[int], Any]) -> Callable[[], Any]:
-    """Returns a function that calls `operation` on each batch in turn."""
-    return functools.partial(next, map(operation, cycle(range(BATCHES))))
 
 
 def microseconds(seconds: float) -> str:

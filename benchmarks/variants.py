@@ -107,12 +107,19 @@ def workload_named(name: str, scale: float) -> tuple[Workload, list[jtbe.Batch]]
     return workload, [jtbe.Batch(ids, workload.offsets) for ids in make_inputs(workload).ids]
 
 
-def trainer_for(workload: Workload, optimizer: Any = None, dtype: str = "float32") -> Trainer:
+def trainer_for(
+    workload: Workload,
+    optimizer: Any = None,
+    dtype: str = "float32",
+    sharding: Any = None,
+    **options: Any,
+) -> Trainer:
+    """`sharding` is every table's, and `options` are further arguments of `jtbe.init`."""
     specs = {
-        f"t{i:03}": jtbe.TableSpec(rows, workload.dim, dtype=dtype)
+        f"t{i:03}": jtbe.TableSpec(rows, workload.dim, dtype=dtype, sharding=sharding)
         for i, rows in enumerate(workload.rows)
     }
-    return Trainer(specs, optimizer or jtbe.optim.rowwise_adagrad(LEARNING_RATE))
+    return Trainer(specs, optimizer or jtbe.optim.rowwise_adagrad(LEARNING_RATE), **options)
 
 
 def vbe_race(scale: float, rounds: int) -> None:
@@ -185,28 +192,15 @@ def dtypes_race(scale: float, rounds: int) -> None:
     )
 
 
-def _placements() -> dict[str, tuple[Any, dict[str, Any]]]:
-    """By title: each table's sharding, and the arguments of `init` that go with it."""
-    placements: dict[str, tuple[Any, dict[str, Any]]] = {"one device": (None, {})}
+def _placements() -> dict[str, dict[str, Any]]:
+    """By title, the arguments of `trainer_for` that place the tables."""
+    placements: dict[str, dict[str, Any]] = {"one device": {}}
     if jax.device_count() >= 2:
-        placements["two, by rows"] = (
-            jax.P("x"),
-            {"mesh": jax.sharding.Mesh(jax.devices()[:2], ["x"])},
-        )
+        mesh = jax.sharding.Mesh(jax.devices()[:2], ["x"])
+        placements["two, by rows"] = {"sharding": jax.P("x"), "mesh": mesh}
     else:
         print("There is one device. On a CPU, JAX_NUM_CPU_DEVICES=2 adds the sharded race.\n")
     return placements
-
-
-def _placed_trainer(
-    workload: Workload, placement: tuple[Any, dict[str, Any]], **options: Any
-) -> Trainer:
-    sharding, where = placement
-    specs = {
-        f"t{i:03}": jtbe.TableSpec(rows, workload.dim, sharding=sharding)
-        for i, rows in enumerate(workload.rows)
-    }
-    return Trainer(specs, jtbe.optim.rowwise_adagrad(LEARNING_RATE), **where, **options)
 
 
 def _lookups_and_steps(calls: dict[str, tuple[Trainer, Any]], rounds: int) -> list[str]:
@@ -225,7 +219,7 @@ def outputs_race(scale: float, rounds: int) -> None:
     dtypes, rows = ["float32", "bfloat16", "float16"], []
     for (title, placement), name in product(_placements().items(), ["dlrm", "onehot"]):
         workload, batches = workload_named(name, scale)
-        calls = {d: (_placed_trainer(workload, placement, output_dtype=d), batches) for d in dtypes}
+        calls = {d: (trainer_for(workload, output_dtype=d, **placement), batches) for d in dtypes}
         rows.append([name, title, *_lookups_and_steps(calls, rounds)])
     print_table(["Lookup / step, ms", "Devices", *dtypes], rows)
 
@@ -241,7 +235,7 @@ def long_bag_race(scale: float, rounds: int) -> None:
     }
     rows = []
     for title, placement in _placements().items():
-        trainer = _placed_trainer(workload, placement)
+        trainer = trainer_for(workload, **placement)
         calls = {name: (trainer, own) for name, own in inputs.items()}
         rows.append([title, *_lookups_and_steps(calls, rounds)])
     print_table(["Lookup / step, ms", *inputs], rows)

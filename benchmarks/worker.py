@@ -42,6 +42,12 @@ def measure(
     return samples
 
 
+def rotating(operation: Callable[[int], Any], first: int = 0) -> Callable[[], Any]:
+    """Returns a function that calls `operation` on each batch in turn, from the `first`."""
+    order = [(first + index) % BATCHES for index in range(BATCHES)]
+    return partial(next, map(operation, cycle(order)))
+
+
 def run_check(contestant: Contestant, workload: Workload, inputs: Inputs) -> Results:
     """Also compiles and warms up both operations."""
     rows = distinct_rows(workload, inputs.ids[0])
@@ -77,11 +83,9 @@ def serve(requests: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     yield {"version": contestant.version, "checked": checked}
 
     # Each operation carries on from turn to turn, so even a slow contestant meets every batch.
-    first = job["first_batch"]
-    order = [(first + index) % BATCHES for index in range(BATCHES)]
     calls = {
-        "lookup": partial(next, map(contestant.lookup, cycle(order))),
-        "step": partial(next, map(contestant.step, cycle(order))),
+        "lookup": rotating(contestant.lookup, job["first_batch"]),
+        "step": rotating(contestant.step, job["first_batch"]),
     }
     for turn in requests:
         yield {
