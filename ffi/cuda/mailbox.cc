@@ -34,7 +34,8 @@ FaultWord* OpenMailbox() {
   if (FaultWord* open = mailbox.load()) return open;
   const std::lock_guard lock(registry().mutex);
   if (FaultWord* open = mailbox.load()) return open;
-  // The first call may be captured into a graph, which forbids allocation unless it is relaxed.
+  // Initialize comes here first. A graph's capture, even another thread's, would forbid allocation
+  // unless the mode is relaxed.
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   Check(cudaThreadExchangeStreamCaptureMode(&mode), "relaxing the capture");
   void* memory = nullptr;
