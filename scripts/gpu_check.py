@@ -29,7 +29,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import IO
 
-from gpu_steps import BUILD, PYTHON, ROOT, STAGE, Command, Parts, Skip, Steps
+from gpu_steps import BUILD, PYTHON, ROOT, STAGE, Command, Parts, Skip, Steps, absent_build_tools
 
 # The seconds that each may take, the most valuable first. The last gets all that is left.
 QUICK = {"selfcheck": 60, "movielens": 90, "kernels": 240, "spread": math.inf}
@@ -46,6 +46,11 @@ _PROBE = """
 import jax
 gpu = jax.devices("cuda")[0]
 print(gpu.compute_capability.replace(".", ""), gpu.device_kind)
+"""
+_FIND_JTBE = """
+from importlib.util import find_spec
+spec = find_spec("jtbe")
+print(spec.origin if spec else "nowhere")
 """
 
 
@@ -183,6 +188,34 @@ def set_environment(args: argparse.Namespace) -> None:
         os.environ["JTBE_MOVIELENS"] = str(args.movielens.resolve())
 
 
+def require_usable_wheels(wheels: list[Path]) -> None:
+    """Makes the check that pip would, since the wheels are only unpacked."""
+    # pytest depends on this package, so it may have just come with the wheels.
+    from packaging import tags, utils
+
+    for wheel in wheels:
+        try:
+            *_, own_tags = utils.parse_wheel_filename(wheel.name)
+        except utils.InvalidWheelFilename:
+            sys.exit(f"error: {wheel.name} is no wheel's name. Keep the name it was built with.")
+        if own_tags.isdisjoint(tags.sys_tags()):
+            version = f"{sys.version_info.major}.{sys.version_info.minor}"
+            sys.exit(
+                f"error: {wheel.name} is not for Python {version} on this machine. Give one that "
+                f"is: `make wheel PYTHON=python{version}` builds jtbe's."
+            )
+
+
+def require_stage_is_imported() -> None:
+    """An editable install hooks into import, so the steps would check that and not the wheel."""
+    found = subprocess.check_output([PYTHON, "-c", _FIND_JTBE], cwd=STAGE, text=True).strip()
+    if not Path(found).resolve().is_relative_to(STAGE.resolve()):
+        sys.exit(
+            f"error: this Python imports jtbe from {found}, and not the package to be checked. "
+            "Use a Python that has no editable install of jtbe."
+        )
+
+
 def find_gpu(record: Record) -> tuple[str, str]:
     """Returns the first GPU's architecture and name."""
     try:
@@ -248,6 +281,10 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
         if name not in known:
             parser.error(f"unknown step {name!r}. Choose from {', '.join(known)}")
     for wheel in args.wheels:
+        if str(wheel) in known:
+            parser.error(f"{wheel} is a step. Write --steps {wheel}")
+        if not wheel.exists():
+            parser.error(f"{wheel} does not exist. `make wheel` builds jtbe's wheel into dist/")
         if not zipfile.is_zipfile(wheel):
             parser.error(f"{wheel} is not a wheel. `make wheel` builds jtbe's into dist/")
     own = [wheel for wheel in args.wheels if wheel.name.startswith("jtbe-")]
@@ -271,6 +308,8 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
         args.steps = [*QUICK, *FURTHER] if own else ["build", *QUICK, *FURTHER]
     if "build" in args.steps and own:
         parser.error("the build step would replace the wheel. Give one or the other")
+    if "build" in args.steps and (absent := absent_build_tools()):
+        parser.error(f"a build needs {', '.join(absent)}. Install what is missing, or give a wheel")
     if args.wheels and not own and "build" not in args.steps:
         parser.error("none of these wheels is jtbe's. Give that too, or add build to --steps")
     expanded = (SANITIZERS if name == "sanitizer" else [name] for name in args.steps)
@@ -296,6 +335,8 @@ def main(argv: list[str] | None = None) -> int:
         sys.exit(
             f"error: this Python lacks {', '.join(absent)}. Install them, or give their wheels."
         )
+    require_usable_wheels(args.wheels)
+    require_stage_is_imported()
     architecture, gpu = (None, "") if args.rehearse else find_gpu(record)
 
     title = "Rehearsal: nothing runs on a GPU." if args.rehearse else f"On {gpu}."
@@ -314,8 +355,7 @@ def main(argv: list[str] | None = None) -> int:
         summary.append("\n  ".join(lines) + "\n")
         record.add(summary[-1], "verdicts.txt")
         all_well &= tally.verdict not in ("FAILED", "STOPPED")
-        if name == "build" and tally.verdict != "passed":
-            all_well = False
+        if name == "build" and not all_well:
             break
     print(f"\n{''.join(summary)}The results are in {args.out}.")
     return 0 if all_well else 1

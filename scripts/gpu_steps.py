@@ -13,14 +13,6 @@ BUILD = ROOT / "build" / "gpu-check"
 # The package under test. Commands run here, so that they do not import the checkout's.
 STAGE = BUILD / "stage"
 PYTHON = sys.executable
-# An editable install hooks into import, and would win over the stage.
-_IMPORTS_STAGE = f"""
-import jtbe, jtbe._cuda
-for module in (jtbe, jtbe._cuda):
-    assert module.__file__.startswith({str(STAGE)!r}), (
-        f"{{module.__file__}} hides the package to be checked. Run `pip uninstall jtbe` first."
-    )
-"""
 # Of each module's tests in the spread.
 _SPREAD = 6
 _MOST_WORKERS = 12
@@ -49,6 +41,11 @@ def _absent(*modules: str) -> list[Skip]:
     return [Skip(f"{module} is not installed") for module in modules if not find_spec(module)]
 
 
+def absent_build_tools() -> list[str]:
+    programs = [program for program in ("cmake", "nvcc") if not shutil.which(program)]
+    return programs if find_spec("nanobind") else ["nanobind", *programs]
+
+
 class Steps:
     """Each step's parts. A rehearsal swaps the GPU for the emulator or the CPU.
 
@@ -72,19 +69,20 @@ class Steps:
         workers = ["-n", "auto", f"--maxprocesses={_MOST_WORKERS}"] if find_spec("xdist") else []
         # These need pandas or pyarrow, and have no test of a backend or a step of their own.
         ignored = [f"--ignore={ROOT}/tests/test_{n}.py" for n in ("columns", "example", "hashing")]
+        skips = _absent("safetensors")
+        if skips:
+            ignored.append(f"--ignore={ROOT}/tests/test_migrate.py")
         # One module that cannot be imported must not keep the others from running.
         options = *options, "--continue-on-collection-errors"
-        return [self._pytest("tests", *ignored, *workers, *options)]
+        return [self._pytest("tests", *ignored, *workers, *options), *skips]
 
     def build(self) -> Parts:
         """The checkout's kernels in place of a wheel's, compiled as a wheel's are for this GPU."""
-        nanobind = find_spec("nanobind")
-        if not (nanobind and nanobind.origin and shutil.which("cmake") and shutil.which("nvcc")):
-            return [Skip("a build needs nanobind, cmake and nvcc. Without them, give a wheel")]
+        nanobind = importlib.import_module("nanobind")
         settings = {
             "CMAKE_BUILD_TYPE": "Release",
             "Python_EXECUTABLE": PYTHON,
-            "nanobind_DIR": Path(nanobind.origin).parent / "cmake",
+            "nanobind_DIR": nanobind.cmake_dir(),
             "JTBE_CUDA": "ON",
             "JTBE_CUDA_ARCHITECTURES": f"{self._architecture or 90}-real",
         }
@@ -98,7 +96,7 @@ class Steps:
         ]
 
     def selfcheck(self) -> Parts:
-        return [Command([PYTHON, "-c", _IMPORTS_STAGE]), Command([PYTHON, "-m", "jtbe"])]
+        return [Command([PYTHON, "-c", "import jtbe._cuda"]), Command([PYTHON, "-m", "jtbe"])]
 
     def movielens(self) -> Parts:
         if not os.environ.get("JTBE_MOVIELENS"):

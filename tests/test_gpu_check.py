@@ -7,6 +7,7 @@ import time
 import zipfile
 
 import gpu_check
+import gpu_steps
 import pytest
 from gpu_steps import Command, Skip
 
@@ -79,9 +80,63 @@ def test_a_failure_before_an_overrun_is_kept(run, tmp_path):
     assert "assert (2 + 2) == 5" in (tmp_path / "out/log.txt").read_text()
 
 
-def test_each_verdict_is_written_before_the_next_step(tmp_path, monkeypatch, capsys):
-    with zipfile.ZipFile(wheel := tmp_path / "jtbe-1-py3-none-any.whl", "w") as archive:
+@pytest.fixture
+def rehearse(tmp_path, monkeypatch):
+    """Runs the script in `tmp_path`, and undoes what it does to this process."""
+    monkeypatch.setattr(gpu_check, "STAGE", tmp_path / "stage")
+    monkeypatch.setattr(gpu_check.signal, "signal", lambda *args: None)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if "MOVIE" not in k})
+    return lambda *words: gpu_check.main([*words, "--rehearse", f"--out={tmp_path / 'out'}"])
+
+
+def wheel_without_jtbe(folder, name="jtbe-1-py3-none-any.whl"):
+    with zipfile.ZipFile(folder / name, "w") as archive:
         archive.writestr("from_the_wheel.py", "")
+    return str(folder / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("jtbe-1-py3-none-any.whl", "imports jtbe from .*, and not the package to be checked"),
+        ("jtbe-1-cp39-cp39-linux_x86_64.whl", "is not for Python 3.* `make wheel PYTHON="),
+        ("jtbe-new.whl", "is no wheel's name"),
+    ],
+)
+def test_no_step_runs_on_the_wrong_package(rehearse, tmp_path, name, message):
+    with pytest.raises(SystemExit, match=message):
+        rehearse(wheel_without_jtbe(tmp_path, name), "--steps", "sort")
+    assert not (tmp_path / "out/verdicts.txt").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["suite"], "Write --steps suite"),
+        (["jtbe-absent.whl"], "does not exist"),
+        (["--steps", "build"], "cmake, nvcc. Install"),
+    ],
+)
+def test_a_refused_command_keeps_the_last_package(
+    rehearse, tmp_path, monkeypatch, capsys, words, message
+):
+    monkeypatch.setattr(gpu_steps.shutil, "which", lambda program: None)
+    (kept := tmp_path / "stage/jtbe/kernels").mkdir(parents=True)
+    with pytest.raises(SystemExit):
+        rehearse(*words)
+    assert message in capsys.readouterr().err
+    assert kept.exists()
+
+
+def test_tests_that_need_an_absent_package_are_a_skip(monkeypatch):
+    monkeypatch.setattr(gpu_steps, "find_spec", lambda module: module != "safetensors")
+    tests, skip = gpu_steps.Steps(None).suite()
+    assert f"--ignore={gpu_steps.ROOT}/tests/test_migrate.py" in tests.words
+    assert skip == Skip("safetensors is not installed")
+
+
+def test_each_verdict_is_written_before_the_next_step(rehearse, tmp_path, monkeypatch, capsys):
     verdicts = tmp_path / "out/verdicts.txt"
     parts = {
         "selfcheck": [python("import from_the_wheel")],
@@ -90,11 +145,8 @@ def test_each_verdict_is_written_before_the_next_step(tmp_path, monkeypatch, cap
     }
     for name, own in parts.items():
         monkeypatch.setattr(gpu_check.Steps, name, lambda self, own=own: own)
-    monkeypatch.setattr(gpu_check, "STAGE", tmp_path / "stage")
-    monkeypatch.setattr(gpu_check.signal, "signal", lambda *args: None)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if "MOVIE" not in k})
-    assert gpu_check.main(["--quick", str(wheel), "--rehearse", f"--out={verdicts.parent}"]) == 1
+    monkeypatch.setattr(gpu_check, "require_stage_is_imported", lambda: None)
+    assert rehearse("--quick", wheel_without_jtbe(tmp_path)) == 1
     lines = [
         line.split(" in ")[0] for line in verdicts.read_text().splitlines()[1:] if line[0] != " "
     ]
