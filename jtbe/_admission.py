@@ -39,7 +39,7 @@ def _merge(rows: jax.Array, counts: jax.Array, end: int) -> tuple[jax.Array, jax
 def _ranks(stack: Stack, arrays: Arrays, sets: jax.Array, tags: jax.Array, ahead: Any) -> jax.Array:
     """Of these sets' ways, `[n, ways]`."""
     # Unsigned, so that the clock may wrap.
-    age = (arrays[CLOCK] - take(arrays[STAMPS], sets)).astype(jnp.uint32)
+    age = (arrays[CLOCK][0] - take(arrays[STAMPS], sets)).astype(jnp.uint32)
     age = jnp.minimum(age, _MOST).astype(jnp.int32)
     worth = _MOST - age
     if stack.policy == "lfu":
@@ -50,8 +50,8 @@ def _ranks(stack: Stack, arrays: Arrays, sets: jax.Array, tags: jax.Array, ahead
 
 def _places(ranks: jax.Array) -> jax.Array:
     """Each way's in the order of its set. Comparing all pairs fuses, and a sort would not."""
-    ways = jnp.arange(WAYS, dtype=jnp.int32)
-    before = (ranks[:, i : i + 1] - (i < ways) < ranks for i in range(WAYS))
+    ways = jnp.arange(WAYS, dtype=jnp.int32)[None]
+    before = (ranks[:, i : i + 1] - (i < ways).astype(jnp.int32) < ranks for i in range(WAYS))
     return sum((x.astype(jnp.int32) for x in before), jnp.zeros_like(ranks))
 
 
@@ -101,7 +101,7 @@ def admit(
     arrays[TAGS] = _homes.set_ways(arrays[TAGS], lines, rows + 1)
     arrays[STAMPS] = _homes.set_ways(arrays[STAMPS], lines, arrays[CLOCK])
 
-    refused = missed & ~admitted
+    is_row, missed, refused = (x.astype(jnp.int32) for x in (is_row, missed, missed & ~admitted))
     found = jnp.stack([counts * is_row, is_row, missed, refused, counts * refused], axis=1)
     table, _ = Members(whole).find(rows)
     return arrays, jax.ops.segment_sum(found, table, len(whole.tables))

@@ -16,7 +16,8 @@ class Columns(NamedTuple):
     def _real(self, x: jax.Array, padding: float) -> jax.Array:
         if not self.axes:
             return x
-        return jnp.where(self.first + jnp.arange(x.shape[-1]) < self.dim, x, padding)
+        columns = self.first + jax.lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1)
+        return jnp.where(columns < self.dim, x, padding)
 
     def _fold(self, x: jax.Array, collective: Any) -> jax.Array:
         return collective(x, self.axes) if self.axes else x

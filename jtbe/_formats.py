@@ -45,11 +45,17 @@ def _round_to(dtype: Any, x: jax.Array, rounding: Rounding | None) -> jax.Array:
     return jnp.copysign(size, x).astype(dtype)
 
 
+def _shifts(words: jax.Array, step: int) -> jax.Array:
+    """The first bit of each field of `step` bits in these words, along their last axis."""
+    shifts = np.arange(0, 8 * words.dtype.itemsize, step, dtype=words.dtype)
+    return jax.lax.broadcast_to_rank(shifts, words.ndim)
+
+
 # These two shift, because an export with a symbolic batch cannot bitcast between widths.
 def from_bytes(data: jax.Array, dtype: Any) -> jax.Array:
     size = jnp.dtype(dtype).itemsize
     words = data.reshape(*data.shape[:-1], data.shape[-1] // size, size).astype(f"u{size}")
-    words = (words << np.arange(0, 8 * size, 8, dtype=words.dtype)).sum(-1, dtype=words.dtype)
+    words = (words << _shifts(words, 8)).sum(-1, dtype=words.dtype)
     return jax.lax.bitcast_convert_type(words, dtype)
 
 
@@ -58,7 +64,7 @@ def to_bytes(values: Any) -> Any:
         return values.view(np.uint8)
     size = values.dtype.itemsize
     words = jax.lax.bitcast_convert_type(values, jnp.dtype(f"u{size}"))[..., None]
-    data = (words >> np.arange(0, 8 * size, 8, dtype=words.dtype)).astype(jnp.uint8)
+    data = (words >> _shifts(words, 8)).astype(jnp.uint8)
     return data.reshape(*values.shape[:-1], values.shape[-1] * size)
 
 
@@ -123,7 +129,7 @@ class Format:
             affine = from_bytes(codes[..., :4], jnp.float16).astype(jnp.float32)
             bits = self.bits
             data = codes[..., 4 : self.packed_bytes(dim), None]
-            codes = data >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
+            codes = (data >> _shifts(data, bits) & (1 << bits) - 1).astype(jnp.float32)
             return codes.reshape(*affine.shape[:-1], dim) * affine[..., :1] + affine[..., 1:]
         values = codes.astype(jnp.float32)
         if self.name == "float8_e4m3fn":

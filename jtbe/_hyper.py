@@ -61,7 +61,9 @@ def _rates(layout: Layout, step: jax.Array) -> Any:
     result: Any = np.array([0 if callable(rate) else rate for rate in rates], np.float32)
     for schedule in dict.fromkeys(rate for rate in rates if callable(rate)):
         users = np.array([rate == schedule for rate in rates])
-        value = jnp.asarray(schedule(step), jnp.float32)
+        # Optax's schedules mix the integer step with floats, which strict promotion refuses.
+        with jax.numpy_dtype_promotion("standard"):
+            value = jnp.asarray(schedule(step), jnp.float32)
         if value.shape != ():
             raise ValueError(
                 f"the schedule of table {list(layout.tables)[users.argmax()]!r} returned shape "

@@ -104,5 +104,5 @@ def decode(output: Any, dims: Sequence[int]) -> jax.Array:
     values = []
     for dim, rows in zip(dims, jax.lax.split(output, widths, output.ndim - 1), strict=True):
         affine = from_bytes(rows[..., dim:], jnp.float32)
-        values.append(rows[..., :dim] * affine[..., :1] + affine[..., 1:])
+        values.append(rows[..., :dim].astype(jnp.float32) * affine[..., :1] + affine[..., 1:])
     return jnp.concatenate(values, axis=-1)

@@ -64,7 +64,7 @@ def _pad(
     ends = jnp.clip(offsets[1:], starts, capacity)
     if keep == "last":
         starts = jnp.maximum(starts, ends - max_length)
-    steps = jnp.arange(max_length, dtype=jnp.int32)
+    steps = jnp.arange(max_length, dtype=jnp.int32)[None]
     positions = starts[:, None] + steps
     mask = steps < (ends - starts)[:, None]
     mask &= jnp.take(values, positions, mode="clip") != _ragged.PADDING

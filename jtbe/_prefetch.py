@@ -87,7 +87,7 @@ def _on_one_device(
     found = collectives.reduce(jax.lax.psum, found, stack.placement.holder_axes)
     named = {table for request in requests for table, _, _ in request.features()}
     calls = passes * np.array([table in named for table in stack.tables], np.int32)
-    return arrays, jnp.column_stack([calls, found, found[:, 2] > 0])
+    return arrays, jnp.column_stack([calls, found, jnp.minimum(found[:, 2], 1)])
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

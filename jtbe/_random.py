@@ -28,13 +28,16 @@ class RowRandom:
         self._inner = mix(mix(row ^ seed0) + seed1)
         self._outer = mix(self._inner ^ seed0) + row
 
+    def _counters(self, columns: Any) -> jax.Array:
+        return self._inner + jax.lax.broadcast_to_rank(columns * _GOLDEN, jnp.ndim(self._inner))
+
     def signed(self, columns: Any) -> jax.Array:
-        bits = mix(mix(self._inner + columns * _GOLDEN) ^ self._outer)
+        bits = mix(mix(self._counters(columns)) ^ self._outer)
         odd = jax.lax.bitcast_convert_type(bits, jnp.int32) >> 7 | 1
         return odd.astype(jnp.float32) * 2.0**-24
 
     def bits(self, columns: Any) -> jax.Array:
-        x = self._inner + columns * _GOLDEN
+        x = self._counters(columns)
         return (x ^ x >> 16 ^ self._outer) * np.uint32(0x85EBCA6B)
 
 
@@ -50,4 +53,5 @@ class Rounding(NamedTuple):
         """Rounds rows of non-negative numbers."""
         threshold = 1 - (self.bits(x.shape[-1]) >> 8).astype(jnp.float32) * 2.0**-24
         whole = jnp.floor(x)
-        return jnp.where(self.stochastic, whole + (x - whole >= threshold), jnp.rint(x))
+        at_random = jnp.where(x - whole >= threshold, whole + 1, whole)
+        return jnp.where(self.stochastic, at_random, jnp.rint(x))

@@ -54,9 +54,8 @@ def _accumulate(h: Any, w: jax.Array, g: jax.Array, s: Slots) -> jax.Array:
 
 def _count_use(h: Any, s: Slots) -> jax.Array:
     gap = jnp.where(s["prev_iter"] <= 0, 1, jnp.maximum(h.step, s["prev_iter"]) - s["prev_iter"])
-    kept = jnp.where(
-        h.halflife > 0, jnp.exp2(-gap.astype(jnp.float32) / h.halflife), h.halflife < 0
-    )
+    without_decay = (h.halflife < 0).astype(jnp.float32)
+    kept = jnp.where(h.halflife > 0, jnp.exp2(-gap.astype(jnp.float32) / h.halflife), without_decay)
     s["row_counter"] = s["row_counter"] * kept + 1
     s["prev_iter"] = jnp.where(h.halflife > 0, h.step, s["prev_iter"])
     return s["row_counter"]

@@ -251,7 +251,7 @@ def _owed_decay(tables: Tables, name: str, ids: Any) -> jax.Array:
     where = storage.Where.of(stack := tables.layout.stacks[table.stack], table)
     slot = {name: tables.stacks[stack.key][name] for name in stack.with_cache(["prev_iter"])}
     last = storage.get(tables.layout, table.stack, slot, where, ids)["prev_iter"]
-    return _xla_rules.missed_decay(_hyper.unpack(hyper[table.index]), last[:, None])
+    return _xla_rules.missed_decay(_hyper.unpack(hyper[None, table.index]), last[:, None])
 
 
 def quantize(

@@ -3,6 +3,7 @@ import os
 import pathlib
 
 import jax
+import optax
 import pytest
 
 import backends
@@ -12,6 +13,11 @@ import quick
 jax.config.update("jax_num_cpu_devices", 8)
 # A GPU would multiply matrices in ten bits, and the tests hold results to float32's.
 jax.config.update("jax_default_matmul_precision", "highest")
+# Some programs run with these settings, and code that passes under them passes under the defaults.
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+# Optax's Adam raises a float to the power of its integer count, which strict promotion refuses.
+optax.tree.bias_correction = jax.numpy_dtype_promotion("standard")(optax.tree.bias_correction)
 # Test processes share a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 quick.use_flags()

@@ -29,8 +29,9 @@ class Model(nnx.Module):
         return jnp.sin(out["x"] * y.reshape(3, 4) + out["z"][:, 0]).sum()
 
     def plain_loss(self):
-        a, b = (self.embed.weights[t][...][IDS] * ((IDS >= 0) & (IDS < 7))[..., None] for t in "ab")
-        x = (a * self.alpha[...].reshape(3, 3, 1)).sum(1) / np.array([[3], [2], [1]])
+        real = np.float32((IDS >= 0) & (IDS < 7))[..., None]
+        a, b = (self.embed.weights[t][...][IDS] * real for t in "ab")
+        x = (a * self.alpha[...].reshape(3, 3, 1)).sum(1) / np.float32([[3], [2], [1]])
         return jnp.sin(x * b.sum(1) + a[:, 0]).sum()
 
 

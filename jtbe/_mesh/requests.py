@@ -96,7 +96,7 @@ class Queue:
 
     def window(self, sent: Any, length: int | None = None) -> jax.Array:
         """The next entries for each holder, `[holders, chunk]`. Any too many are past the end."""
-        steps = jnp.reshape(sent, (-1, 1)) + jnp.arange(length or self.chunk, dtype=jnp.int32)
+        steps = jnp.reshape(sent, (-1, 1)) + jnp.arange(length or self.chunk, dtype=jnp.int32)[None]
         return jnp.where(steps < self.counts[:, None], self.starts[:, None] + steps, self.size)
 
     def in_rounds(self, body: Callable[[Any, _T], _T], x: _T) -> _T:
