@@ -1,39 +1,80 @@
 """Differentiates a function of dense parameters and tables, whatever holds them."""
 
 import contextvars
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jtbe import _sites, _sparse
-from jtbe._sites import Probe, View
+from jtbe import _jaxprs, _kernels, _loss_transforms, _sites, _sparse, _tables
+from jtbe._jaxprs import Fact, Rewritten
+from jtbe._sites import Probe
 from jtbe._sparse import SparseGrad
 from jtbe._tables import Tables, require_tables
 
-# While a loss is traced: the real tables that it has looked up, which it cannot train.
-_bypassed = contextvars.ContextVar[list[Tables] | None]("bypassed", default=None)
+# It takes the dense parameters and a stand-in for each collection. It returns the value, the aux,
+# and the stand-ins as the loss has left them.
+Loss = Callable[[Any, Sequence[Tables]], tuple[Any, Any, Sequence[Tables]]]
+
+_is_tracing = contextvars.ContextVar("is_tracing", default=False)
 
 
-def note_lookup(tables: Tables) -> None:
-    if (bypassed := _bypassed.get()) is not None:
-        bypassed.append(tables)
+class _ClosedOver(_jaxprs.Dataflow):
+    """Raises if a program looks up any of these tables as constants, which it cannot train."""
+
+    def __init__(self, collections: Sequence[Tables]) -> None:
+        self._by_weight = {id(x["weight"]): t for t in collections for x in t.stacks.values()}
+
+    def of_constant(self, value: Any) -> Fact:
+        # JAX wraps a NumPy constant.
+        wrapped = None if isinstance(value, jax.Array) else getattr(value, "val", None)
+        return self._by_weight.get(id(value), self._by_weight.get(id(wrapped)))
+
+    def join(self, a: Fact, b: Fact) -> Fact:
+        return a or b
+
+    def apply(self, eqn: Any, facts: list[Fact]) -> Rewritten:
+        tables = next(filter(None, facts), None)
+        if tables and eqn.primitive is _kernels.lookup.primitive:
+            raise ValueError(
+                f"the loss looks up {tables!r} from outside its first argument, so they would not "
+                "be trained. Use the tables or the model that the loss is passed, not ones it "
+                "closes over."
+            )
+        is_move = _jaxprs.operation(eqn) in _loss_transforms.MOVES
+        return [eqn], facts if is_move else [None] * len(eqn.outvars)
 
 
-def _require_read_through_view(tables: Tables, has_sites: bool, bypassed: list[Tables]) -> None:
-    if not has_sites and any(other.step is tables.step for other in bypassed):
-        raise ValueError(
-            f"the loss looks up {tables!r} from outside its first argument, so they would not be "
-            "trained. Use the tables or the model that the loss is passed, not ones it closes over."
-        )
+def _trace(loss: Loss, params: Any, tables: Sequence[Tables]) -> tuple[Any, list[Any], Any]:
+    """Returns the loss as a program whose sites know their tables, its inputs and output tree."""
+    stand_ins = _tables.stand_ins(tables)
+    reset = _is_tracing.set(True)
+    try:
+        program, shapes = jax.make_jaxpr(loss, return_shape=True)(params, stand_ins)
+    finally:
+        _is_tracing.reset(reset)
+    followed = _loss_transforms.follow(program, jax.tree.leaves(params), tables)
+    found = followed.collections[len(jax.tree.leaves(shapes[:2])) :]
+    for i, (collection, after) in enumerate(zip(tables, shapes[2], strict=True)):
+        count = len(jax.tree.leaves(after))
+        own, found = found[:count], found[count:]
+        if set(own) != {i}:
+            raise ValueError(
+                f"the loss replaces or changes tables {collection.layout!r} in the model that it is "
+                "passed, and their step would undo that. Assign to them outside the loss."
+            )
+    for message in followed.warnings:
+        warnings.warn(message, stacklevel=5)
+    return followed.program, jax.tree.leaves(stand_ins), jax.tree.structure(shapes)
 
 
 def differentiate(
-    loss: Callable[[Any, Sequence[View]], tuple[Any, Any]], params: Any, tables: Sequence[Tables]
+    loss: Loss, params: Any, tables: Sequence[Tables]
 ) -> tuple[Any, Any, Any, list[SparseGrad]]:
-    """Returns the value and aux of `loss(params, views)`, and the dense and sparse gradients."""
-    if _bypassed.get() is not None:
+    """Returns the value and aux of a loss, and the dense and sparse gradients."""
+    if _is_tracing.get():
         raise ValueError(
             "jtbe.value_and_grad cannot be nested in another's loss. Call them one after the other."
         )
@@ -44,23 +85,17 @@ def differentiate(
         )
     for collection in tables:
         require_tables(collection)
-    views = [View(collection.layout, i) for i, collection in enumerate(tables)]
-    bypassed: list[Tables] = []
-    reset = _bypassed.set(bypassed)
-    try:
-        program, shapes = jax.make_jaxpr(lambda p: loss(p, views), return_shape=True)(params)
-    finally:
-        _bypassed.reset(reset)
+    program, stand_ins, output_tree = _trace(loss, params, tables)
     sites = _sites.find(program)
-    read = {site.view.index for site in sites}
-    for i, collection in enumerate(tables):
-        _require_read_through_view(collection, i in read, bypassed)
+    read = {site.collection for site in sites}
+    if unread := [collection for i, collection in enumerate(tables) if i not in read]:
+        _ClosedOver(unread).run(program, [None] * len(program.in_avals))
     used: list[set[int]] = [set() for _ in sites]
 
     def tapped(params: Any, taps: Any) -> tuple[Any, Any]:
-        probes = [Probe(tables[site.view.index], used[i], taps[i]) for i, site in enumerate(sites)]
-        outputs, found = _sites.replay(program, jax.tree.leaves(params), probes)
-        value, aux = jax.tree.structure(shapes).unflatten(outputs)
+        probes = [Probe(tables[site.collection], used[i], taps[i]) for i, site in enumerate(sites)]
+        outputs, found = _sites.replay(program, [*jax.tree.leaves(params), *stand_ins], probes)
+        value, aux, _ = output_tree.unflatten(outputs)
         return value, (aux, found)
 
     (value, (aux, found)), (grads, taps) = jax.value_and_grad(tapped, (0, 1), has_aux=True)(
@@ -68,16 +103,21 @@ def differentiate(
     )
 
     # The update must wait for every read, or XLA would copy the tables to keep the old values.
-    token = _after(value, aux, grads, [tap.token for tap in taps])
+    token = _after(_without_tables((value, aux, grads)), [tap.token for tap in taps])
     sparse = []
-    for view in views:
-        own = [i for i, site in enumerate(sites) if site.view.index == view.index]
+    for index, collection in enumerate(tables):
+        own = [i for i, site in enumerate(sites) if site.collection == index]
         parts = [part for i in own for part in found[i]]
         cotangents = [
             y if j in used[i] else None for i in own for j, y in enumerate(taps[i].outputs)
         ]
-        sparse.append(_sparse.make(view.layout, parts, cotangents, token))
+        sparse.append(_sparse.make(collection.layout, parts, cotangents, token))
     return value, aux, grads, sparse
+
+
+def _without_tables(tree: Any) -> list[Any]:
+    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Tables))
+    return [leaf for leaf in leaves if not isinstance(leaf, Tables)]
 
 
 @jax.jit

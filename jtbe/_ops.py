@@ -5,16 +5,15 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jtbe import _autodiff, _gradients, _int8_output, _parts, _sites, _sparse, _steps
+from jtbe import _autodiff, _int8_output, _parts, _sites, _sparse, _steps
 from jtbe._layout import Layout
 from jtbe._mesh import spmd
 from jtbe._parts import Inputs, Part
-from jtbe._sites import View
 from jtbe._sparse import SparseGrad
-from jtbe._tables import Tables, require_tables
+from jtbe._tables import Tables, is_stand_in, require_tables
 
 
-def _require_floats(tables: Tables | View) -> None:
+def _require_floats(tables: Tables) -> None:
     if tables.layout.output_dtype == jnp.uint8:
         raise TypeError(
             f"tables {tables.layout!r} have uint8 output, which has no gradient. Use jtbe.lookup, "
@@ -32,20 +31,19 @@ def _to_output(layout: Layout, inputs: Inputs, parts: Sequence[Part], arrays: An
     return _parts.to_output(layout, inputs, parts, arrays)
 
 
-def guarded_lookup(tables: Tables | View, inputs: Inputs, sentinel: Any) -> Any:
+def guarded_lookup(tables: Tables, inputs: Inputs, sentinel: Any) -> Any:
     """A lookup that refuses a gradient which reaches `sentinel` but not the tables."""
-    if not isinstance(tables, View):
+    if not (is_in_loss := is_stand_in(tables)):
         require_tables(tables)
     parts = to_parts(tables.layout, inputs)
     if not parts:
         return {}
-    if isinstance(tables, View):
+    if is_in_loss:
         _require_floats(tables)
-        outputs = _sites.mark(tables, parts)
+        outputs = _sites.mark(tables, parts, sentinel)
     elif tables.layout.output_dtype == jnp.uint8:
         outputs = _int8_output.read(tables, parts)
     else:
-        _gradients.note_lookup(tables)
         outputs = _autodiff.read(None, tables, parts, None, sentinel)
     return _to_output(tables.layout, inputs, parts, outputs)
 
@@ -67,7 +65,7 @@ def lookup(tables: Tables, inputs: Inputs) -> Any:
 
 
 def require_outside_loss(tables: Any, name: str) -> None:
-    if isinstance(tables, View):
+    if is_stand_in(tables):
         raise TypeError(
             f"jtbe.{name} cannot be used inside jtbe.value_and_grad, which takes the step itself. "
             "Use only jtbe.lookup there."

@@ -1,7 +1,9 @@
 """Training plain pytrees that hold `Tables`, with optax on the rest."""
 
+import collections
 import dataclasses
 import warnings
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -42,7 +44,8 @@ UpdatedTables.__qualname__ += " (pass grads as they are to jtbe.apply_gradients)
 
 
 def is_tables(node: Any) -> bool:
-    return isinstance(node, Tables)
+    # A partition, such as Equinox's, leaves Tables with no leaves in the half that lacks them.
+    return isinstance(node, Tables) and bool(jax.tree.leaves(node))
 
 
 def dense_params(params: Any) -> Any:
@@ -50,9 +53,19 @@ def dense_params(params: Any) -> Any:
     return jax.tree.map(lambda x: None if is_tables(x) else x, params, is_leaf=is_tables)
 
 
+def names_of(paths: Sequence[tuple[Any, ...]]) -> list[str]:
+    """Returns a distinct name for each key path: `a/b`, or `['a']['b']` if another has that too."""
+    names = [jax.tree_util.keystr(path, simple=True, separator="/") for path in paths]
+    counts = collections.Counter(names)
+    return [
+        name if counts[name] == 1 else jax.tree_util.keystr(path)
+        for name, path in zip(names, paths, strict=True)
+    ]
+
+
 def paths_of_tables(params: Any) -> list[str]:
     found = jax.tree.leaves_with_path(params, is_leaf=is_tables)
-    return [jax.tree_util.keystr(p, simple=True, separator="/") for p, x in found if is_tables(x)]
+    return names_of([path for path, leaf in found if is_tables(leaf)])
 
 
 def lacks_updates(params: Any, grads: Any) -> bool:

@@ -1,8 +1,9 @@
 """`Tables`, and access to its state."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, NoReturn
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,27 @@ from jtbe._layout import Layout, Table
 from jtbe._mesh import spmd, storage
 from jtbe._mesh.access import rows_of
 from jtbe._parts import Inputs, as_int32
+
+# That of every leaf of a stand-in. A real `step` has another, so the shape tells the two apart.
+STAND_IN_SHAPE = (1, 1)
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _outside_loss(method: _Method) -> _Method:
+    """Makes a method of `Tables` refuse a stand-in."""
+
+    @functools.wraps(method)
+    def checked(self: "Tables", *args: Any, **kwargs: Any) -> Any:
+        if is_stand_in(self):
+            raise AttributeError(
+                f"Tables.{method.__name__} is not available inside jtbe.value_and_grad, where "
+                "gradients reach the tables only through lookups. Look the rows up, or use it "
+                "outside the loss."
+            )
+        return method(self, *args, **kwargs)
+
+    return cast(_Method, checked)
 
 
 def _checked_ids(table: Table, ids: Any, lowest: int = 0) -> Any:
@@ -66,6 +88,7 @@ class Tables:
         stacks = {**self.stacks, table.stack: {**self.stacks[table.stack], **arrays}}
         return dataclasses.replace(self, stacks=stacks)
 
+    @_outside_loss
     def weight(self, name: str, ids: Any = None) -> jax.Array:
         """Returns a float32 copy of a table, `[rows, dim]`, or of some rows, `[*ids.shape, dim]`.
 
@@ -75,6 +98,7 @@ class Tables:
         ids = None if ids is None else _checked_ids(table, ids)
         return rows_of(self.layout, table, self.stacks).get(ids)
 
+    @_outside_loss
     def with_weight(self, name: str, array: Any, ids: Any = None) -> "Tables":
         """Returns these tables with one table, or some distinct rows of it, replaced.
 
@@ -92,6 +116,7 @@ class Tables:
         values = _state_dict.as_float32(array, shape, f"the weight of table {name!r}")
         return self._with_arrays(table, rows_of(self.layout, table, self.stacks).set(ids, values))
 
+    @_outside_loss
     def reset_rows(self, name: str, ids: Any, weight: Any = None) -> "Tables":
         """Returns these tables with some rows as if new, to hand them to other ids.
 
@@ -114,6 +139,7 @@ class Tables:
         stacks = {key: storage.flush(self.layout, key, empty, self.stacks[key]) for key in cached}
         return dataclasses.replace(self, stacks={**self.stacks, **stacks})
 
+    @_outside_loss
     def flush_cache(self) -> "Tables":
         """Returns these tables with every cached row also written to host memory.
 
@@ -121,10 +147,12 @@ class Tables:
         """
         return self._flushed(empty=False)
 
+    @_outside_loss
     def reset_cache(self) -> "Tables":
         """Likewise, and with the caches empty. No value is lost."""
         return self._flushed(empty=True)
 
+    @_outside_loss
     def state_dict(self) -> dict[str, Any]:
         """Returns host copies of all that an exact resume needs, however the tables are stacked.
 
@@ -134,15 +162,18 @@ class Tables:
         """
         return _state_dict.export(self.layout, vars(self))
 
+    @_outside_loss
     def with_state_dict(self, state: Mapping[str, Any]) -> "Tables":
         """Returns these tables with the state from `state_dict`, which must be whole."""
         return dataclasses.replace(self, **_state_dict.restore(self.layout, state))
 
+    @_outside_loss
     def with_backend(self, backend: str) -> "Tables":
         """Returns these tables for another backend, such as `"xla"` for `jax.export`."""
         _backends.check(backend)
         return dataclasses.replace(self, layout=dataclasses.replace(self.layout, backend=backend))
 
+    @_outside_loss
     def with_learning_rate(self, rate: Any, table: str | None = None) -> "Tables":
         """Returns these tables with a constant rate for one table, or for all.
 
@@ -161,6 +192,7 @@ class Tables:
         rates = jnp.where(np.array(chosen)[:, None], row, self.rates)
         return self._with_small(rates=rates)
 
+    @_outside_loss
     def with_step(self, n: Any) -> "Tables":
         """Returns these tables as if `n` updates had been made. No step is recompiled."""
         if isinstance(n, jax.core.Tracer):
@@ -169,6 +201,7 @@ class Tables:
             step = _state_dict.as_counter(n, "step")
         return self._with_small(step=step)
 
+    @_outside_loss
     def stats(self) -> dict[str, dict[str, Any]]:
         """Returns `{table: {"bad_ids": n, "bad_offsets": n}}`, as counted by updates.
 
@@ -184,16 +217,31 @@ class Tables:
                 own["hit_rate"] = 1 - own["num_unique_misses"] / wanted if wanted else 0.0
         return result
 
+    @_outside_loss
     def reset_stats(self) -> "Tables":
         """Returns these tables with their counters at zero."""
         return self._with_small(counters={kind: 0 * x for kind, x in self.counters.items()})
 
+    @_outside_loss
     def check(self, inputs: Inputs) -> None:
         """Raises for anything wrong with host inputs: names, shapes, ids, offsets or weights.
 
         Call it before a jitted step, which narrows int64 ids silently and uses up what is donated.
         """
         _faults.check(self.layout, inputs)
+
+
+def stand_ins(collections: Sequence[Tables]) -> list[Tables]:
+    """Returns what a loss is traced on: `Tables` of the same structure, with a zero for each leaf."""
+    zero = jnp.zeros(STAND_IN_SHAPE, jnp.float32)
+    return jax.tree.map(lambda _: zero, list(collections))
+
+
+def is_stand_in(tables: Any) -> bool:
+    if not isinstance(tables, Tables):
+        return False
+    leaves = tables.step, *(arrays["weight"] for arrays in tables.stacks.values())
+    return all(getattr(leaf, "shape", None) == STAND_IN_SHAPE for leaf in leaves)
 
 
 def counter_kinds(layout: Layout) -> tuple[str, ...]:
@@ -212,6 +260,11 @@ def require_tables(tables: Any) -> None:
         raise TypeError(
             f"expected jtbe.Tables, not {type(tables).__name__}. They come from jtbe.init, or from "
             "an EmbeddingBag's .tables."
+        )
+    if is_stand_in(tables):
+        raise TypeError(
+            f"these tables, {tables.layout!r}, stand in for the real ones in the loss of "
+            "jtbe.value_and_grad, where they can only be looked up. Use the real ones, outside it."
         )
     is_share = spmd.is_manual(tables.layout.grid)
     fix = "Keep Tables out of any tree.map that casts or stacks."

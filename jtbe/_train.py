@@ -1,5 +1,6 @@
 """`value_and_grad`, for NNX models and plain pytrees."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,10 +11,9 @@ import numpy as np
 from flax import nnx
 
 from jtbe import _gradients, _ops
-from jtbe._pytrees import UpdatedTables, dense_params, is_tables, paths_of_tables
-from jtbe._sites import View
+from jtbe._pytrees import UpdatedTables, dense_params, is_tables, names_of, paths_of_tables
 from jtbe._sparse import SparseGrad
-from jtbe._tables import Tables
+from jtbe._tables import Tables, is_stand_in
 
 
 def _is_node(value: Any) -> bool:
@@ -26,12 +26,40 @@ def _is_float_array(value: Any) -> bool:
 
 
 def _holds_tables(path: Any, value: Any) -> bool:
-    return isinstance(value, nnx.Variable) and isinstance(value.get_raw_value(), Tables | View)
+    return isinstance(value, nnx.Variable) and isinstance(value.get_raw_value(), Tables)
 
 
 def _is_own(path: Any, value: Any) -> bool:
     """Whether it belongs to the first argument."""
     return path[0] == 0
+
+
+def _is_traceable(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind not in "OSUMm"
+    return isinstance(value, jax.Array | int | float | complex)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Untraced:
+    """Carries a leaf of the aux that is no array, such as a string, past the trace."""
+
+    value: Any
+
+    @staticmethod
+    def unwrap(leaf: Any) -> Any:
+        return leaf.value if isinstance(leaf, _Untraced) else leaf
+
+
+def _require_differentiable(params: Any) -> None:
+    for path, leaf in jax.tree.leaves_with_path(params):
+        if not _is_traceable(leaf) or isinstance(leaf, int):
+            raise TypeError(
+                f"the first argument holds a {type(leaf).__name__} at {jax.tree_util.keystr(path)}, "
+                "which has no gradient. Pass it as a later argument. For an Equinox model, pass "
+                "the arrays from eqx.partition(model, eqx.is_array), and eqx.combine in the loss."
+            )
 
 
 class _Arguments:
@@ -66,10 +94,11 @@ class _Arguments:
             self.params, holder = params, self._tables
         else:
             self.params, holder = dense_params(first), first
+            _require_differentiable(self.params)
         self.tables = list(filter(is_tables, jax.tree.leaves(holder, is_leaf=is_tables)))
         if self.is_model:
             paths = [path[1:] for path, _ in nnx.to_flat_state(self._tables)]
-            self.names = ["/".join(map(str, path)) for path in paths]
+            self.names = names_of([tuple(map(jax.tree_util.DictKey, path)) for path in paths])
         else:
             self.names = paths_of_tables(first)
 
@@ -82,31 +111,47 @@ class _Arguments:
             next(new) if is_tables(a) else b for a, b in zip(leaves, others, strict=True)
         )
 
-    def call(self, fn: Callable[..., Any], params: Any, views: Sequence[View]) -> tuple[Any, Any]:
-        """Returns what `fn` does, and the NNX state that it changed."""
-        states = [self._in_place_of_tables(self._tables, views), params] if self.is_model else []
-        nodes = nnx.merge(self._graph, self._rest, *states, copy=True)
-        first = nodes[0] if self.is_model else self._in_place_of_tables(self._first, views, params)
+    def call(
+        self, fn: Callable[..., Any], params: Any, stand_ins: Sequence[Tables]
+    ) -> tuple[Any, Any, Sequence[Tables]]:
+        """Returns what `fn` does, the NNX state that it changed, and the stand-ins after it."""
+        if self.is_model:
+            tables = self._in_place_of_tables(self._tables, stand_ins)
+            nodes = nnx.merge(self._graph, self._rest, tables, params, copy=True)
+            first = nodes[0]
+        else:
+            nodes = nnx.merge(self._graph, self._rest, copy=True)
+            first = self._in_place_of_tables(self._first, stand_ins, params)
         rebuilt = iter(nodes[1:])
         args, kwargs = self._others_tree.unflatten(
             next(rebuilt) if _is_node(leaf) else leaf for leaf in self._others
         )
 
         def snapshot() -> dict[Any, Any]:
-            state = nnx.state(nodes, nnx.Not(_holds_tables))
-            return {path: jax.tree.map(lambda x: x, v) for path, v in nnx.to_flat_state(state)}
+            state = nnx.to_flat_state(nnx.state(nodes))
+            return {path: jax.tree.map(lambda x: x, variable) for path, variable in state}
 
         def ids(value: Any) -> list[int]:
             return list(map(id, jax.tree.leaves(value)))
 
         before = snapshot()
         result = fn(first, *args, **kwargs)
+        after = snapshot()
+        if self.is_model:
+            own = (after.pop(path, before[path]) for path, _ in nnx.to_flat_state(self._tables))
+            stand_ins = [variable.get_raw_value() for variable in own]
         changed = {
             path: value
-            for path, value in snapshot().items()
+            for path, value in after.items()
             if path not in before or ids(value) != ids(before[path])
         }
-        return result, nnx.from_flat_state(changed)
+        for path, value in changed.items():
+            if _holds_tables(path, value) and is_stand_in(value.get_raw_value()):
+                raise ValueError(
+                    f"the loss copies tables {value.get_raw_value().layout!r} from its first "
+                    f"argument to {path[1:]}, but it cannot read their rows. Copy them outside it."
+                )
+        return result, nnx.from_flat_state(changed), stand_ins
 
     def write_back(self, state: Any) -> None:
         for index in state:
@@ -129,18 +174,21 @@ class _Arguments:
 def _run(
     loss_fn: Callable[..., Any], has_aux: bool, arguments: _Arguments
 ) -> tuple[Any, Any, list[SparseGrad]]:
-    def loss(params: Any, views: Sequence[View]) -> tuple[Any, Any]:
-        result, changed = arguments.call(loss_fn, params, views)
+    def loss(params: Any, stand_ins: Sequence[Tables]) -> tuple[Any, Any, Sequence[Tables]]:
+        result, changed, stand_ins = arguments.call(loss_fn, params, stand_ins)
         if not has_aux:
-            return result, (None, changed)
+            return result, (None, changed), stand_ins
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError("with has_aux=True, the loss function must return (loss, aux).")
-        return result[0], (result[1], changed)
+        aux = jax.tree.map(lambda x: x if _is_traceable(x) else _Untraced(x), result[1])
+        return result[0], (aux, changed), stand_ins
 
     value, (aux, changed), grads, sparse = _gradients.differentiate(
         loss, arguments.params, arguments.tables
     )
     arguments.write_back(changed)
+    if has_aux:
+        aux = jax.tree.map(_Untraced.unwrap, aux, is_leaf=lambda x: isinstance(x, _Untraced))
     return (value, aux) if has_aux else value, arguments.dense(grads), sparse
 
 

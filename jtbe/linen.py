@@ -31,7 +31,6 @@ from jtbe import _init, _ops, _placement, _pytrees, _stacking
 from jtbe._layout import Layout
 from jtbe._optimizer import Optimizer
 from jtbe._parts import Inputs
-from jtbe._sites import View
 from jtbe._specs import FeatureSpec, TableSpec
 from jtbe._tables import Tables
 
@@ -117,7 +116,7 @@ class EmbeddingBag(flax.linen.Module):
         tables: Any = self.variable("tables", "state", self._make).value
         # Always zero. A gradient that reaches it but not the tables would leave them untrained.
         sentinel: Any = self.param("sentinel", lambda _: jnp.zeros((), jnp.float32))
-        if isinstance(tables, Tables | View):
+        if isinstance(tables, Tables):
             _require_as_declared(self._layout, tables.layout)
             sentinel = sentinel if tables.layout.trainable else None
         return _ops.guarded_lookup(tables, inputs, sentinel)
