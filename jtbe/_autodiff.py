@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jtbe import _steps
@@ -118,6 +119,7 @@ class _Receipt(NamedTuple):
     """What one backward pass took and returned, without keeping its floats alive."""
 
     given: list[weakref.ref[Any]]
+    given_step: Any  # None if it was traced.
     returned: list[weakref.ref[Any]]
     integers: list[Any]  # Updated too, but JAX gives them no cotangent to travel in.
     unclaimed: weakref.finalize  # Reports it, if the gradient goes without being committed.
@@ -145,7 +147,8 @@ def _issue(given: Tables, returned: Tables) -> None:
     before, after = (list(map(weakref.ref, _floats(tables))) for tables in (given, returned))
     unclaimed = weakref.finalize(returned.step, _report_unclaimed, list(given.layout.tables)[:5])
     unclaimed.atexit = False
-    _receipts[id(returned.step)] = _Receipt(before, after, integers, unclaimed)
+    step = None if isinstance(given.step, jax.core.Tracer) else given.step
+    _receipts[id(returned.step)] = _Receipt(before, step, after, integers, unclaimed)
     weakref.finalize(returned.step, _receipts.pop, id(returned.step), None)
 
 
@@ -187,9 +190,12 @@ def commit(tables: Tables, cotangent: Tables) -> Tables:
             "handles these, and keep the tables away from optax."
         )
     receipt.unclaimed.detach()
-    # JAX replaces NumPy leaves, as a restore may leave them, so those cannot be recognised.
-    on_device = all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tables))
-    if on_device and not _same_arrays(receipt.given, tables):
-        raise ValueError(STALE)
+    if all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tables)):
+        is_same = _same_arrays(receipt.given, tables)
+    else:
+        # JAX replaces NumPy leaves, as a restore may leave them, so only their values can tell.
+        is_same = receipt.given_step is None or np.array_equal(receipt.given_step, tables.step)
+    if not is_same:
+        raise ValueError(f"{STALE} If the loss changes their leaves, use jtbe.value_and_grad.")
     integers = iter(receipt.integers)
     return jax.tree.map(lambda leaf: leaf if _is_float(leaf) else next(integers), cotangent)

@@ -14,6 +14,11 @@ import numpy as np
 _BITS = 24
 _MASK = (1 << _BITS) - 1
 
+AVERAGE = (
+    "For a moving average, keep one of Tables.weight, and put it in with Tables.with_weight to "
+    "evaluate or save it: see 'A moving average' in docs/state.md."
+)
+
 
 def zeros(*shape: int) -> jax.Array:
     return jnp.zeros((*shape, 3), jnp.float32)
@@ -23,13 +28,23 @@ def encode(value: int) -> jax.Array:
     return jnp.array([value >> (_BITS * i) & _MASK for i in range(3)], jnp.float32)
 
 
+def _require_exact(counter: Any) -> None:
+    if counter.dtype not in (jnp.float32, jnp.float64):
+        raise ValueError(
+            f"these tables' counters have been cast to {counter.dtype}, which rounds their step. "
+            "Keep Tables out of any tree.map that casts, and choose a TableSpec's dtype instead."
+        )
+
+
 def decode(counter: Any) -> Any:
     """Python ints, on the host."""
     digits = np.asarray(counter)
+    _require_exact(digits)
     if not ((digits >= 0) & (digits == np.floor(digits))).all():
         raise ValueError(
             "these tables are corrupted: their counters are not whole numbers, so optax or a "
-            "tree.map has done arithmetic on their leaves. Train them with jtbe.value_and_grad."
+            "tree.map has done arithmetic on their leaves. Train them with jtbe.value_and_grad. "
+            + AVERAGE
         )
     digits = digits.astype(np.int64).astype(object)
     return sum(digits[..., i] * (1 << (_BITS * i)) for i in range(3))
@@ -37,6 +52,7 @@ def decode(counter: Any) -> Any:
 
 def add(counter: jax.Array, count: Any) -> jax.Array:
     """Adds a non-negative int32."""
+    _require_exact(counter)
     digits = counter.astype(jnp.int32)
     low = digits[..., 0] + (count & _MASK)
     middle = digits[..., 1] + (count >> _BITS) + (low >> _BITS)

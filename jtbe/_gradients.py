@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jtbe import _jaxprs, _kernels, _loss_transforms, _sites, _sparse, _tables
+from jtbe import _jaxprs, _kernels, _loss_transforms, _parts, _sites, _sparse, _tables
 from jtbe._jaxprs import Fact, Rewritten
 from jtbe._sites import Probe
 from jtbe._sparse import SparseGrad
@@ -21,16 +22,23 @@ Loss = Callable[[Any, Sequence[Tables]], tuple[Any, Any, Sequence[Tables]]]
 _is_tracing = contextvars.ContextVar("is_tracing", default=False)
 
 
+def _identity(array: Any) -> int:
+    """Returns what tells an array from others. JAX holds a NumPy constant through a new view."""
+    return array.ctypes.data if isinstance(array, np.ndarray) else id(array)
+
+
 class _ClosedOver(_jaxprs.Dataflow):
     """Raises if a program looks up any of these tables as constants, which it cannot train."""
 
     def __init__(self, collections: Sequence[Tables]) -> None:
-        self._by_weight = {id(x["weight"]): t for t in collections for x in t.stacks.values()}
+        self._by_weight = {
+            _identity(arrays["weight"]): tables
+            for tables in collections
+            for arrays in tables.stacks.values()
+        }
 
     def of_constant(self, value: Any) -> Fact:
-        # JAX wraps a NumPy constant.
-        wrapped = None if isinstance(value, jax.Array) else getattr(value, "val", None)
-        return self._by_weight.get(id(value), self._by_weight.get(id(wrapped)))
+        return self._by_weight.get(_identity(value))
 
     def join(self, a: Fact, b: Fact) -> Fact:
         return a or b
@@ -62,7 +70,7 @@ def _trace(loss: Loss, params: Any, tables: Sequence[Tables]) -> tuple[Any, list
         own, found = found[:count], found[count:]
         if set(own) != {i}:
             raise ValueError(
-                f"the loss replaces or changes tables {collection.layout!r} in the model that it is "
+                f"the loss replaces or changes tables {collection.layout} in the model that it is "
                 "passed, and their step would undo that. Assign to them outside the loss."
             )
     for message in followed.warnings:
@@ -107,7 +115,7 @@ def differentiate(
     sparse = []
     for index, collection in enumerate(tables):
         own = [i for i, site in enumerate(sites) if site.collection == index]
-        parts = [part for i in own for part in found[i]]
+        parts = _parts.detached([part for i in own for part in found[i]])
         cotangents = [
             y if j in used[i] else None for i in own for j, y in enumerate(taps[i].outputs)
         ]

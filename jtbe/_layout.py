@@ -6,6 +6,7 @@ The stacks' keys, shapes and order of tables are a stored format, since Orbax sa
 import dataclasses
 import functools
 import math
+import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -249,6 +250,13 @@ class Layout:
         return hash((len(self.tables), len(self.features), next(iter(self.stacks))))
 
     def __repr__(self) -> str:
+        # JAX quotes this when it refuses tables as another type, so unequal ones must differ here.
+        rates = [table.optimizer.learning_rate for table in self.tables.values()]
+        schedules = list(dict.fromkeys(filter(callable, rates)))
+        digest = zlib.crc32(ascii(self._identity).encode())
+        return f"Layout({self}, schedules={schedules}, settings={digest:08x})"
+
+    def __str__(self) -> str:
         shown = [
             f"{t.name!r}: {t.rows:,} x {t.dim} {t.optimizer.kind}"
             for t in list(self.tables.values())[:8]

@@ -1,8 +1,9 @@
 """Finds what a loss does to its tables before it looks them up.
 
-The loss is traced on stand-ins: `Tables` whose every leaf is one zero, `[1, 1]`. This module follows
-those leaves through the traced program. A lookup can honour a `stop_gradient`, a cast and a move
-between devices. Anything else would have to be done to the whole table, so it raises.
+The loss is traced on stand-ins: `Tables` whose every leaf is one zero, `[1, 1]`. This module
+follows those leaves through the traced program. A lookup can honour a `stop_gradient`, a cast and a
+move between devices. Anything else would have to be done to the whole table, so it raises. Even a
+factor is refused, since the loss may have computed it from the stand-in's shape.
 """
 
 import enum
@@ -20,10 +21,10 @@ from jtbe._sites import Source
 from jtbe._tables import STAND_IN_SHAPE, Tables
 
 # The operations that change where an array lies, or how it is scheduled, and not what it holds.
-MOVES = frozenset(
-    "copy device_put sharding_constraint layout_constraint reshard mesh_cast pvary all_gather "
-    "all_gather_invariant all_gather_reduced optimization_barrier name CheckpointName".split()
-)
+MOVES = {
+    *["copy", "device_put", "sharding_constraint", "layout_constraint", "reshard", "pvary"],
+    *["all_gather", "all_gather_invariant", "optimization_barrier", "name", "CheckpointName"],
+}
 _BROADCASTING = frozenset(["add", "sub", "mul", "div", "max", "min", "broadcast_in_dim"])
 _ROUNDED = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16)
 _EXACT = jnp.dtype(jnp.float32), jnp.dtype(jnp.float64)
@@ -92,11 +93,11 @@ class _Parameters(_jaxprs.Dataflow):
         return True
 
     def join(self, a: Fact, b: Fact) -> Fact:
-        if isinstance(a, _Parameter) and isinstance(b, _Parameter):
-            if a._replace(gradient=b.gradient) == b:
-                is_custom = _Gradient.CUSTOM in (a.gradient, b.gradient)
-                mixed = _Gradient.CUSTOM if is_custom else _Gradient.SOMETIMES_STOPPED
-                return a if a == b else a._replace(gradient=mixed)
+        are_parameters = isinstance(a, _Parameter) and isinstance(b, _Parameter)
+        if are_parameters and a._replace(gradient=b.gradient) == b:
+            is_custom = _Gradient.CUSTOM in (a.gradient, b.gradient)
+            mixed = _Gradient.CUSTOM if is_custom else _Gradient.SOMETIMES_STOPPED
+            return a if a == b else a._replace(gradient=mixed)
         # An earlier cause goes first, so that a loop's facts settle.
         ordered = sorted([a, b], key=lambda fact: not isinstance(fact, _Computed))
         return _computed(ordered, "chooses at run time between other values and")
@@ -151,10 +152,9 @@ class _StandIns(_Parameters):
     """
 
     def keeps_values(self, eqn: Any) -> bool:
-        (output,) = eqn.outvars
+        before, after = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
         axes = eqn.params.get("broadcast_dimensions", eqn.params.get("permutation"))
-        last = output.aval.ndim - 2, output.aval.ndim - 1
-        return tuple(axes[-2:]) == last and output.aval.shape[-2:] == STAND_IN_SHAPE
+        return tuple(axes[-2:]) == (len(after) - 2, len(after) - 1) and before[-2:] == after[-2:]
 
     def is_uniform(self, condition: Any, fact: Fact) -> bool:
         return fact == _UNIFORM or (fact is None and condition.aval.ndim == 0)
@@ -225,9 +225,9 @@ class _StandIns(_Parameters):
         if isinstance(fact, _Parameter | _Computed):
             cause = getattr(fact, "cause", "applies a custom_vjp or custom_jvp to")
         raise ValueError(
-            f"the loss {cause} tables {eqn.params['layout']!r} and then looks them up. Only "
-            "stop_gradient and a cast to a float of 16 bits or more can be applied to whole tables. "
-            f"Apply the rest to the lookup's output, and {_LEAVE_OUT}."
+            f"the loss {cause} tables {eqn.params['layout']} and then looks them up. Only "
+            "stop_gradient and a cast to a float of 16 bits or more can be applied to whole "
+            f"tables. Apply the rest to the lookup's output, and {_LEAVE_OUT}."
         )
 
     def use(self, fact: Fact) -> None:
@@ -237,11 +237,11 @@ class _StandIns(_Parameters):
         layout = fact.layout
         if fact.is_meaningless:
             raise ValueError(
-                f"the loss {fact.cause} tables {layout!r}, whose rows only a lookup can read there. "
+                f"the loss {fact.cause} tables {layout}, whose rows only a lookup can read there. "
                 f"Work on the lookup's output, and {_LEAVE_OUT}."
             )
         self.warnings[
-            f"the loss computes with the leaves of tables {layout!r}, which read as zeros there, so "
+            f"the loss computes with the leaves of tables {layout}, which read as zeros there, so "
             "a penalty or a norm over all parameters leaves the tables out. Penalize the lookup's "
             f"output, or give their optimizer a weight_decay, and {_LEAVE_OUT}."
         ] = None
@@ -274,10 +274,10 @@ class _Sentinels(_Parameters):
 
     def _warn(self, cause: str, layout: Any) -> None:
         self.warnings[
-            f"the loss {cause} the parameters of an EmbeddingBag, but not its tables {layout!r}, "
+            f"the loss {cause} the parameters of an EmbeddingBag, but not its tables {layout}, "
             "which are no nnx.Param and lie outside Linen's 'params'. To stop them too, apply "
-            "stop_gradient to the whole model or to all its variables. If they are meant to be left "
-            "out, leave out the module's 'sentinel' too."
+            "stop_gradient to the whole model or to all its variables. If they are meant to be "
+            "left out, leave out the module's 'sentinel' too."
         ] = None
 
 

@@ -16,7 +16,7 @@ from jtbe._tables import Tables, is_stand_in, require_tables
 def _require_floats(tables: Tables) -> None:
     if tables.layout.output_dtype == jnp.uint8:
         raise TypeError(
-            f"tables {tables.layout!r} have uint8 output, which has no gradient. Use jtbe.lookup, "
+            f"tables {tables.layout} have uint8 output, which has no gradient. Use jtbe.lookup, "
             "with the tables outside the loss's first argument."
         )
 
@@ -87,7 +87,7 @@ def vjp(tables: Tables, inputs: Inputs) -> tuple[Any, Callable[[Any], SparseGrad
     require_outside_loss(tables, "vjp")
     _require_floats(tables)
     layout = tables.layout
-    parts = to_parts(layout, inputs)
+    parts = _parts.detached(to_parts(layout, inputs))
     token, outputs = _steps.read(tables, parts)
 
     def pullback(cotangent: Any) -> SparseGrad:

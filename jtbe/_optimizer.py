@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 
-from jtbe import _checks
+from jtbe import _checks, _schedules
 
 LearningRate = float | Callable[[Any], Any]
 
@@ -70,7 +70,9 @@ def make(
     moment_dtype: Any = jnp.float32,
     **settings: float,
 ) -> Optimizer:
-    if not callable(learning_rate):
+    if callable(learning_rate):
+        learning_rate = _schedules.comparable(learning_rate)
+    else:
         learning_rate = _checks.number(learning_rate, "learning_rate")
     if max_gradient is not None:
         settings["max_gradient"] = _checks.number(max_gradient, "max_gradient", positive=True)

@@ -225,6 +225,11 @@ def to_parts(layout: Layout, inputs: Inputs) -> tuple[Part, ...]:
     return tuple(_entry_part(layout, feature, inputs[feature]) for feature in sorted(inputs))
 
 
+def detached(parts: Sequence[Part]) -> tuple[Part, ...]:
+    """Returns the parts with copies of their host arrays, which a data loader may fill again."""
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.array(x), tuple(parts))
+
+
 def to_output(layout: Layout, inputs: Inputs, parts: Sequence[Part], arrays: Sequence[Any]) -> Any:
     """Gives the parts' outputs the form of the input."""
     shaped = [

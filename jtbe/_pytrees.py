@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import jax
 import optax
 
-from jtbe import _ops
+from jtbe import _ops, _optax_checks
 from jtbe._autodiff import STALE
 from jtbe._tables import Tables
 
@@ -90,17 +90,6 @@ def with_updates(params: Any, grads: Any, sparse: Any, skip: Any) -> Any:
     return jax.tree.map(fill, params, grads, is_leaf=is_tables)
 
 
-def _check_state(opt_state: Any) -> None:
-    """Refuses wrappers that hold back a step, which the tables would take all the same."""
-    wrappers = {optax.MultiStepsState: "MultiSteps", optax.ApplyIfFiniteState: "apply_if_finite"}
-    for node in jax.tree.leaves(opt_state, is_leaf=lambda node: type(node) in wrappers):
-        if type(node) in wrappers:
-            raise ValueError(
-                f"optax.{wrappers[type(node)]} would hold back the dense parameters' step but not "
-                "the tables'. Use jtbe.sparse_value_and_grad, and call jtbe.update when you choose."
-            )
-
-
 def _new_tables(tables: Tables, grad: Any) -> Tables:
     if grad is None:
         return tables
@@ -119,7 +108,7 @@ def apply_gradients(tx: Any, params: Any, opt_state: Any, grads: Any) -> tuple[A
     """Takes the updated tables from `grads`, and runs optax on the other parameters.
 
     Args:
-      tx: an optax optimizer.
+      tx: an optax optimizer. It sees only the dense gradients, so one that clips gets a warning.
       params: the pytree that `jtbe.value_and_grad` was called on.
       opt_state: from `tx.init(jtbe.dense_params(params))`.
       grads: from `jtbe.value_and_grad`. Those of `jtbe.sparse_value_and_grad` leave the tables as
@@ -130,8 +119,10 @@ def apply_gradients(tx: Any, params: Any, opt_state: Any, grads: Any) -> tuple[A
     """
     leaves, tree = jax.tree.flatten(params, is_leaf=is_tables)
     given = tree.flatten_up_to(grads)
-    if any(isinstance(grad, UpdatedTables) for grad in given):
-        _check_state(opt_state)
+    if stepped := [grad.after for grad in given if isinstance(grad, UpdatedTables)]:
+        _optax_checks.require_every_step(opt_state)
+    if any(tables.layout.trainable for tables in stepped):
+        _optax_checks.warn_of_guards(tx)
     pairs = list(zip(leaves, given, strict=True))
     tables = [_new_tables(leaf, grad) if is_tables(leaf) else None for leaf, grad in pairs]
     dense_grads = tree.unflatten(None if is_tables(leaf) else grad for leaf, grad in pairs)

@@ -1,7 +1,7 @@
 """Lookups inside `jtbe.value_and_grad`.
 
-The loss is traced once, on stand-ins that hold no rows, so each lookup leaves only a marker: a site.
-`replay` then runs that program with a real lookup at each site, tapped for its cotangent, and
+The loss is traced once, on stand-ins that hold no rows, so each lookup leaves only a marker: a
+site. `replay` then runs that program with a real lookup at each site, tapped for its cotangent, and
 carries the ids out through any jit, remat, cond or scan around it.
 """
 
@@ -84,8 +84,8 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
     of_tables, of_sentinel, of_parts = map(jax.tree.leaves, params["tree"].unflatten(given))
     if of_parts:
         raise ValueError(
-            "the loss of jtbe.value_and_grad cannot itself differentiate a lookup's per-id weights. "
-            "Do the lookup first, and differentiate what follows it."
+            "the loss of jtbe.value_and_grad cannot itself differentiate a lookup's per-id "
+            "weights. Do the lookup first, and differentiate what follows it."
         )
     outputs = site_p.bind(*primals, **params)
     if not (of_tables or of_sentinel):
@@ -236,7 +236,7 @@ def _replay_remat(eqn: Any, args: Sequence[Any], probes: Sequence[Probe]) -> Rep
     )(*args)
     settings = _jaxprs.remat_params(body, saveable, params["prevent_cse"])
     results = core.primitives.remat_p.bind(*body.consts, *args, **settings)
-    return jax.tree.structure(shapes).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _replay_cond(eqn: Any, args: Sequence[Any], probes: Sequence[Probe]) -> Replayed:

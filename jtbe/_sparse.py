@@ -169,7 +169,7 @@ def global_norm(*grads: Any) -> jax.Array:
         if isinstance(leaf, SparseGrad):
             if leaf.layout in seen and not isinstance(path[-1], jax.tree_util.DictKey):
                 raise ValueError(
-                    f"global_norm was given two gradients of tables {leaf.layout!r}. Add them "
+                    f"global_norm was given two gradients of tables {leaf.layout}. Add them "
                     "first, or if they are of two collections, put them in a dict."
                 )
             seen.add(leaf.layout)
@@ -189,6 +189,6 @@ def require_same_tables(layout: Layout, other: Layout) -> None:
         list(layout.stacks) != list(other.stacks) or layout.features != other.features
     ):
         raise ValueError(
-            f"this gradient is for other tables or features: {other!r}, not {layout!r}. "
+            f"this gradient is for other tables or features: {other}, not {layout}. "
             "Use the tables that were looked up."
         )

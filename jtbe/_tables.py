@@ -71,15 +71,22 @@ class Tables:
             object.__setattr__(self, "stacks", jax.tree.map(_host_memory.retyped, self.stacks))
 
     def __repr__(self) -> str:
-        return f"Tables({self.layout!r})"
+        return f"Tables({self.layout})"
 
     def _refuse(self, other: Any) -> NoReturn:
         raise TypeError(
             "jtbe.Tables take no arithmetic, so keep them from optax. Use jtbe.apply_gradients, or "
-            "jtbe.linen.TrainState in place of Flax's."
+            f"jtbe.linen.TrainState in place of Flax's. {_counter.AVERAGE}"
         )
 
     __add__ = __radd__ = __mul__ = __rmul__ = _refuse
+
+    def __jax_array__(self) -> NoReturn:
+        # Only so that this, and not JAX's own error, is what a function of arrays raises.
+        raise TypeError(
+            "jtbe.Tables are no array: Tables.weight returns one. Keep them out of nnx.EMA, with "
+            f"only=nnx.Param. {_counter.AVERAGE}"
+        )
 
     def _with_small(self, **fields: Any) -> "Tables":
         return dataclasses.replace(self, **spmd.replicated(self.layout.grid, fields))
@@ -93,6 +100,9 @@ class Tables:
         """Returns a float32 copy of a table, `[rows, dim]`, or of some rows, `[*ids.shape, dim]`.
 
         An id outside the table raises. Under `jit`, where it cannot, it gives a row of zeros.
+
+        These are the rows as stored. Under `decay_mode="global"` a row owes the decay of every step
+        since its last update, so it can be many times what `jtbe.lookup` gives, which applies that.
         """
         table = self.layout.table(name)
         ids = None if ids is None else _checked_ids(table, ids)
@@ -232,7 +242,7 @@ class Tables:
 
 
 def stand_ins(collections: Sequence[Tables]) -> list[Tables]:
-    """Returns what a loss is traced on: `Tables` of the same structure, with a zero for each leaf."""
+    """Returns what a loss is traced on: `Tables` of the same structure, whose leaves are zeros."""
     zero = jnp.zeros(STAND_IN_SHAPE, jnp.float32)
     return jax.tree.map(lambda _: zero, list(collections))
 
@@ -241,7 +251,8 @@ def is_stand_in(tables: Any) -> bool:
     if not isinstance(tables, Tables):
         return False
     leaves = tables.step, *(arrays["weight"] for arrays in tables.stacks.values())
-    return all(getattr(leaf, "shape", None) == STAND_IN_SHAPE for leaf in leaves)
+    # An all_gather of every parameter lengthens the first axis.
+    return all(getattr(leaf, "shape", ())[1:] == STAND_IN_SHAPE[1:] for leaf in leaves)
 
 
 def counter_kinds(layout: Layout) -> tuple[str, ...]:
@@ -254,6 +265,24 @@ def partition_specs(tables: Tables) -> Tables:
     return dataclasses.replace(specs, stacks=spmd.stack_specs(tables.layout, tables.stacks))
 
 
+def _advice(array: Any, like: jax.ShapeDtypeStruct, is_share: bool) -> str:
+    """Says how a leaf most likely came to differ from what its layout calls for, and the fix."""
+    shape = getattr(array, "shape", ())
+    if array is None:
+        return (
+            "A partition must keep all their leaves together: in Equinox, filter by eqx.is_array "
+            "and not by eqx.is_inexact_array."
+        )
+    if is_share:
+        return "In a shard_map, their in_specs must be jtbe.sharding.specs(tables)."
+    if len(shape) > like.ndim and shape[-like.ndim :] == like.shape:
+        return (
+            "To train stacked tables, put the vmap or scan around the whole step, with "
+            "jtbe.value_and_grad inside it, or hold the members in a list."
+        )
+    return "Keep Tables out of any tree.map that casts, stacks or reshapes."
+
+
 def require_tables(tables: Any) -> None:
     """Raises unless `tables` is a `Tables` with the leaves that its layout calls for."""
     if not isinstance(tables, Tables):
@@ -263,13 +292,10 @@ def require_tables(tables: Any) -> None:
         )
     if is_stand_in(tables):
         raise TypeError(
-            f"these tables, {tables.layout!r}, stand in for the real ones in the loss of "
+            f"these tables, {tables.layout}, stand in for the real ones in the loss of "
             "jtbe.value_and_grad, where they can only be looked up. Use the real ones, outside it."
         )
     is_share = spmd.is_manual(tables.layout.grid)
-    fix = "Keep Tables out of any tree.map that casts or stacks."
-    if is_share:
-        fix = "In a shard_map, their in_specs must be jtbe.sharding.specs(tables)."
     for key, stack in tables.layout.stacks.items():
         for name, like in (stack.local if is_share else stack).arrays.items():
             array = tables.stacks[key][name]
@@ -277,7 +303,7 @@ def require_tables(tables: Any) -> None:
             if found != (like.dtype, like.shape):
                 raise ValueError(
                     f"the {name} of table {stack.tables[0].name!r} is {found[0]} {found[1]}, not "
-                    f"{like.dtype} {like.shape}. {fix}"
+                    f"{like.dtype} {like.shape}. {_advice(array, like, is_share)}"
                 )
             # Some versions of eval_shape forget the memory.
             is_hosted = stack.on_host(name) and not isinstance(array, jax.ShapeDtypeStruct)

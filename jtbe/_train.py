@@ -55,10 +55,11 @@ class _Untraced:
 def _require_differentiable(params: Any) -> None:
     for path, leaf in jax.tree.leaves_with_path(params):
         if not _is_traceable(leaf) or isinstance(leaf, int):
+            where = jax.tree_util.keystr(path)
             raise TypeError(
-                f"the first argument holds a {type(leaf).__name__} at {jax.tree_util.keystr(path)}, "
-                "which has no gradient. Pass it as a later argument. For an Equinox model, pass "
-                "the arrays from eqx.partition(model, eqx.is_array), and eqx.combine in the loss."
+                f"the first argument holds a {type(leaf).__name__} at {where}, which has no "
+                "gradient. Pass it as a later argument. For an Equinox model, pass the arrays from "
+                "eqx.partition(model, eqx.is_array), and call eqx.combine in the loss."
             )
 
 
@@ -148,7 +149,7 @@ class _Arguments:
         for path, value in changed.items():
             if _holds_tables(path, value) and is_stand_in(value.get_raw_value()):
                 raise ValueError(
-                    f"the loss copies tables {value.get_raw_value().layout!r} from its first "
+                    f"the loss copies tables {value.get_raw_value().layout} from its first "
                     f"argument to {path[1:]}, but it cannot read their rows. Copy them outside it."
                 )
         return result, nnx.from_flat_state(changed), stand_ins
@@ -196,7 +197,8 @@ def value_and_grad(loss_fn: Callable[..., Any], has_aux: bool = False) -> Callab
     """Like `jax.value_and_grad` on the first argument, but its tables also take their step.
 
     The gradients of all the loss's lookups are gathered into one fused update. The loss is traced,
-    as under `jax.jit`.
+    as under `jax.jit`. It may stop the tables' gradient or cast them, and any other change to their
+    leaves before a lookup raises.
 
     Returns:
       A function that returns `(value, grads)`, where `value` is `(loss, aux)` if `has_aux`. An NNX

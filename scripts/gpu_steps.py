@@ -67,8 +67,9 @@ class Steps:
 
     def _backend_tests(self, *options: str) -> Parts:
         workers = ["-n", "auto", f"--maxprocesses={_MOST_WORKERS}"] if find_spec("xdist") else []
-        # These need pandas or pyarrow, and have no test of a backend or a step of their own.
-        ignored = [f"--ignore={ROOT}/tests/test_{n}.py" for n in ("columns", "example", "hashing")]
+        # These need pandas, pyarrow or Equinox, and have no test of a backend or a step of theirs.
+        names = "columns", "example", "hashing", "loss_differential"
+        ignored = [f"--ignore={ROOT}/tests/test_{name}.py" for name in names]
         skips = _absent("safetensors")
         if skips:
             ignored.append(f"--ignore={ROOT}/tests/test_migrate.py")

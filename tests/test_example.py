@@ -175,21 +175,11 @@ def test_matches_reference_figures(capsys):
     assert (auc, log_loss) == pytest.approx((0.7673, 0.5801), abs=1e-3)
 
 
-narrow_dtypes = pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e4m3fn", "int8"])
 FLOAT32_LOSS = 0.5784  # Plain Flax's, over seeds 0 to 2.
 
 
 @needs_grouplens
-@narrow_dtypes
-@pytest.mark.slow
-def test_narrow_tables_learn_as_well(capsys, dtype):
-    data = os.environ["JTBE_MOVIELENS"]
-    losses = [run(capsys, "--data", data, "--dtype", dtype, "--seed", seed)[2] for seed in range(3)]
-    assert np.mean(losses) == pytest.approx(FLOAT32_LOSS, abs=1e-3)
-
-
-@needs_grouplens
-@narrow_dtypes
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e4m3fn", "int8"])
 @pytest.mark.slow
 def test_narrow_loss_over_rounding_keys(capsys, dtype):
     """A seed fixes the start and the batches. Rounding is random too, so each gets five keys."""

@@ -100,7 +100,7 @@ def test_two_microbatches_make_one_adagrad_step(backend):
 
 def test_merged_rows_and_the_norm_are_the_dense_gradients(backend):
     params = make_params(backend)
-    ids, real = IDS.reshape(-1, 3), IDS.reshape(-1, 3, 1) >= 0
+    ids, real = IDS.reshape(-1, 3), np.float32(IDS.reshape(-1, 3, 1) >= 0)
     length = np.maximum(real.sum(axis=1), 1)
 
     def dense_loss(weights, w):

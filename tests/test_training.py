@@ -82,6 +82,7 @@ def train(loss, tables, tx=optax.sgd(1), edit=lambda grads: grads):  # noqa: B00
 
 @MODES
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.filterwarnings("ignore:the loss computes with the leaves")
 def test_value_and_grad_takes_one_right_step(tables, name, wrap):
     loss, gradient = LOSSES[name]
     assert_one_step(wrap(lambda t: train(loss, t))(tables), gradient)
@@ -127,7 +128,8 @@ def test_commit_keeps_the_step_and_the_counts(tables):
 )
 def test_optax_may_not_see_a_table(tables, tx, wrap):
     def through_optax(grads):
-        return tx.update(grads, tx.init(tables), tables)[0]
+        with jax.numpy_dtype_promotion("standard"):  # MultiSteps needs it.
+            return tx.update(grads, tx.init(tables), tables)[0]
 
     with pytest.raises(ValueError, match="away from optax"):
         wrap(lambda t: jtbe.commit(t, through_optax(jax.grad(read)(t))))(tables)

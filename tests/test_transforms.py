@@ -145,8 +145,9 @@ def step(tables, ids):
 
 def weight_grad(tables, ids):
     def loss(w):
-        return (ids * jtbe.lookup(tables, {"t": jtbe.Jagged(ids, [0, 1], w)})["t"]).sum()
-    return jax.grad(loss)(ids * 1.0)
+        return (factor * jtbe.lookup(tables, {"t": jtbe.Jagged(ids, [0, 1], w)})["t"][0]).sum()
+    factor = ids.astype(jnp.float32)
+    return jax.grad(loss)(factor)
 
 for check_vma in (True, False):
     assert run(lambda t, ids: jtbe.lookup(t, {"t": ids})["t"], check_vma=check_vma) == [4, 2]

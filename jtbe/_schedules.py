@@ -1,0 +1,47 @@
+"""Compares optax's schedules by their settings.
+
+A schedule is part of a `Tables`' static half, and functions are equal only to themselves. Tables
+built twice would then be two types to JAX, and a step compiled for one would refuse the other.
+"""
+
+import dataclasses
+import types
+from collections.abc import Callable, Hashable
+from typing import Any
+
+
+def _is_from_optax(value: Any) -> bool:
+    return isinstance(value, types.FunctionType) and str(value.__module__).startswith("optax.")
+
+
+def _settings(value: Any) -> Hashable:
+    """Returns something that is equal for two values only if a schedule may swap them."""
+    if _is_from_optax(value):
+        held = [cell.cell_contents for cell in value.__closure__ or ()]
+        return value.__code__, _settings(held), _settings(value.__defaults__)
+    if isinstance(value, list | tuple):
+        return tuple(map(_settings, value))
+    if isinstance(value, dict):
+        return _settings(list(value.items()))
+    if value is None or isinstance(value, int | float | str):
+        return repr(value)
+    # Such as a user's function, which may read a global that changes. The schedule keeps it alive.
+    return id(value)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Schedule:
+    function: Callable[[Any], Any] = dataclasses.field(compare=False)
+    settings: Hashable
+
+    def __call__(self, step: Any) -> Any:
+        return self.function(step)
+
+    def __repr__(self) -> str:
+        name = self.function.__qualname__.partition(".")[0]
+        return f"<optax.{name} with settings {hash(self.settings) & 0xFFFFFFFF:08x}>"
+
+
+def comparable(schedule: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Returns the schedule, equal to any other that optax has made from the same arguments."""
+    return _Schedule(schedule, _settings(schedule)) if _is_from_optax(schedule) else schedule
