@@ -1,5 +1,6 @@
 """The lookup's differentiation rule, and the guard on the tables that it returns."""
 
+import contextvars
 import dataclasses
 import functools
 import weakref
@@ -21,6 +22,9 @@ STALE = (
     "between them. Apply each gradient before taking the next. To make one step of several "
     "batches, add their gradients from jtbe.vjp or jtbe.sparse_value_and_grad."
 )
+
+# Set while jtbe.value_and_grad differentiates. No commit follows, so no lookup may take a step.
+only_taps = contextvars.ContextVar("only_taps", default=False)
 
 
 @jax.tree_util.register_dataclass
@@ -86,6 +90,11 @@ def _backward(used: Any, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
             "jtbe.value_and_grad in place of nnx.grad or jax.grad, with Linen's 'tables' "
             "collection in its first argument. To train the rest of the model only, give the "
             "tables jtbe.optim.frozen() or stop_gradient their output."
+        )
+    if perturbed.tables and only_taps.get():
+        raise ValueError(
+            f"the loss builds tables {tables.layout} from its dense parameters, which would get "
+            "no true gradient. Index those arrays directly, or use jtbe.DenseEmbeddingBag."
         )
 
     part_grads = None

@@ -1,15 +1,16 @@
 """Differentiates a function of dense parameters and tables, whatever holds them."""
 
+import contextlib
 import contextvars
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe import _jaxprs, _kernels, _loss_transforms, _parts, _sites, _sparse, _tables
+from jtbe import _autodiff, _jaxprs, _kernels, _loss_transforms, _parts, _sites, _sparse, _tables
 from jtbe._jaxprs import Fact, Rewritten
 from jtbe._sites import Probe
 from jtbe._sparse import SparseGrad
@@ -20,6 +21,15 @@ from jtbe._tables import Tables, require_tables
 Loss = Callable[[Any, Sequence[Tables]], tuple[Any, Any, Sequence[Tables]]]
 
 _is_tracing = contextvars.ContextVar("is_tracing", default=False)
+
+
+@contextlib.contextmanager
+def _set(flag: contextvars.ContextVar[bool]) -> Iterator[None]:
+    reset = flag.set(True)
+    try:
+        yield
+    finally:
+        flag.reset(reset)
 
 
 def _identity(array: Any) -> int:
@@ -58,11 +68,8 @@ class _ClosedOver(_jaxprs.Dataflow):
 def _trace(loss: Loss, params: Any, tables: Sequence[Tables]) -> tuple[Any, list[Any], Any]:
     """Returns the loss as a program whose sites know their tables, its inputs and output tree."""
     stand_ins = _tables.stand_ins(tables)
-    reset = _is_tracing.set(True)
-    try:
+    with _set(_is_tracing):
         program, shapes = jax.make_jaxpr(loss, return_shape=True)(params, stand_ins)
-    finally:
-        _is_tracing.reset(reset)
     followed = _loss_transforms.follow(program, jax.tree.leaves(params), tables)
     found = followed.collections[len(jax.tree.leaves(shapes[:2])) :]
     for i, (collection, after) in enumerate(zip(tables, shapes[2], strict=True)):
@@ -106,9 +113,9 @@ def differentiate(
         value, aux, _ = output_tree.unflatten(outputs)
         return value, (aux, found)
 
-    (value, (aux, found)), (grads, taps) = jax.value_and_grad(tapped, (0, 1), has_aux=True)(
-        params, [site.tap() for site in sites]
-    )
+    with _set(_autodiff.only_taps):
+        gradient = jax.value_and_grad(tapped, (0, 1), has_aux=True)
+        (value, (aux, found)), (grads, taps) = gradient(params, [site.tap() for site in sites])
 
     # The update must wait for every read, or XLA would copy the tables to keep the old values.
     token = _after(_without_tables((value, aux, grads)), [tap.token for tap in taps])

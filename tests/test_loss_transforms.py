@@ -268,6 +268,14 @@ def test_outer_tables_in_a_helper_raise(leaves):
     assert jtbe.value_and_grad(lambda _: helper(stop_gradient(tables)))(tables)[0] == 10
 
 
+def test_tables_built_from_dense_parameters_raise():
+    def loss(params, other):
+        return f(params["t"]) + f(other.with_weight("t", params["w"]))
+
+    with pytest.raises(ValueError, match=r"builds tables \{'t'.*DenseEmbeddingBag"):
+        jtbe.value_and_grad(loss)({"t": make(), "w": jnp.ones((10, 1))}, make())
+
+
 def test_tables_that_leave_the_loss_cannot_be_used():
     (_, escaped), _ = jtbe.value_and_grad(lambda t: (f(t), t), has_aux=True)(make())
     with pytest.raises(ValueError, match="came from inside"):
@@ -417,6 +425,8 @@ def test_under_plain_grad_every_transform_but_a_partition_is_refused():
         with pytest.raises((TypeError, ValueError), match=r"jtbe\.value_and_grad|any tree\.map"):
             commit(loss, make())
     on_host = jax.tree.map(np.asarray, make())
-    with pytest.raises(ValueError, match="If the loss changes their leaves"):
+    with pytest.raises(ValueError, match=r"jtbe\.value_and_grad"):
         commit(mapped(lambda x: x + 1), on_host)
+    with pytest.raises(ValueError, match="taken from other tables"):
+        jtbe.commit(on_host.with_step(5), jax.grad(f)(on_host))
     assert rows(commit(mapped(lambda x: x), make())) == rows(commit(f, on_host)) == [2, 6]
