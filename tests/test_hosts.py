@@ -45,7 +45,8 @@ def test_hosts_that_are_killed_while_saving_resume_on_another_mesh(tmp_path):
 @pytest.mark.slow
 def test_the_dlrm_example_learns_and_resumes_on_one_host(tmp_path):
     def losses(*args):
-        run = python(dlrm.__file__, *args)
+        # Optax's Adam does not run under strict promotion.
+        run = python(dlrm.__file__, *args, JAX_NUMPY_DTYPE_PROMOTION="standard")
         assert run.returncode == 0, run.stderr
         return {int(n): float(x) for n, x in re.findall(r"step (\d+): loss (\S+)", run.stdout)}
 
