@@ -3,6 +3,7 @@
 import bisect
 import logging
 import math
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -67,6 +68,29 @@ def live_positions(part: Part) -> Iterator[tuple[str, Any, int]]:
             yield feature, (*shard, slice(edges[first], edges[end])), end - first
 
 
+def _warn_of_ids_in_no_bag(part: Part) -> None:
+    """Spare capacity may hold anything, but real ids there usually mean that an offset is lost."""
+    if part.offsets is None:
+        return
+    is_real, offsets = np.asarray(part.ids) != -1, np.asarray(part.offsets)
+    positions = np.arange(is_real.shape[-1])
+    # With no counts in a message, Python shows it once and not for every batch.
+    if (is_real & (positions < offsets[..., :1])).any():
+        warnings.warn(
+            f"feature {part.features[0]!r} has ids before the first offset, which no bag reads. If "
+            "the offsets are a cumulative sum of lengths, put 0 in front. If those ids are meant "
+            "to be left out, set them to -1.",
+            stacklevel=4,
+        )
+    if (is_real & (positions >= offsets[..., -1:])).any():
+        warnings.warn(
+            f"feature {part.features[-1]!r} has ids past the last offset, which no bag reads. If "
+            "the offsets are only the bags' starts, as torch.nn.EmbeddingBag takes them, append "
+            "len(values). If those ids are spare capacity, set them to -1.",
+            stacklevel=4,
+        )
+
+
 def check(layout: Layout, inputs: Inputs) -> None:
     for part in host_parts(layout, inputs, "check"):
         for feature, live, _ in live_positions(part):
@@ -81,3 +105,4 @@ def check(layout: Layout, inputs: Inputs) -> None:
                     f"the weights of {feature!r} hold NaN or infinity, which would spread to "
                     f"{table}. Replace them."
                 )
+        _warn_of_ids_in_no_bag(part)

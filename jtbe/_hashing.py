@@ -14,8 +14,8 @@ _TEXT = (str, bytes, bytearray)
 # Known by name, so that pandas need not be imported.
 _MISSING = ("NoneType", "NAType", "NaTType", "MaskedConstant")
 _RAGGED = (
-    "hash_ids takes a rectangular array, not ragged lists. Put them in a pandas or Arrow column, "
-    "or hash the flattened ids and use Jagged.from_lengths."
+    "hash_ids takes a rectangular array, not ragged lists. Put them in a pandas, polars or Arrow "
+    "column, or hash the flattened ids and use Jagged.from_lengths."
 )
 
 
@@ -32,7 +32,7 @@ def hash_ids(raw: Any, rows: int) -> np.ndarray:
         h = z ^ (z >> 31)
 
     Args:
-      raw: a scalar, rectangular nested lists, an array, or a pandas or Arrow column or
+      raw: a scalar, rectangular nested lists, an array, or a pandas, polars or Arrow column or
         table. It may mix strings, bytes and integers in [-2**63, 2**64). A float stands for the
         integer it equals, if it is too small to have been rounded (under 2**53 for float64).
       rows: the table's row count, from 1 to 2**31 - 1.
@@ -54,6 +54,12 @@ def _rows(raw: Any, rows: int) -> np.ndarray:
         return _scalars([raw], rows).reshape(())
     if isinstance(raw, Sequence):
         return _nested(raw, rows)
+    raw = _frames.loaded(raw)
+    if _frames.is_sparse(raw):
+        raise TypeError(
+            "hash_ids takes no sparse matrix. Hash its .indices in CSR form, and make a "
+            "jtbe.Jagged of those, its .indptr and its .data."
+        )
     if column := _frames.read(raw):
         return _column(column, rows)
     if (frame := _frames.by_column(raw, lambda own: _rows(own, rows))) is not None:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from jtbe._ragged import PADDING, Bags
 
 def _hint(noun: str, found: Any = "") -> str:
     if "float" in str(found):
-        return " Cast them. If they have gaps, pass the pandas or Arrow column itself."
+        return " Cast them. If they have gaps, pass the pandas, polars or Arrow column itself."
     return " If these are raw ids, use jtbe.hash_ids." if noun == "id" else ""
 
 
@@ -61,6 +61,12 @@ def _precision(kind: type) -> int:
 
 def integers(data: Any, what: str, noun: str) -> np.ndarray:
     """Checks a rectangular array, nested lists or a column, and returns it as int32."""
+    data = _frames.loaded(data)
+    if _frames.is_sparse(data):
+        raise TypeError(
+            f"{what}: a sparse matrix is no array of {noun}s. Jagged.from_lists makes a bag of "
+            "each of its rows."
+        )
     if column := _frames.read(data):
         return column.rectangular(_items(column, what, noun), PADDING)
     if (frame := _frames.by_column(data, lambda own: integers(own, what, noun))) is not None:
@@ -78,6 +84,7 @@ def _weights(data: Any, ids: np.ndarray, what: str) -> np.ndarray | None:
     """One for each id. Only padding may lack one."""
     if data is None:
         return None
+    data = _frames.loaded(data)
     column = data if isinstance(data, _frames.Column) else _frames.read(data)
     array = np.asarray(data) if column is None else column.present
     if array.dtype == object:
@@ -98,8 +105,16 @@ def _weights(data: Any, ids: np.ndarray, what: str) -> np.ndarray | None:
 
 
 def _flatten(lists: Iterable[Any], what: str, noun: str) -> _frames.Column:
+    lists = _frames.loaded(lists)
     if (column := _frames.read(lists)) and column.lengths is not None:
         return column
+    # To iterate over a table is to go by column, so each column would pass for an example.
+    if isinstance(columns := _frames.columns_of(lists), Mapping):
+        raise TypeError(
+            f"{what}: the {noun}s must be one column with a list for each example, not a table "
+            f"with the columns {list(columns)[:8]}. Pick one column, or give the table to "
+            "Batch.from_lists for a feature from each."
+        )
 
     def read(example: int, bag: Any) -> list[Any]:
         array = np.asanyarray([] if bag is None else bag)
@@ -130,7 +145,23 @@ def _listed_weights(weights: Any, values: np.ndarray, lengths: Any, what: str) -
     return _weights(column._replace(lengths=None), values, what)
 
 
+def _from_sparse(matrix: Any, weights: Any, what: str) -> Bags:
+    """Makes a bag of each row: its ids are the stored entries' columns, weighted by the entries."""
+    if matrix.ndim != 2:
+        raise ValueError(
+            f"{what}: a sparse matrix must have shape [examples, rows of the table], not "
+            f"{matrix.shape}. Reshape it."
+        )
+    if weights is not None:
+        raise ValueError(f"{what}: a sparse matrix's entries are its weights. Leave weights= out.")
+    csr = matrix.tocsr()
+    return from_lengths(csr.indices[: csr.nnz], np.diff(csr.indptr), csr.data[: csr.nnz], what)
+
+
 def from_lists(lists: Any, weights: Any, what: str) -> Bags:
+    if _frames.is_sparse(lists):
+        return _from_sparse(lists, weights, what)
+    lists = _frames.loaded(lists)
     column = _frames.read(lists)
     if column and column.lengths is None and column.missing.ndim == 1:
         return from_padded(lists, weights, what)

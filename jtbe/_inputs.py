@@ -99,8 +99,9 @@ class Jagged:
         """Packs a list of ids for each example into NumPy int32 arrays.
 
         Args:
-          lists: a list, tuple or 1-D array of ids for each example, or a pandas or Arrow column of
-            lists or of single ids. A null or None is an empty bag, or within a bag, padding.
+          lists: a list, tuple or 1-D array of ids for each example, or a pandas, polars or Arrow
+            column of lists or of single ids. A null or None is an empty bag, or within a bag,
+            padding. A SciPy sparse matrix gives a bag for each row, with its entries as weights.
           capacity: the length of `values`, for each shard. None fits exactly, an int is fixed,
             a sequence of ints picks the smallest that fits, and "pow2" the smallest power of
             two. Spare capacity holds id -1 and weight 0.
@@ -111,7 +112,7 @@ class Jagged:
 
         Raises:
           ValueError: if the ids exceed the capacity, or one does not fit in int32.
-          TypeError: if an id is not an integer.
+          TypeError: if an id is not an integer, or `lists` is a table of columns.
 
         Example:
           >>> jtbe.Jagged.from_lists([[1, 2, 3], [4]], max_length=2, keep="last").values.tolist()
@@ -238,7 +239,7 @@ class Batch:
         batch_sizes: BatchSizes = None,
         batch_capacity: Capacity = None,
     ) -> Self:
-        """Packs each feature's lists of ids, in the order of a dict, pandas frame or Arrow table.
+        """Packs each feature's lists of ids, in the order of a dict, data frame or Arrow table.
 
         Options are as in `Jagged.from_lists`, with one capacity for all features. `weights` is
         a dict by feature and `max_length` may be one; a feature left out has weights of 1, or
@@ -354,10 +355,10 @@ class Batch:
 def _read_features(
     read: Callable[[Any, Any, str], _ragged.Bags], ids: Mapping[str, Any], weights: Any
 ) -> tuple[tuple[str, ...], list[_ragged.Bags]]:
-    ids, weights = _frames.columns_of(ids), _frames.columns_of(weights)
+    ids, weights = (_frames.columns_of(_frames.loaded(given)) for given in (ids, weights))
     if not isinstance(ids, Mapping):
         raise TypeError(
-            f"a Batch is built from a dict by feature, not {type(ids).__name__}. "
+            f"a Batch is built from a frame or a dict by feature, not {type(ids).__name__}. "
             "For one feature, use Jagged."
         )
     names = _feature_names(ids)

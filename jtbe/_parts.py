@@ -203,6 +203,8 @@ def _batch_part(layout: Layout, batch: Batch) -> Part:
 def _entry_part(layout: Layout, feature: str, value: Any) -> Part:
     what = f"feature {feature!r}"
     pooled = layout.features[feature].pooling is not None
+    if _frames.is_sparse(value):
+        value = Jagged.from_lists(value)
     if isinstance(value, Jagged):
         return _ragged_part(value, (feature,), pooled, what)
     if isinstance(value, Batch):

@@ -237,6 +237,7 @@ class Tables:
         """Raises for anything wrong with host inputs: names, shapes, ids, offsets or weights.
 
         Call it before a jitted step, which narrows int64 ids silently and uses up what is donated.
+        It warns of ids that lie in no bag, as they do when the first or last offset is left out.
         """
         _faults.check(self.layout, inputs)
 

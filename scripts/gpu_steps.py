@@ -67,8 +67,8 @@ class Steps:
 
     def _backend_tests(self, *options: str) -> Parts:
         workers = ["-n", "auto", f"--maxprocesses={_MOST_WORKERS}"] if find_spec("xdist") else []
-        # These need pandas, pyarrow or Equinox, and have no test of a backend or a step of theirs.
-        names = "columns", "example", "hashing", "loss_differential"
+        # These need the test extra's packages, and have no test of a backend or a step of theirs.
+        names = "columns", "example", "export", "hashing", "loss_differential"
         ignored = [f"--ignore={ROOT}/tests/test_{name}.py" for name in names]
         skips = _absent("safetensors")
         if skips:

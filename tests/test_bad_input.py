@@ -179,9 +179,30 @@ def test_check_finds_bad_values(tables, inputs, message):
         tables.check(inputs)
 
 
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({"user": Jagged([1, 2, 3], [0, 2])}, r"'user' has ids past.*EmbeddingBag.*len\(values\)"),
+        ({"user": Jagged([1, 2, 3], [2, 3])}, "'user' has ids before.*put 0 in front"),
+        ({"user": Jagged([[1, -1], [2, 0]], [[0, 1], [0, 1]])}, "'user' has ids past"),
+        (Batch([1, 2, 3], [0, 1, 2], features=["user", "item"]), "'item' has ids past"),
+    ],
+)
+def test_check_warns_of_a_lost_offset(tables, inputs, message):
+    with pytest.warns(UserWarning, match=message) as caught:
+        tables.check(inputs)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+def test_check_is_silent_about_spare_capacity(tables):
+    assert tables.check({"user": Jagged.from_lists([[1, 2], []], 5, shards=2)}) is None
+
+
 def test_check_accepts_padding_and_inert_values(tables):
     bags = Jagged([99, 9, -1, 99], [1, 3], [np.nan, 1, np.nan, np.nan])
-    assert tables.check({"user": bags, "item": np.array([[19, -1]])}) is None
+    with pytest.warns(UserWarning, match="which no bag reads"):
+        assert tables.check({"user": bags, "item": np.array([[19, -1]])}) is None
     with pytest.raises(TypeError, match=r"before jax\.jit"):
         jax.jit(tables.check)({"user": np.array([1])})
 

@@ -1,12 +1,15 @@
-"""Ids as people hold them: any NumPy integers, lists, and pandas and Arrow columns with nulls."""
+"""Ids as people hold them: any NumPy integers, lists, columns with nulls and sparse matrices."""
 
 import sys
 from functools import partial
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
+from scipy import sparse
 
 import jtbe
 from cases import constant_tables
@@ -28,6 +31,22 @@ def null_over_items(bags):
     return pa.ListArray.from_arrays(full.offsets, full.values, mask=pa.array(bags).is_null())
 
 
+class Stream:
+    """Another library's table or column, which offers only Arrow's C stream, and only once."""
+
+    def __init__(self, data):
+        self.data = data
+
+    def __arrow_c_stream__(self, requested_schema=None):
+        return vars(self).pop("data").__arrow_c_stream__(requested_schema)
+
+
+def in_runs(array):
+    """Returns the array run-end encoded, as a slice that starts within a run."""
+    ends = np.arange(len(array)) + 3
+    return pa.RunEndEncodedArray.from_arrays(ends, array).slice(2)
+
+
 HOLDERS = {
     "lists": list,
     "arrow": pa.array,
@@ -40,6 +59,12 @@ HOLDERS = {
     "pandas with NaN": lambda bags: pd.Series([np.nan if b is None else b for b in bags]),
     "pandas from parquet": lambda bags: pa.array(bags).to_pandas(),
     "pandas on arrow": lambda bags: pd.Series(bags, dtype=pd.ArrowDtype(pa.array(bags).type)),
+    "polars": lambda bags: pl.from_arrow(pa.array(bags)),
+    "polars with null over items": lambda bags: pl.from_arrow(null_over_items(bags)),
+    "runs of lists": lambda bags: in_runs(pa.array(bags)),
+    "dictionary of lists": lambda bags: pa.DictionaryArray.from_arrays(
+        np.arange(len(bags))[::-1], pa.array(bags[::-1])
+    ),
 }
 
 
@@ -85,9 +110,16 @@ SCALARS = [
     pd.Categorical([7, None, 2]),
     np.ma.array([7, 3, 2], mask=[0, 1, 0]),
 ]
+ENCODED = [
+    pl.Series([7, None, 2]),
+    pl.Series([7, np.nan, 2], dtype=pl.Float32),
+    pl.Series([7, None, 2], dtype=pl.Object),
+    pc.run_end_encode(pa.array([7, 7, None, 2, 2]))[1:4],
+    pa.chunked_array([in_runs(pa.array([7, None])), in_runs(pa.array([2]))]),
+]
 
 
-@pytest.mark.parametrize("column", SCALARS, ids=lambda column: type(column).__name__)
+@pytest.mark.parametrize("column", SCALARS + ENCODED, ids=lambda column: type(column).__name__)
 def test_a_null_in_a_column_of_ids_is_padding(column):
     for built in (Jagged.from_padded(column), Jagged.from_lists(column)):
         assert (built.values.tolist(), built.offsets.tolist()) == ([7, 2], [0, 1, 1, 2])
@@ -98,12 +130,120 @@ def test_a_null_in_a_column_of_ids_is_padding(column):
         Jagged.from_lengths(range(9), column)
 
 
-@pytest.mark.parametrize("hold", [pd.DataFrame, pa.table, pa.record_batch])
+FRAMES = {
+    "pandas": pd.DataFrame,
+    "polars": pl.DataFrame,
+    "table": pa.table,
+    "record batch": pa.record_batch,
+    "reader": lambda columns: pa.table(columns).to_reader(max_chunksize=3),
+    "stream": lambda columns: Stream(pa.table(columns)),
+}
+each_frame = pytest.mark.parametrize("hold", FRAMES.values(), ids=FRAMES)
+
+
+@each_frame
 def test_a_batch_from_a_frame(hold):
     batch = Batch.from_lists(hold({"user": [3, None, 4, 5], "history": BAGS}))
     assert batch.features == ("user", "history")
     assert batch.values.tolist() == [3, 4, 5, 7, -1, 2, 5]
     assert batch.offsets.tolist() == [0, 1, 1, 2, 3, 6, 6, 6, 7]
+
+
+@each_frame
+def test_a_frame_is_not_taken_for_one_features_lists(hold):
+    columns = {"a": [1, 2], "b": [3, 4]}
+    for build in (
+        lambda: Jagged.from_lists(hold(columns)),
+        lambda: Batch.from_lists({"t": hold(columns)}),
+        lambda: Jagged.from_lists([[1, 2], [3, 4]], weights=hold(columns)),
+    ):
+        with pytest.raises(TypeError, match=r"not a table with the columns \['a', 'b'\]"):
+            build()
+
+
+@each_frame
+def test_a_frame_is_a_padded_array_of_its_rows(hold):
+    columns = {"a": [5, 7], "b": [6, None]}
+    built = Jagged.from_padded(hold(columns), weights=hold({"a": [1.0, 3], "b": [2.0, 4]}))
+    assert (built.values.tolist(), built.weights.tolist()) == ([5, 6, 7], [1, 2, 3])
+    tables = constant_tables(np.arange(8), jtbe.optim.sgd(1), "cpu")
+    assert jtbe.lookup(tables, {"t": hold(columns)})["t"].ravel().tolist() == [11, 7]
+    raw = hold({"a": [BIG, 3], "b": ["x", None]})
+    np.testing.assert_array_equal(hash_ids(raw, 1000), hash_ids([[BIG, "x"], [3, None]], 1000))
+
+
+def test_a_stream_of_one_column_is_read_once():
+    def stream(items):
+        return Stream(pa.chunked_array([items]))
+
+    built = Jagged.from_lists(stream(BAGS), weights=stream(WEIGHTS))
+    assert (built.values.tolist(), built.weights.tolist()) == ([7, -1, 2, 5], [0.5, 0, 2, 3])
+    built = Jagged.from_lists(stream([7, None]), weights=stream([2.0, None]))
+    assert (built.offsets.tolist(), built.weights.tolist()) == ([0, 1, 1], [2])
+    assert hash_ids(stream([BIG, None]), 1000).tolist() == [hash_ids(BIG, 1000), -1]
+
+
+def test_a_lazy_frame_must_be_collected():
+    for read in (Batch.from_lists, Jagged.from_lists, partial(hash_ids, rows=9)):
+        with pytest.raises(TypeError, match=r"\.collect\(\)"):
+            read(pl.LazyFrame({"a": [1]}))
+
+
+WORDS = ["é", None, "more than twelve bytes", "é"]
+VIEWS = pa.array(WORDS, pa.string_view())
+TEXT = {
+    "polars": pl.Series(WORDS),
+    "categorical": pl.Series(WORDS, dtype=pl.Categorical),
+    "enum": pl.Series(WORDS, dtype=pl.Enum(WORDS[2:])),
+    "objects": pl.Series(WORDS, dtype=pl.Object),
+    "dictionary of views": pa.DictionaryArray.from_arrays([0, None, 2, 0], VIEWS),
+    "dictionary with a null": pa.DictionaryArray.from_arrays([0, 1, 2, 0], VIEWS),
+    "runs of views": in_runs(VIEWS),
+    "runs of a dictionary": in_runs(pa.array(WORDS).dictionary_encode()),
+}
+
+
+@pytest.mark.parametrize("column", TEXT.values(), ids=TEXT)
+def test_text_hashes_alike_in_every_encoding(column):
+    expected = hash_ids(WORDS, 1000).tolist()
+    assert hash_ids(column, 1000).tolist() == expected
+    assert hash_ids(column[:0], 1000).tolist() == []
+    if isinstance(column, pa.Array):
+        lists = pa.ListArray.from_arrays([0, 2, 4], column)
+        assert hash_ids(lists, 1000).ravel().tolist() == expected
+        assert hash_ids(pa.chunked_array([], column.type), 1000).tolist() == []
+
+
+def test_polars_arrays_of_any_rank():
+    for ids in (np.arange(6).reshape(3, 2), np.arange(12).reshape(3, 2, 2)):
+        np.testing.assert_array_equal(hash_ids(pl.Series(ids), 1000), hash_ids(ids, 1000))
+
+
+MATRIX = np.array([[0, 2, 0, 0.5], [0, 0, 0, 0], [3, 0, 0, 0]])
+
+
+@pytest.mark.parametrize(
+    "hold", [sparse.csr_matrix, sparse.csr_array, sparse.csc_array, sparse.coo_array]
+)
+def test_a_sparse_matrix_is_weighted_bags(hold):
+    rows = np.array([1, 10, 100, 1000])
+    tables, matrix = constant_tables(rows, jtbe.optim.sgd(1), "cpu"), hold(MATRIX)
+    for inputs in ({"t": matrix}, {"t": Jagged.from_lists(matrix, capacity=5)}):
+        assert jtbe.lookup(tables, inputs)["t"].ravel().tolist() == (MATRIX @ rows).tolist()
+    batch = Batch.from_lists({"a": matrix, "b": [[2], [], []]})
+    assert (batch.values.tolist(), batch.weights.tolist()) == ([1, 3, 0, 2], [2, 0.5, 3, 1])
+
+
+def test_a_sparse_matrix_in_the_wrong_place_is_named():
+    matrix = sparse.csr_array(MATRIX)
+    with pytest.raises(TypeError, match=r"sparse matrix.*Jagged\.from_lists"):
+        Jagged.from_padded(matrix)
+    with pytest.raises(TypeError, match=r"sparse matrix.*\.indices"):
+        hash_ids(matrix, 9)
+    with pytest.raises(ValueError, match="entries are its weights"):
+        Jagged.from_lists(matrix, weights=matrix)
+    with pytest.raises(ValueError, match=r"\[examples, rows of the table\], not \(4,\)"):
+        Jagged.from_lists(sparse.coo_array(MATRIX[0]))
 
 
 def test_columns_and_frames_as_padded_arrays():
@@ -124,7 +264,9 @@ def test_only_padding_may_lack_a_weight(weights):
 
 def test_a_filtered_frames_index_is_no_feature():
     frame = pd.DataFrame({"user": [3, 4, 5, 6]}).iloc[[0, 1, 3]]
-    assert Batch.from_lists(pa.Table.from_pandas(frame)).features == ("user",)
+    table = pa.Table.from_pandas(frame)
+    for held in (table, table.to_reader()):
+        assert Batch.from_lists(held).features == ("user",)
 
 
 def test_hashing_an_arrow_table():
@@ -135,7 +277,7 @@ def test_hashing_an_arrow_table():
     np.testing.assert_array_equal(hash_ids(table, 1000), expected)
 
 
-@pytest.mark.parametrize("hold", [pa.array, pd.Series])
+@pytest.mark.parametrize("hold", [pa.array, pd.Series, pl.Series])
 @pytest.mark.parametrize("raw", [BIG, "id", b"\0"])
 def test_hashing_a_list_column(hold, raw):
     row = hash_ids(raw, 1000)
@@ -153,7 +295,15 @@ def test_numpy_integers_of_any_type(dtype):
         assert set(jtbe.lookup(tables, {"t": given})["t"].ravel().tolist()) == {10_000}
 
 
-def test_neither_library_is_needed():
-    code = "import sys; sys.modules.update(pandas=None, pyarrow=None, torch=None); import jtbe\n"
-    result = python("-c", code + "print(jtbe.Jagged.from_lists([jtbe.hash_ids(['a'], 1)]).values)")
-    assert result.stdout == "[0]\n", result.stderr
+def test_no_library_needs_another():
+    code = """
+import sys
+sys.modules.update(pandas=None, polars=None, pyarrow=None, torch=None)
+import jtbe
+print(jtbe.Jagged.from_lists([jtbe.hash_ids(['a'], 1)]).values)
+del sys.modules['polars']
+import polars
+print(jtbe.Batch.from_lists(polars.DataFrame({'a': [[1, None]], 'b': [2]})).values)
+"""
+    result = python("-c", code)
+    assert result.stdout == "[0]\n[ 1 -1  2]\n", result.stderr
