@@ -1,6 +1,9 @@
 """Reads MovieLens ratings and turns them into examples for `movielens.py`."""
 
+import io
+import re
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,15 +12,17 @@ import pandas as pd
 
 HISTORY_LENGTH = 20
 
-WHOLE_NUMBER = r"[0-9]{1,15}(\.0*)?"
+SEPARATORS = ",;\t"
+NUMBER = r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
+GENRES = r"[^,;|]+(\|[^,;|]+)*"
 GENRE_SEPARATOR = r"\s*\|\s*"
-# What each column must hold: a pattern for its text, and the same in words.
-COLUMNS = {
-    "userId": (WHOLE_NUMBER, "a whole number, such as 42"),
-    "movieId": (WHOLE_NUMBER, "a whole number, such as 42"),
-    "rating": (r"[0-4](\.[0-9]*)?|5(\.0*)?", "a number from 0 to 5, such as 3.5"),
-    "timestamp": (WHOLE_NUMBER, "whole seconds since 1970, such as 964982703"),
-    "genres": (r"[^,;|]+(\|[^,;|]+)*", "names joined by '|', or '(no genres listed)'"),
+# What each column must hold.
+ADVICE = {
+    "userId": "Write a whole number, such as 42.",
+    "movieId": "Write a whole number, such as 42.",
+    "rating": "Write a number from 0 to 5, such as 3.5.",
+    "timestamp": "Write whole seconds since 1970, such as 964982703.",
+    "genres": "Write names joined by '|', or '(no genres listed)'.",
 }
 
 
@@ -60,8 +65,6 @@ def read_folder(folder: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
     ratings_path, movies_path = folder / "ratings.csv", folder / "movies.csv"
     ratings = read_csv(ratings_path, ["userId", "movieId", "rating", "timestamp"])
     movies = read_csv(movies_path, ["movieId", "genres"])
-    ratings = ratings.apply(pd.to_numeric)
-    movies["movieId"] = pd.to_numeric(movies.movieId)
 
     repeated = movies.movieId.duplicated()
     refuse(movies_path, movies.movieId[repeated], "is listed twice. Remove one of the lines.")
@@ -78,47 +81,92 @@ def read_folder(folder: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 
 def read_csv(path: Path, columns: list[str]) -> pd.DataFrame:
-    """Returns the named columns as checked text, indexed by line number."""
+    """Returns the checked values of the named columns, indexed by line number."""
+    try:
+        # Titles come in many encodings, and are not used.
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+    except OSError as error:
+        raise DataError(
+            f"{path}: {error.strerror}. Name the folder that holds ratings.csv and movies.csv."
+        ) from None
+    header_line, separator = find_header(path, text, columns)
     try:
         # The header is read as a row, or pandas would take a surplus field for an index.
         table = pd.read_csv(
-            path,
+            io.StringIO(text),
+            sep=separator,
+            skiprows=header_line - 1,
             header=None,
             dtype=str,
             na_filter=False,
             skip_blank_lines=False,
             skipinitialspace=True,
-            encoding_errors="replace",  # Titles come in many encodings, and are not used.
         )
-    except OSError as error:
-        raise DataError(
-            f"{path}: {error.strerror}. Name the folder that holds ratings.csv and movies.csv."
-        ) from None
     except (pd.errors.ParserError, pd.errors.EmptyDataError) as error:
         raise DataError(
-            f"{path}: {str(error).strip()}. Save it as comma-separated UTF-8, with the header "
-            "on line 1 and quotes around any value that holds a comma."
+            f"{path}: {str(error).strip()}. Put quotes around any value that holds {separator!r}."
         ) from None
 
     table = table.apply(lambda column: column.str.strip())
-    table.index += 1
-    header = table.loc[1]
-    table = table[(table != "").any(axis=1)].drop(index=1, errors="ignore")
+    table.index += header_line
+    header, table = table.iloc[0], table.iloc[1:]
+    table = table[(table != "").any(axis=1)]
 
     result = pd.DataFrame(index=table.index)
     for name in columns:
-        found = header.index[header.str.lower() == name.lower()]
+        found = header.index[header.map(plain_name) == plain_name(name)]
         if len(found) != 1:
             raise DataError(
-                f"{path}, line 1: expected one column {name!r} in {','.join(header)[:80]!r}. "
-                f"Save it as comma-separated UTF-8, with the columns {', '.join(columns)}."
+                f"{path}, line {header_line}: expected one column {name!r} in "
+                f"{separator.join(header)[:80]!r}. Give it the columns {', '.join(columns)}."
             )
-        pattern, meaning = COLUMNS[name]
-        values = result[name] = table[found[0]].rename(name)
-        refuse(path, values[~values.str.fullmatch(pattern)], f"is not valid. Write {meaning}.")
+        result[name] = parse(path, table[found[0]].rename(name))
     if result.empty:
         raise DataError(f"{path}: there is nothing after the header. Add some rows.")
     return result
+
+
+def plain_name(name: str) -> str:
+    """Returns a column's name in a form in which "userId", "user_id" and "User ID" are equal."""
+    return re.sub(r'[\s"_-]', "", name).lower()
+
+
+def find_header(path: Path, text: str, columns: list[str]) -> tuple[int, str]:
+    """Returns the header's line number and its separator. A title may stand above it."""
+    names = set(map(plain_name, columns))
+    for number, line in enumerate(io.StringIO(text), start=1):
+        for separator in SEPARATORS:
+            # Two names will do, so that a missing column is reported by name.
+            if len(names.intersection(map(plain_name, line.split(separator)))) >= 2:
+                return number, separator
+    raise DataError(
+        f"{path}: no line is a header with the columns {', '.join(columns)}. Save it as UTF-8 "
+        "with that header, separated by commas, semicolons or tabs."
+    )
+
+
+def parse(path: Path, text: pd.Series) -> pd.Series:
+    """Returns the values that a column's text stands for."""
+    advice = ADVICE[text.name]
+    invalid = f"is not valid. {advice}"
+    if text.name == "genres":
+        refuse(path, text[~text.str.fullmatch(GENRES)], invalid)
+        return text.str.normalize("NFC")
+
+    # A rating has no thousands, so a comma in one can only be a decimal comma.
+    digits = text.str.replace(",", ".") if text.name == "rating" else text
+    refuse(path, text[~digits.str.fullmatch(NUMBER)], invalid)
+    numbers = digits.astype(float)
+    if text.name == "rating":
+        refuse(path, text[numbers > 5], invalid)
+        return numbers
+
+    refuse(path, text[(numbers % 1 != 0) | (numbers >= 1e15)], invalid)
+    # A spreadsheet saves 964982703 as 9.65E+08 if that is how it shows it.
+    short = text[text.str.contains("e", case=False)]
+    lacks_digits = [Decimal(value).as_tuple().exponent > 0 for value in short]
+    refuse(path, short[lacks_digits], f"may have been rounded. {advice}")
+    return numbers.astype(np.int64)
 
 
 def refuse(path: Path, bad: pd.Series, problem: str) -> None:

@@ -44,8 +44,12 @@ def run(capsys, *argv):
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
         lambda text: text.replace("\n", ",\n") + ",,\n\n",
         lambda text: text.replace(",", ", ").replace("|", " | ").replace("movieId", "MOVIEID"),
+        lambda text: text.replace(",", "\t"),
+        lambda text: text.replace(",", ";").replace(".", ","),
+        lambda text: re.sub(r"[0-9.]+", lambda number: f"{float(number[0]):.2E}", text),
+        lambda text: "Ratings, by movieId\n\n" + text.replace("movieId", '"Movie ID"'),
     ],
-    ids=["plain", "windows", "empty cells", "spaces and capitals"],
+    ids=["plain", "windows", "empty cells", "spaces", "tabs", "semicolons", "exponents", "title"],
 )
 def test_features(tmp_path, resave):
     data = movielens_data.load(write(tmp_path, resave(RATINGS), resave(MOVIES)))
@@ -75,7 +79,11 @@ def test_history_keeps_the_latest_liked_items():
         ({"ratings": RATINGS + "2,30,4,5,100\n"}, "4 fields in line 7, saw 5"),
         ({"ratings": RATINGS + "2,40,4,1\n"}, "line 7: movieId '40' is not in movies.csv"),
         ({"ratings": RATINGS + "2,10,4,1\n"}, "line 7: movieId '10' is rated twice"),
-        ({"ratings": RATINGS.replace(",", ";")}, "line 1: .*'userId'.*comma-separated"),
+        ({"ratings": RATINGS + "2,30,4,9.65E+08\n"}, "line 7: timestamp .* may have been rounded"),
+        ({"ratings": RATINGS + "2,30.5,4,1\n"}, "line 7: movieId '30.5' is not valid"),
+        ({"ratings": "Title\n\n" + RATINGS + "2,30,6E0,1\n"}, "line 9: rating '6E0'"),
+        ({"ratings": RATINGS.replace("timestamp", "time")}, "line 1: .*column 'timestamp'"),
+        ({"ratings": RATINGS.replace(",", "::")}, "header.*commas, semicolons or tabs"),
         ({"ratings": RATINGS.splitlines()[0]}, "nothing after the header"),
         ({"movies": ""}, "movies.csv: .*header"),
         ({"movies": MOVIES + "10,Again,Drama\n"}, "line 5: movieId '10' is listed twice"),
