@@ -1,15 +1,24 @@
 """Takes a pooled Batch's output apart."""
 
+import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jtbe import _parts
+from jtbe._checks import INT32_MAX
 from jtbe._inputs import Batch
 from jtbe._layout import layout_of
 from jtbe._mesh import spmd
+
+# The [examples, dim] of each piece of an output, by rank and then by feature.
+_Shapes = tuple[tuple[tuple[int, int], ...], ...]
+
+# Plain slices suit XLA's simplifier best, so they stay unless sharing saves this many kernels.
+_MIN_KERNELS_SAVED = 64
 
 
 def split_batch(tables: Any, batch: Batch, output: Any) -> list[dict[str, Any]]:
@@ -47,19 +56,71 @@ def split_batch(tables: Any, batch: Batch, output: Any) -> list[dict[str, Any]]:
     if not spmd.is_manual(layout.grid):
         output = spmd.typed(layout.grid, jax.P(), output)
     dims, shards = part.widths(layout), math.prod(part.ids.shape[:-1])
-    if part.batch_sizes is None:
-        columns = jnp.split(output, [sum(dims[: i + 1]) for i in range(len(dims) - 1)], axis=1)
-        by_feature = [column.reshape(shards, part.edges[1], column.shape[1]) for column in columns]
-        return [
-            {name: rows[shard] for name, rows in zip(part.features, by_feature, strict=True)}
-            for shard in range(shards)
-        ]
-    blocks = _parts.blocks(part.batch_sizes, dims) * shards
-    ranks: list[dict[str, Any]] = []
-    # One split, whose gradient is one concatenation. Slices would each be padded to full size.
-    sizes = [block.bags * dims[block.feature] for block in blocks]
-    for block, piece in zip(blocks, jax.lax.split(jnp.asarray(output), sizes), strict=True):
-        if block.feature == 0:
-            ranks.append({})
-        ranks[-1][part.features[block.feature]] = piece.reshape(block.bags, dims[block.feature])
+    sizes = part.batch_sizes or [[part.edges[1]]] * len(dims)
+    by_rank = zip(*sizes, strict=True)
+    shapes = tuple(tuple(zip(own, dims, strict=True)) for own in by_rank) * shards
+    ranks = _split(jnp.asarray(output), shapes)
+    return [dict(zip(part.features, pieces, strict=True)) for pieces in ranks]
+
+
+def _split(output: jax.Array, shapes: _Shapes) -> list[list[jax.Array]]:
+    """Returns the pieces of a flat output, or of one of shape `[ranks * examples, ΣD]`."""
+    pieces = [shape for rank in shapes for shape in rank]
+    if len(pieces) - len(set(pieces)) < _MIN_KERNELS_SAVED:
+        return _static_slices(output, shapes)
+    if jax.export.is_symbolic_dim(output.size) or output.size > INT32_MAX:
+        return _static_slices(output, shapes)
+    return _many_slices(output, shapes)
+
+
+def _static_slices(output: jax.Array, shapes: _Shapes) -> list[list[jax.Array]]:
+    # A split's gradient is one concatenation. Those of slices would each be padded to full size.
+    if output.ndim == 1:
+        sizes = [math.prod(shape) for rank in shapes for shape in rank]
+        pieces = iter(jax.lax.split(output, sizes))
+        return [[next(pieces).reshape(shape) for shape in rank] for rank in shapes]
+    if not shapes:
+        return []
+    blocks = jax.lax.split(output, [rank[0][0] for rank in shapes])
+    dims = [dim for _, dim in shapes[0]]
+    return [list(jax.lax.split(block, dims, axis=1)) for block in blocks]
+
+
+def _dynamic_slices(output: jax.Array, shapes: _Shapes) -> list[list[jax.Array]]:
+    """Returns the same pieces as `_static_slices`, with their positions hidden from XLA.
+
+    XLA's CPU compiler builds a kernel for each slice, and shares only those that are identical.
+    With its position as an operand, a slice needs no kernel but the one for its shape.
+    """
+    matrix = jnp.atleast_2d(output)
+    ranks: list[list[jax.Array]] = []
+    row = column = 0
+    for rank in shapes:
+        ranks.append([])
+        for examples, dim in rank:
+            window = (1, examples * dim) if output.ndim == 1 else (examples, dim)
+            # Even through a barrier, JAX 0.10 folds a scalar into the kernel, or an array of evenly
+            # spaced numbers. The -1 keeps this from being one.
+            hidden = jax.lax.optimization_barrier(np.array([row, column, -1], np.int32))
+            corner = hidden[0], hidden[1]
+            piece = jax.lax.dynamic_slice(matrix, corner, window, allow_negative_indices=False)
+            ranks[-1].append(piece.reshape(examples, dim))
+            column += window[1]
+        if output.ndim == 2:
+            row, column = row + rank[0][0], 0
     return ranks
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+@functools.partial(jax.jit, static_argnums=1)
+def _many_slices(output: jax.Array, shapes: _Shapes) -> list[list[jax.Array]]:
+    return jax.lax.platform_dependent(
+        output,
+        cpu=functools.partial(_dynamic_slices, shapes=shapes),
+        default=functools.partial(_static_slices, shapes=shapes),
+    )
+
+
+@_many_slices.defjvp
+def _many_slices_jvp(shapes: _Shapes, primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
+    return _many_slices(primals[0], shapes), _static_slices(tangents[0], shapes)

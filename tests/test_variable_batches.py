@@ -1,5 +1,6 @@
 """Variable batch sizes. test_optimizers.py runs them with every optimizer."""
 
+import functools
 import re
 
 import jax
@@ -136,6 +137,52 @@ def test_splitting_shards(batch_sizes):
     assert found == [{"a": [5, 6], "b": [1, 2]}, {"a": [7, 8], "b": [3, 4]}]
     with pytest.raises(ValueError, match="this Batch's output has shape"):
         jtbe.split_batch(tables, batch, np.zeros(7))
+
+
+def many_pieces(variable):
+    """Returns `split_batch` for a batch of 9 features and 12 ranks, an output and its pieces."""
+    dims = [2, 3, 2] * 3
+    specs = {f"f{i}": jtbe.TableSpec(1, dim) for i, dim in enumerate(dims)}
+    tables = jax.eval_shape(lambda: jtbe.init(0, specs, optimizer=jtbe.optim.sgd(1)))
+    if variable:
+        sizes = np.arange(9 * 12).reshape(9, 12) % 5 % 3
+        batch = Batch.from_lengths([], np.zeros(sizes.sum(), int), batch_sizes=sizes)
+        output = np.arange(sizes.sum(axis=1) @ dims, dtype=np.float32)
+        flat = np.split(output, np.cumsum(sizes.T * dims)[:-1])
+        pieces = [piece.reshape(-1, dim) for piece, dim in zip(flat, dims * 12, strict=True)]
+    else:
+        batch = Batch.from_lengths([], np.zeros((9, 24), int), shards=12)
+        output = np.arange(24 * sum(dims), dtype=np.float32).reshape(24, -1)
+        pieces = [x for rows in np.split(output, 12) for x in np.hsplit(rows, np.cumsum(dims)[:-1])]
+    return functools.partial(jtbe.split_batch, tables, batch), output, pieces
+
+
+@pytest.mark.parametrize("variable", [True, False])
+def test_pieces_of_one_shape_share_a_kernel(variable):
+    split, output, expected = many_pieces(variable)
+    with jax.default_device(jax.devices("cpu")[0]):
+        compiled = jax.jit(split).lower(output).compile()
+        for found, piece in zip(jax.tree.leaves(compiled(output)), expected, strict=True):
+            assert_array_equal(found, piece, strict=True)
+    # XLA compiles each distinct fusion once, whatever its instructions are called.
+    fusions = re.findall(r"^%\S+ \(.*?\n}", compiled.as_text(), re.DOTALL | re.MULTILINE)
+    kernels = {re.sub(r"[%\w.-]+(?=:)|%[\w.-]+|, metadata={.*}", "", text) for text in fusions}
+    assert 0 < len(kernels) <= len({piece.shape for piece in expected}) + 2
+
+
+@pytest.mark.parametrize("variable", [True, False])
+def test_many_pieces_under_vmap_and_grad(variable):
+    split, output, expected = many_pieces(variable)
+
+    def loss(output):
+        return jnp.square(split(output)[10]["f1"]).sum() / 2
+
+    gradient = jax.jit(jax.vmap(jax.grad(loss)))(np.stack([output, -output]))
+    assert expected[10 * 9 + 1].size
+    wanted = np.where(np.isin(output, expected[10 * 9 + 1]), output, 0)
+    assert_array_equal(gradient, [wanted, -wanted])
+    # No piece's gradient is padded to the size of the output.
+    assert "dynamic_update_slice" not in str(jax.make_jaxpr(jax.grad(loss))(output))
 
 
 @pytest.mark.parametrize(
