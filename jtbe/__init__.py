@@ -7,7 +7,7 @@ import typing as _typing
 from jtbe import _install
 
 # isort: split
-from jtbe import linen, migrate, optim, quant, sharding
+from jtbe import _export, linen, migrate, optim, quant, sharding
 from jtbe._autodiff import commit
 from jtbe._dense import DenseEmbeddingBag
 from jtbe._hashing import hash_ids
@@ -27,6 +27,8 @@ from jtbe._train import sparse_value_and_grad, value_and_grad
 
 if _typing.TYPE_CHECKING:
     from jtbe import checkpoint
+
+_export.register()
 
 __version__ = "0.1.0"
 
