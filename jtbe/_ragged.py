@@ -74,15 +74,25 @@ def _offsets(lengths: np.ndarray) -> np.ndarray:
     return offsets
 
 
+def _runs(bags: Bags, starts: np.ndarray, lengths: np.ndarray) -> Bags:
+    """Returns bags whose ids are the runs of `bags.values` with these starts and lengths."""
+    offsets = _offsets(lengths)
+    kept = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+    weights = None if bags.weights is None else bags.weights[kept]
+    return Bags(bags.what, bags.values[kept], lengths, weights)
+
+
+def take(bags: Bags, indices: np.ndarray) -> Bags:
+    """Returns the bags at these indices, which may repeat."""
+    return _runs(bags, _offsets(bags.lengths)[indices], bags.lengths[indices])
+
+
 def _truncate(bags: Bags, max_length: int | None, keep: Keep) -> Bags:
     if max_length is None:
         return bags
     lengths = np.minimum(bags.lengths, _checks.count(max_length, "max_length"))
-    old, new = _offsets(bags.lengths), _offsets(lengths)
-    starts = old[:-1] if keep == "first" else old[1:] - lengths
-    kept = np.repeat(starts - new[:-1], lengths) + np.arange(new[-1])
-    weights = None if bags.weights is None else bags.weights[kept]
-    return Bags(bags.what, bags.values[kept], lengths, weights)
+    offsets = _offsets(bags.lengths)
+    return _runs(bags, offsets[:-1] if keep == "first" else offsets[1:] - lengths, lengths)
 
 
 def choose_capacity(capacity: Capacity, needed: int, name: str = "capacity") -> int:

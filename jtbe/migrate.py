@@ -3,13 +3,8 @@
 from jtbe._migrate.configs import from_configs
 from jtbe._migrate.fbgemm import from_fbgemm
 from jtbe._migrate.inputs import from_kjt
-from jtbe._migrate.state import (
-    export_optimizer,
-    export_weights,
-    import_optimizer,
-    import_quantized,
-    import_weights,
-)
+from jtbe._migrate.slots import export_optimizer, import_optimizer
+from jtbe._migrate.state import export_weights, import_quantized, import_weights
 
 __all__ = [
     "export_optimizer",

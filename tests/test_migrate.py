@@ -185,9 +185,12 @@ REFUSED = {
     "t_item.*int4 rows": lambda t, s: migrate.import_quantized(
         CONFIGS["ebc"], state_of("ebc_int8"), "int4"
     ),
-    r"lacks \['t_rare.momentum1'\]": lambda t, s: migrate.import_optimizer(
-        t, without(SLOTS, "rare")
+    "lacks.*t_rare.momentum1.*nothing for any": lambda t, s: migrate.import_optimizer(t, s),
+    r"'t_user' must have shape \(30,\), not \(45,\)": lambda t, s: migrate.import_optimizer(
+        t, SLOTS | {"t_user.momentum1": np.zeros(45)}
     ),
+    "twice for table 't_user'": lambda t, s: migrate.import_optimizer(t, {"a": SLOTS, "b": SLOTS}),
+    "Did you mean 't_user'": lambda t, s: migrate.export_optimizer(t, column_shards={"t_usr": 2}),
     "unknown.*exp_avg_sq": lambda t, s: migrate.import_optimizer(
         t, SLOTS | {"t_user.exp_avg_sq": 0}
     ),
@@ -223,6 +226,11 @@ def test_a_whole_keyed_jagged_tensor():
 def test_fused_params_bring_only_what_they_name():
     found = migrate.from_configs(CONFIGS["ebc"], output_dtype="FP16")
     assert found.keys() == {"tables", "features", "output_dtype"}
+
+
+def test_torchs_name_for_the_rate_is_corrected():
+    with pytest.raises(ValueError, match=r"unknown option 'lr'\. Did you mean 'learning_rate'"):
+        migrate.from_configs(CONFIGS["ebc"], lr=0.1)
 
 
 def test_adam_needs_its_step():
@@ -325,6 +333,7 @@ def test_fbgemms_tables():
         ({"max_gradient": 2}, "max_gradient=2 does nothing"),
         ({"cache_load_factor": 0.5}, "cache_load_factor=0.5 does nothing"),
         ({"learning_rat": 1}, "Did you mean 'learning_rate'"),
+        ({"betas": (0.9, 0.99)}, "Did you mean 'beta1' and 'beta2'"),
         ({"optimizer": "SHAMPOO"}, "unknown optimizer 'SHAMPOO'"),
         ({"device": "cuda"}, "jax.default_device"),
         ({"feature_table_map": [1]}, r"feature_table_map\[0\] is 1"),

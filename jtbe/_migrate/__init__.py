@@ -4,6 +4,7 @@ arguments   reads FBGEMM's keywords and enums
 optimizers  turns those into an optimizer
 fbgemm      turns them into specs
 configs     likewise TorchRec's configs
-state       state dicts, in and out
+state       the weights of state dicts, in and out
+slots       likewise an optimizer's slots
 inputs      a KeyedJaggedTensor's fields
 """

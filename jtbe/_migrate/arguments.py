@@ -40,6 +40,8 @@ _ADVICE = {
         "Leave it out.",
     ),
 }
+# torch.optim's names, which are too unlike FBGEMM's for a search by spelling to find.
+_TORCH_NAMES = {"lr": "'learning_rate'", "betas": "'beta1' and 'beta2'"}
 
 
 def _name(value: Any) -> Any:
@@ -71,6 +73,8 @@ class Arguments:
         for name, value in given.items():
             if name in _ADVICE and value:
                 raise ValueError(f"jtbe has no form of {name}={value!r}. {_ADVICE[name]}")
+            if name in _TORCH_NAMES and defaults is _DEFAULTS:
+                raise ValueError(f"unknown option {name!r}. Did you mean {_TORCH_NAMES[name]}?")
             _checks.known("option", name, {**defaults, **_ADVICE})
 
     def take(self, name: str) -> Any:

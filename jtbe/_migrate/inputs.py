@@ -1,6 +1,7 @@
 """A `KeyedJaggedTensor`'s fields, as inputs."""
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,16 +11,74 @@ from jtbe import _batch_sizes, _checks, _host_inputs, _ragged
 from jtbe._inputs import Batch, Jagged
 from jtbe._layout import layout_of
 from jtbe._migrate.state import host_array
-from jtbe._ragged import Capacity
+from jtbe._ragged import Bags, Capacity
 
 
-def _key_of(feature: str, keys: Sequence[str]) -> int:
+def _key_of(feature: str, keys: Sequence[str], field: str) -> int:
     key = feature if feature in keys else feature.rsplit("@", 1)[0]
     try:
         _checks.known("key", key, keys)
     except ValueError as error:
-        raise ValueError(f"feature {feature!r} has no ids: {error}") from None
+        raise ValueError(f"feature {feature!r} has no {field}: {error}") from None
     return keys.index(key)
+
+
+def _optional_field(kjt: Any, name: str) -> Any:
+    getter = getattr(kjt, f"{name}_or_none", None)
+    return None if getter is None else getter()
+
+
+def _chosen(given: Any, kjt: Any, name: str) -> Any:
+    """Returns an optional field. True takes that of the `KeyedJaggedTensor`, and False none."""
+    if given is not True:
+        return None if given is False else given
+    if (field := _optional_field(kjt, name)) is None:
+        raise ValueError(f"{name}=True needs a KeyedJaggedTensor that has {name}. Leave it out.")
+    return field
+
+
+def _warn_of_open_choices(kjt: Any, pooled: bool, weights: Any, inverse_indices: Any) -> None:
+    """Warns of each field that is left out, though some TorchRec module would apply it."""
+    held = _optional_field(kjt, "weights") if pooled and weights is None else None
+    # Integers there are other data, which no module takes for weights.
+    if held is not None and host_array(held, "weights").dtype.kind == "f":
+        warnings.warn(
+            "the KeyedJaggedTensor has weights, which are left out. TorchRec applies them if the "
+            "collection has is_weighted=True, or is sharded. Pass weights=True to apply them, or "
+            "weights=False to leave them out.",
+            stacklevel=3,
+        )
+    if inverse_indices is None and _optional_field(kjt, "inverse_indices") is not None:
+        warnings.warn(
+            "the KeyedJaggedTensor has inverse_indices, which are left out, so the output has a "
+            "row for each stored bag and not for each example. Pass inverse_indices=True for "
+            "TorchRec's rows, or inverse_indices=False if you index the output yourself.",
+            stacklevel=3,
+        )
+
+
+def _by_example(features: Sequence[str], bags: Sequence[Bags], inverse_indices: Any) -> list[Bags]:
+    """Repeats each feature's deduplicated bags, to give one for each example."""
+    if not isinstance(inverse_indices, tuple | list) or len(inverse_indices) != 2:
+        raise TypeError("inverse_indices must be True, False or a pair (keys, indices).")
+    keys = list(map(str, inverse_indices[0]))
+    matrix = host_array(inverse_indices[1], "inverse_indices")
+    matrix = _host_inputs.narrow(matrix, "inverse_indices", "position")
+    if matrix.ndim != 2 or len(matrix) != len(keys):
+        raise ValueError(
+            f"inverse_indices must have shape [{len(keys)} keys, batch size], not {matrix.shape}."
+        )
+    result = []
+    for feature, stored in zip(features, bags, strict=True):
+        indices = matrix[_key_of(feature, keys, "inverse_indices")]
+        outside = indices[(indices < 0) | (indices >= len(stored.lengths))]
+        if outside.size:
+            raise ValueError(
+                f"feature {feature!r} has {len(stored.lengths):,} bags, but its inverse_indices "
+                f"name bag {outside[0]}. They must count from 0 within each key."
+            )
+        result.append(_ragged.take(stored, indices))
+    return result
 
 
 def from_kjt(
@@ -30,6 +89,7 @@ def from_kjt(
     weights: Any = None,
     *,
     stride_per_key_per_rank: Any = None,
+    inverse_indices: Any = None,
     capacity: Capacity = None,
     shards: int | None = None,
 ) -> Batch | dict[str, Jagged]:
@@ -39,9 +99,13 @@ def from_kjt(
 
     Args:
       tables: `Tables`, or an embedding module.
-      keys: the first field, or else the `KeyedJaggedTensor` itself, which gives all but `weights`.
-      weights: give them only for a collection with `is_weighted=True`.
+      keys: the first field, or else the `KeyedJaggedTensor` itself. If that has float weights or
+        inverse indices, say below whether they apply. Otherwise they are left out, with a warning.
+      weights: one for each of `values`, True for the `KeyedJaggedTensor`'s, or False for none.
+        TorchRec applies them to pooled features, if the collection is weighted or sharded.
       stride_per_key_per_rank: for variable batch sizes.
+      inverse_indices: a pair of keys and `[keys, B]` indices, True for the `KeyedJaggedTensor`'s,
+        or False for none. Each feature then has `B` bags, as in TorchRec's output.
       capacity, shards: as in `Jagged.from_lists`.
 
     Returns:
@@ -54,19 +118,24 @@ def from_kjt(
       [7, 2]
     """
     sizes = stride_per_key_per_rank
-    if hasattr(keys, "variable_stride_per_key"):
+    kjt = keys if hasattr(keys, "variable_stride_per_key") else None
+    if kjt is not None:
         given = [field is not None for field in (values, lengths, sizes)]
         if any(given):
             raise ValueError(
                 "pass a KeyedJaggedTensor or its fields, not both. Give weights by name."
             )
-        sizes = keys.stride_per_key_per_rank() if keys.variable_stride_per_key() else None
-        keys, values, lengths = keys.keys(), keys.values(), keys.lengths()
+        sizes = kjt.stride_per_key_per_rank() if kjt.variable_stride_per_key() else None
+        keys, values, lengths = kjt.keys(), kjt.values(), kjt.lengths()
     if values is None or lengths is None:
         raise TypeError("from_kjt needs a KeyedJaggedTensor, or its keys, values and lengths.")
     features, keys = layout_of(tables).features, list(map(str, keys))
     unpooled = [name for name, spec in features.items() if spec.pooling is None]
-    if unpooled and weights is not None:
+    any_pooled = len(unpooled) < len(features)
+    _warn_of_open_choices(kjt, any_pooled, weights, inverse_indices)
+    weights = _chosen(weights, kjt, "weights")
+    inverse_indices = _chosen(inverse_indices, kjt, "inverse_indices")
+    if weights is not None and not any_pooled:
         raise ValueError(
             f"feature {unpooled[0]!r} is unpooled, so TorchRec ignores weights. Leave them out."
         )
@@ -80,7 +149,7 @@ def from_kjt(
         if sizes is None or not len(sizes)
         else _batch_sizes.checked(host_array(sizes, "the strides"))
     )
-    if sizes is not None and shards is not None:
+    if sizes is not None and shards is not None and inverse_indices is None:
         raise ValueError(
             "shards= cannot split variable batch sizes. Convert each host's by itself."
         )
@@ -89,13 +158,19 @@ def from_kjt(
     positions = np.arange(values.size).reshape(values.shape)
     whole = _host_inputs.from_lengths(positions, lengths, weights, "the batch")
     by_key = _batch_sizes.by_feature(whole, keys, sizes, None)
-    chosen = [_key_of(feature, keys) for feature in features]
+    chosen = [_key_of(feature, keys, "ids") for feature in features]
     bags = [
         dataclasses.replace(own, values=_host_inputs.narrow(values[own.values], own.what))
         for own in map(by_key.__getitem__, chosen)
     ]
+    if inverse_indices is not None:
+        bags, sizes = _by_example(list(features), bags, inverse_indices), None
     if unpooled:
-        pairs = zip(features, bags, strict=True)
-        return {f: Jagged(*_ragged.pack([b], capacity, [None], "first", shards)) for f, b in pairs}
+        result = {}
+        for feature, one in zip(features, bags, strict=True):
+            if feature in unpooled:
+                one = dataclasses.replace(one, weights=None)
+            result[feature] = Jagged(*_ragged.pack([one], capacity, [None], "first", shards))
+        return result
     packed = _ragged.pack(bags, capacity, [None] * len(bags), "first", shards)
     return Batch(*packed, sizes and [sizes[i] for i in chosen], list(features))

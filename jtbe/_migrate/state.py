@@ -1,4 +1,4 @@
-"""TorchRec's state dicts, in and out."""
+"""The weights in TorchRec's state dicts, in and out."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe import _counter, _ragged, _state_dict, quant
+from jtbe import _ragged, _state_dict, quant
 from jtbe._layout import Layout, Table
 from jtbe._mesh import access, storage
 from jtbe._migrate.configs import features_of, read_configs
@@ -17,44 +17,64 @@ from jtbe._packing import KINDS
 from jtbe._state_dict import require_keys
 from jtbe._tables import Tables, require_tables
 
-_GROUPS = "embedding_bags", "embeddings"
+GROUPS = "embedding_bags", "embeddings"
 _ROW_ALIGNMENT = 16  # Of TorchRec's quantized modules.
-# The optimizers whose step does not depend on its number.
-_TIMELESS = "frozen", "sgd", "adagrad", "rowwise_adagrad", "lars"
 
 
 def host_array(value: Any, what: str) -> np.ndarray:
     """Also takes a torch tensor."""
     if hasattr(value, "local_shards") or hasattr(value, "full_tensor"):
-        raise TypeError(f"{what} is a {type(value).__name__}. Gather it into one tensor first.")
+        raise TypeError(
+            f"{what} is a {type(value).__name__}. Gather it into one tensor first, or save a "
+            "checkpoint and read that with torch's dcp_to_torch_save and torch.load."
+        )
     if hasattr(value, "detach"):
         value = getattr(value, "elem", value).detach().cpu()  # TorchRec wraps 4- and 2-bit rows.
         value = value.float() if str(value.dtype) == "torch.bfloat16" else value
     return np.asarray(value)
 
 
-def _entries(state: Any, prefix: str | None) -> dict[str, Any]:
-    """One collection's, under keys such as "table.weight"."""
+def leaves_of(state: Any, parent: str = "") -> Iterator[tuple[str, str, Any]]:
+    """Yields each leaf of a nested dict, after its parents' keys joined by dots and its own key."""
     if not isinstance(state, Mapping):
         raise TypeError(f"a state dict must be a dict of arrays, not a {type(state).__name__}.")
+    for key, value in state.items():
+        if isinstance(value, Mapping):
+            yield from leaves_of(value, f"{parent}{key}.")
+        else:
+            yield parent, str(key), value
+
+
+def _entries(state: Any, prefix: str | None) -> dict[str, Any]:
+    """Returns one collection's arrays, under keys such as "table.weight"."""
     collections: dict[str, dict[str, Any]] = {}
-    for key in state:
+    is_nested: dict[str, bool] = {}
+    for parent, key, value in leaves_of(state):
         # A module's name has no dot.
-        *path, group, table, name = ["", "", *str(key).split(".")]
-        if group in _GROUPS:
-            collections.setdefault(".".join(path[2:]), {})[f"{table}.{name}"] = key
-    if prefix is None and len(collections) == 1:
-        (prefix,) = collections
-    if prefix is None or (prefix := prefix.rstrip(".")) not in collections:
+        *path, group, table, name = ["", "", *f"{parent}{key}".split(".")]
+        # An optimizer keeps its state in a dict under each weight's key.
+        if group in GROUPS and not parent.endswith(".weight."):
+            collection = ".".join(path[2:])
+            collections.setdefault(collection, {})[f"{table}.{name}"] = value
+            is_nested[collection] = bool(parent)
+    if not collections:
+        raise ValueError("the state dict has no key such as 'embedding_bags.<table>.weight'.")
+    # A collection among the dict's own keys wins over any in a nested dict.
+    outermost = [path for path in collections if not is_nested[path]]
+    matches = outermost or list(collections)
+    if prefix is not None:
+        prefix = prefix.rstrip(".")
+        # A checkpoint puts its own keys, such as "model", before the path in the model.
+        endings = [path for path in collections if path.endswith(f".{prefix}")]
+        matches = [prefix] if prefix in collections else endings
+    if len(matches) != 1:
         raise ValueError(
             f"the state dict has collections at {list(collections)}. Pass one as prefix=."
-            if collections
-            else "the state dict has no key such as 'embedding_bags.<table>.weight'."
         )
-    return {short: state[key] for short, key in collections[prefix].items()}
+    return collections[matches[0]]
 
 
-def _filled(tables: Tables, rows_of: Callable[[Table, slice], Any]) -> Tables:
+def filled(tables: Tables, rows_of: Callable[[Table, slice], Any]) -> Tables:
     """Copies each stack once, and then sets its tables a block at a time."""
     stacks = {}
     for key, stack in tables.layout.stacks.items():
@@ -72,8 +92,8 @@ def import_weights(tables: Tables, state: Mapping[str, Any], prefix: str | None 
     Args:
       state: a `state_dict()` of arrays, memory maps or torch tensors, with a key such as
         `embedding_bags.<table>.weight` or `embeddings.<table>.weight` for each table. It may be a
-        whole model's.
-      prefix: the collection's path in the model, if the model has several.
+        whole model's, and may lie anywhere in a nested dict, such as a whole checkpoint.
+      prefix: the collection's path in the model, or in that dict, if there are several.
 
     Example:
       >>> tables = jtbe.init(0, {"t": jtbe.TableSpec(9, 4)}, optimizer=jtbe.optim.sgd(0.1))
@@ -91,75 +111,7 @@ def import_weights(tables: Tables, state: Mapping[str, Any], prefix: str | None 
             raise TypeError(f"{what} is quantized. Use jtbe.migrate.import_quantized.")
         _state_dict.refuse_codes(array, what)
         weights[name] = _state_dict.real(array, (table.rows, table.dim), what)
-    return _filled(tables, lambda table, block: weights[table.name][block].astype(np.float32))
-
-
-def _slot_keys(layout: Layout, table: Table) -> dict[str, str]:
-    """By slot. TorchRec calls the first one momentum1, and the others what FBGEMM does."""
-    stack = layout.stacks[table.stack]
-    if stack.kind == "ensemble_rowwise_adagrad":
-        raise ValueError(
-            f"table {table.name!r} has {stack.kind}, whose state differs from TorchRec's. Move "
-            "its weights alone."
-        )
-    return {
-        slot: f"{table.name}.{slot if i else 'momentum1'}" for i, slot in enumerate(stack.slots())
-    }
-
-
-def _slots_in(state: Mapping[Any, Any], path: str = "") -> Iterator[tuple[str, str, Any]]:
-    """The path, key and array of each leaf, however the dict is nested."""
-    for key, value in state.items():
-        if isinstance(value, Mapping):
-            yield from _slots_in(value, f"{path}{key}.")
-        elif key != "param_groups":
-            yield f"{path}{key}", ".".join(str(key).split(".")[-2:]), value
-
-
-def import_optimizer(
-    tables: Tables, state: Mapping[str, Any], prefix: str | None = None, *, step: int | None = None
-) -> Tables:
-    """Returns the tables with the slots of TorchRec's fused optimizer.
-
-    Args:
-      state: its `state_dict()`, or any dict with keys such as `<table>.momentum1`.
-      prefix: the collection's path in the model, if several have tables of one name.
-      step: the updates that were made, which TorchRec stores only under global decay. It is needed
-        by a schedule, and by the optimizers that count steps, such as Adam.
-    """
-    require_tables(tables)
-    if not isinstance(state, Mapping):
-        raise TypeError(f"a state dict must be a dict of arrays, not a {type(state).__name__}.")
-    layout, found = tables.layout, {}
-    for path, key, value in _slots_in(state):
-        table_name, _, slot = key.partition(".")
-        is_ours = table_name in layout.tables and slot != "weight"
-        if is_ours and (not prefix or f".{prefix.rstrip('.')}." in f".{path}"):
-            if key in found:
-                raise ValueError(f"the optimizer's state has {key!r} twice. Pass prefix=.")
-            found[key] = value
-    keys = {name: _slot_keys(layout, table) for name, table in layout.tables.items()}
-    # Under global decay, FBGEMM keeps its count of steps among the slots.
-    counts = [found.pop(key) for name in keys if (key := f"{name}.iter") in found]
-    if counts and step is None:
-        step = max(int(host_array(count, "iter").max()) for count in counts)
-    wanted = [key for own in keys.values() for key in own.values()]
-    require_keys(found, "the optimizer's state", wanted)
-
-    slots: dict[str, dict[str, Any]] = {name: {} for name in keys}
-    for name, table in layout.tables.items():
-        optimizer = table.optimizer
-        if step is None and (optimizer.kind not in _TIMELESS or callable(optimizer.learning_rate)):
-            raise ValueError(
-                f"the optimizer of table {name!r} depends on the count of updates, which this "
-                "state lacks. Pass step=."
-            )
-        for slot, like in layout.stacks[table.stack].alone(table).slots().items():
-            what = f"the {slot} of table {name!r}"
-            array = host_array(found[keys[name][slot]], what)
-            slots[name][slot] = _state_dict.as_stored(array, like.shape, like.dtype, what)
-    tables = _filled(tables, lambda table, block: storage.slicer(slots[table.name])(block))
-    return tables if step is None else tables.with_step(step)
+    return filled(tables, lambda table, block: weights[table.name][block].astype(np.float32))
 
 
 def _format(config: Mapping[str, Any], given: Any) -> Any:
@@ -221,11 +173,11 @@ def import_quantized(
     return quant.from_packed(packed, features_of(found), **options)
 
 
-def _key(layout: Layout, table: Table, prefix: str) -> str:
+def weight_key(layout: Layout, table: Table, prefix: str) -> str:
     if "." in table.name:
         raise ValueError(f"table {table.name!r} has a dot in its name, which torch does not allow.")
     poolings = {spec.pooling for spec in layout.features.values() if spec.table == table.name}
-    path = [prefix.rstrip("."), _GROUPS[poolings == {None}], table.name, "weight"]
+    path = [prefix.rstrip("."), GROUPS[poolings == {None}], table.name, "weight"]
     return ".".join(filter(None, path))
 
 
@@ -263,22 +215,6 @@ def export_weights(tables: Tables, prefix: str = "") -> dict[str, np.ndarray]:
     """
     require_tables(tables)
     return {
-        _key(tables.layout, t, prefix): _weight(tables, t) for t in tables.layout.tables.values()
+        weight_key(tables.layout, t, prefix): _weight(tables, t)
+        for t in tables.layout.tables.values()
     }
-
-
-def export_optimizer(tables: Tables, prefix: str = "") -> dict[str, Any]:
-    """Returns the slots as float32, nested as in the `state_dict()` of TorchRec's fused optimizer.
-
-    That is `{"state": {<the weight's key>: {"<table>.momentum1": array, ...}}}`.
-    """
-    require_tables(tables)
-    layout, state = tables.layout, {}
-    for table in layout.tables.values():
-        keys = _slot_keys(layout, table)
-        stored = access.rows_of(layout, table, tables.stacks).to_host() if keys else {}
-        own = {key: stored[slot].astype(np.float32, copy=False) for slot, key in keys.items()}
-        if layout.stacks[table.stack].decays:
-            own[f"{table.name}.iter"] = np.array([_counter.decode(tables.step)], np.int64)
-        state[_key(layout, table, prefix)] = own
-    return {"state": state}
