@@ -32,7 +32,7 @@ _PASS_LEAVES = "Pass the tables as their leaves, from jax.tree.flatten, and unfl
 def _require_storable(layout: Layout) -> None:
     if layout.grid is not None:
         raise ValueError(
-            f"tables {layout!r} are on a mesh, whose devices cannot be serialized. {_PASS_LEAVES}"
+            f"tables {layout} are on a mesh, whose devices cannot be serialized. {_PASS_LEAVES}"
         )
     for table in layout.tables.values():
         if callable(table.optimizer.learning_rate):

@@ -158,7 +158,7 @@ def _arrow(data: Any) -> Column:
 
 
 def _polars(series: Any) -> Column | None:
-    """Returns None for a series of structs or matrices, which NumPy reads as an array."""
+    """Returns None for a series of structs, matrices or Python lists, which is read by item."""
     # Not through Arrow: polars needs no pyarrow, and exports Python objects as their addresses.
     polars, lengths = sys.modules["polars"], None
     if series.dtype == polars.Array:
@@ -171,7 +171,10 @@ def _polars(series: Any) -> Column | None:
         return None
     if series.dtype.is_float():
         series = series.fill_nan(None)
-    return Column(series.drop_nulls().to_numpy(), series.is_null().to_numpy(), lengths)
+    present = series.drop_nulls().to_numpy()
+    if series.dtype == polars.Object and any(isinstance(item, _BAGS) for item in present[:1]):
+        return None
+    return Column(present, series.is_null().to_numpy(), lengths)
 
 
 def _pandas(series: Any) -> Column:

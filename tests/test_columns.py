@@ -214,6 +214,11 @@ def test_text_hashes_alike_in_every_encoding(column):
         assert hash_ids(pa.chunked_array([], column.type), 1000).tolist() == []
 
 
+def test_polars_objects_that_are_lists():
+    built = Jagged.from_lists(pl.Series([[1, 2], None, [3]], dtype=pl.Object))
+    assert (built.values.tolist(), built.offsets.tolist()) == ([1, 2, 3], [0, 2, 2, 3])
+
+
 def test_polars_arrays_of_any_rank():
     for ids in (np.arange(6).reshape(3, 2), np.arange(12).reshape(3, 2, 2)):
         np.testing.assert_array_equal(hash_ids(pl.Series(ids), 1000), hash_ids(ids, 1000))
