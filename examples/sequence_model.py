@@ -36,7 +36,7 @@ class NextMovie(nn.Module):
             optimizer=jtbe.optim.rowwise_adagrad(0.1),
         )(inputs)
         x, mask = inputs["history"].to_padded(rows["history"], HISTORY_LENGTH)
-        x += self.param("positions", nn.initializers.normal(0.02), (HISTORY_LENGTH, DIM))
+        x += self.param("positions", nn.initializers.normal(0.02), (1, HISTORY_LENGTH, DIM))
         attention = nn.MultiHeadDotProductAttention(num_heads=2)
         user = x[:, 0] + attention(x[:, :1], x, mask=mask[:, None, None])[:, 0]
         user += nn.Dense(DIM)(nn.relu(nn.Dense(DIM)(user)))

@@ -52,7 +52,7 @@ def loss(params, batch):
 
 def start(mesh):
     tables = jtbe.init(0, **collection(mesh))
-    params = {"tables": tables, "head": jnp.arange(6.0), "gain": jnp.float32(2)}
+    params = {"tables": tables, "head": jnp.arange(6, dtype=jnp.float32), "gain": jnp.float32(2)}
     return params, jtbe.sharding.global_batch(tables, BATCH)
 
 
