@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
-from jtbe import _init, _ops
+from jtbe import _init, _ops, _plain_leaves
 from jtbe._layout import Layout
 from jtbe._optimizer import Optimizer
 from jtbe._parts import Inputs
@@ -16,6 +16,12 @@ from jtbe._tables import Tables, require_tables
 
 class TableState(nnx.Variable[Tables]):
     """Holds `Tables`. It is no `nnx.Param`, so an `nnx.Optimizer` never sees it."""
+
+    def set_raw_value(self, value: Any, **options: Any) -> None:
+        # nnx.update passes a dict if Orbax has restored the model with no target.
+        if isinstance(value, dict) and isinstance(self.get_raw_value(), Tables):
+            value = _plain_leaves.into(self.get_raw_value(), value)
+        super().set_raw_value(value, **options)
 
 
 class EmbeddingBag(nnx.Module):

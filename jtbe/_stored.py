@@ -1,219 +1,199 @@
-"""The files of a checkpoint: a stored format, which docs/checkpoints.md describes."""
+"""Saves tables to a checkpoint's files, and restores them. Every host makes the same calls."""
 
 import contextlib
 import dataclasses
-import json
-import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import tensorstore
-from etils import epath
-from jax.experimental import multihost_utils
 
-from jtbe import _counter, _state_dict
+from jtbe import _all_hosts, _counter, _state_dict, _stored_arrays, _stored_index
+from jtbe._all_hosts import Failures
+from jtbe._drafts import Draft
+from jtbe._faults import logger
+from jtbe._folders import Folder
 from jtbe._layout import Layout, Table
 from jtbe._mesh import spmd, storage
 from jtbe._mesh.blocks import Blocks
-from jtbe._tables import Tables, counter_kinds
+from jtbe._stored_index import Checksums, Index
+from jtbe._tables import Tables
 
-VERSION = 1
-_INDEX = "jtbe.json"
-_CHUNK_ELEMENTS = 1 << 22
-
-
-def _describe(layout: Layout, table: Table) -> dict[str, Any]:
-    """What must match for a restore. It says nothing of the placement."""
-    stack = layout.stacks[table.stack]
-    shapes = _state_dict.logical_shapes(stack, table).items()
-    return {
-        "rows": table.rows,
-        "dim": table.dim,
-        "format": str(stack.format),
-        "optimizer": stack.kind,
-        "arrays": {name: [like.dtype.name, *like.shape] for name, like in shapes},
-    }
-
-
-def _checksum(contents: Any) -> int:
-    return zlib.crc32(json.dumps(contents, sort_keys=True).encode())
-
-
-def _open(folder: epath.Path, table: Table, name: str, like: Any, chunk: int | None = None) -> Any:
-    """An array of a table: for writing, if its chunks' rows are given."""
-    # By number, so that no name of a user's becomes a path.
-    path = str(folder / str(table.index) / name)
-    store = f"{path}/" if "://" in path else {"driver": "file", "path": path}
-    # A missing chunk must be an error, not zeros.
-    spec: dict[str, Any] = {"driver": "zarr3", "kvstore": store, "fill_missing_data_reads": False}
-    # Checked on reading, so that no array passes for another's.
-    spec["metadata"] = {"attributes": {"table": json.dumps(table.name), "array": name}}
-    if chunk is None:
-        return tensorstore.open(spec, read=True, dtype=like.dtype, shape=like.shape).result()
-    chunks = {"chunk_shape": [min(chunk, like.shape[0]), *like.shape[1:]]}
-    spec["store_data_equal_to_fill_value"] = True
-    spec["metadata"] |= {
-        "chunk_grid": {"name": "regular", "configuration": chunks},
-        "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}],
-    }
-    options = {"open": True, "create": True, "dtype": like.dtype, "shape": like.shape}
-    return tensorstore.open(spec, **options).result()
-
-
-class _Failures:
-    """Holds a host's error back until all can raise: the others would wait for it forever."""
-
-    def __init__(self, layout: Layout, problem: str) -> None:
-        self._layout, self._problem = layout, problem
-        self._first: tuple[Table, Exception] | None = None
-
-    @contextlib.contextmanager
-    def catching(self, table: Table) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, ValueError) as error:
-            self._first = self._first or (table, error)
-            if jax.process_count() == 1:
-                self.finish()
-
-    def finish(self) -> None:
-        failed = np.int32(-1 if self._first is None else self._first[0].index)
-        if jax.process_count() > 1:
-            failed = multihost_utils.process_allgather(failed).max()
-        if self._first is not None:
-            table, error = self._first
-            cause = str(error).split(" [")[0]
-            raise ValueError(f"table {table.name!r} {self._problem} ({cause})") from error
-        if failed >= 0:
-            name = list(self._layout.tables)[failed]
-            raise ValueError(f"table {name!r} {self._problem} (Another host has the cause.)")
-
-
-def write(folder: epath.Path, tables: Tables) -> None:
-    layout, is_first = tables.layout, jax.process_index() == 0
-    contents = {
-        **_state_dict.export_scalars(layout, vars(tables)),
-        "tables": {name: _describe(layout, table) for name, table in layout.tables.items()},
-        "stats": tables.stats(),
-    }
-    failures = _Failures(layout, f"could not be written to {str(folder)!r}.")
-    for table in layout.tables.values():
-        likes = _state_dict.logical_shapes(layout.stacks[table.stack], table)
-        blocks, arrays, files = Blocks(layout, table), tables.stacks[table.stack], {}
-        for span, stored in blocks.read(arrays):
-            with failures.catching(table):
-                pending = []
-                for name, rows in _state_dict.to_logical(stored).items():
-                    if name not in files:
-                        files[name] = _open(folder, table, name, likes[name], blocks.size)
-                    pending.append(files[name][span].write(rows))
-                for future in pending:
-                    future.result()
-        if is_first and "remap" in arrays:
-            with failures.catching(table):
-                file = _open(folder, table, "remap", likes["remap"], _CHUNK_ELEMENTS)
-                file.write(np.asarray(arrays["remap"])).result()
-    failures.finish()
-    if is_first:
-        index = {"version": VERSION, "checksum": _checksum(contents), "contents": contents}
-        (folder / _INDEX).write_text(json.dumps(index, indent=1))
+_REMAP_CHUNK_ROWS = 1 << 22
 
 
 @contextlib.contextmanager
-def _reading_index(where: str, layout: Layout) -> Iterator[None]:
-    """JSON may hold a value of any type in any place."""
+def _explained(problem: str) -> Iterator[None]:
+    """Puts `problem` before the cause of an error of the file system's or TensorStore's."""
     try:
         yield
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
-        raise ValueError(
-            f"{where} has a damaged {_INDEX}, so table {next(iter(layout.tables))!r} and any "
-            "others cannot be read. Restore an earlier one."
-        ) from None
+    except FileExistsError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        cause = str(error).split(" [")[0]  # TensorStore's spec and source lines follow.
+        raise ValueError(f"{problem} ({cause})") from error
 
 
-def _require_same_tables(where: str, saved: Mapping[str, Any], layout: Layout) -> None:
-    for name in sorted(saved.keys() ^ layout.tables.keys()):
-        problem = "lacks" if name in layout.tables else "has the unknown"
-        raise ValueError(f"{where} {problem} table {name!r}. Restore into the same tables.")
+def _spans_hosts(layout: Layout) -> bool:
+    """Whether the hosts share the tables. If not, each has a copy of its own."""
+    return layout.grid is not None and layout.grid.mesh.is_multi_process
+
+
+def _write_table(
+    draft: Draft, tables: Tables, table: Table, failures: Failures
+) -> list[tuple[str, int, int]]:
+    """Writes this host's share. Returns the array, first row and checksum of each chunk in it."""
+    layout, arrays = tables.layout, tables.stacks[table.stack]
+    likes = _state_dict.logical_shapes(layout.stacks[table.stack], table)
+    writes = _all_hosts.is_first() or _spans_hosts(layout)
+    problem = f"table {table.name!r} could not be written to {str(draft.folder)!r}."
+    files, chunks = {}, []
+
+    def write_chunks(span: slice, block: Mapping[str, np.ndarray], chunk_rows: int) -> None:
+        if failures.has_failed:
+            return  # This host goes on only for the sake of the collectives.
+        with failures.catching(), _explained(problem):
+            for name, rows in block.items():
+                chunks.append((name, span.start, _stored_arrays.checksum(rows)))
+                if writes and name not in files:
+                    files[name] = _stored_arrays.create(
+                        draft.arrays, draft.identity, table, name, likes[name], chunk_rows
+                    )
+            if writes:
+                _stored_arrays.write(files, span, block)
+
+    blocks = Blocks(layout, table)
+    for span, stored in blocks.read(arrays):
+        write_chunks(span, _state_dict.to_logical(stored), blocks.size)
+    if "remap" in arrays and (_all_hosts.is_first() or not _spans_hosts(layout)):
+        remap = np.asarray(arrays["remap"])
+        for span in storage.blocks(len(remap), 1, _REMAP_CHUNK_ROWS):
+            write_chunks(span, {"remap": remap[span]}, _REMAP_CHUNK_ROWS)
+    return chunks
+
+
+def _write_arrays(draft: Draft, tables: Tables) -> Checksums:
+    """Writes every table. Returns the checksums of all hosts' chunks."""
+    layout, failures = tables.layout, Failures()
+    shares = {name: _write_table(draft, tables, t, failures) for name, t in layout.tables.items()}
+    failures.finish()
+    by_host = _all_hosts.gather(shares)
+    checksums: dict[str, dict[str, list[int]]] = {}
+    for name in layout.tables:
+        writers = by_host if _spans_hosts(layout) else by_host[:1]
+        if not _spans_hosts(layout) and any(host[name] != by_host[0][name] for host in by_host):
+            logger.warning(
+                "Table %r differs between hosts, and only host 0's is saved. Give it a mesh over "
+                "all hosts.",
+                name,
+            )
+        checksums[name] = {}
+        for array, _, checksum in sorted(chunk for host in writers for chunk in host[name]):
+            checksums[name].setdefault(array, []).append(checksum)
+    return checksums
+
+
+def incomplete_table(draft: Draft, layout: Layout, checksums: Checksums) -> str | None:
+    """Returns a table that lacks files, if any does.
+
+    TensorStore makes any folder that it needs, so a write succeeds on a host that has another file
+    system, or after the draft was deleted.
+    """
+    present = set(draft.arrays.names())
     for name, table in layout.tables.items():
-        for what, ours in _describe(layout, table).items():
-            if (theirs := saved[name].get(what)) != ours:
-                raise ValueError(
-                    f"table {name!r} has {what} {theirs} in {where}, not {ours}. Restore it with "
-                    "the spec that it was saved with, then move its values with with_weight."
-                )
+        for array, like in _state_dict.logical_shapes(layout.stacks[table.stack], table).items():
+            chunks = len(checksums[name].get(array, ()))
+            if not present.issuperset(_stored_arrays.file_names(table, array, like, chunks)):
+                return name
+    return None
 
 
-def _read_index(folder: epath.Path, layout: Layout) -> dict[str, Any]:
-    """Returns the fields of `Tables` that it sets."""
-    where = f"the checkpoint {str(folder)!r}"
-    if not (folder / _INDEX).exists():
-        raise FileNotFoundError(
-            f"{where} has no {_INDEX}, so it is not from jtbe.checkpoint, or is incomplete. If it "
-            "is a CheckpointManager's, restore it through one."
-        )
-    with _reading_index(where, layout):
-        index = json.loads((folder / _INDEX).read_bytes())
-        version = int(index["version"])
-    if version > VERSION:
+def _require_every_file(draft: Draft, layout: Layout, checksums: Checksums) -> None:
+    if (name := incomplete_table(draft, layout, checksums)) is not None:
+        draft.require_new()  # A save that has won may have deleted them.
         raise ValueError(
-            f"{where} has format {version}, and this jtbe reads {VERSION}. Upgrade it."
+            f"files of table {name!r} are missing. Every host must reach the same folder, and no "
+            "other job may save to it or delete from it."
         )
-    with _reading_index(where, layout):
-        contents = index["contents"]
-        if index["checksum"] != _checksum(contents):
-            raise ValueError
-        saved = {name: dict(own) for name, own in contents["tables"].items()}
-    _require_same_tables(where, saved, layout)
-    with _reading_index(where, layout):
-        stats = [*map(contents.pop("stats").__getitem__, layout.tables)]
-        counters = {
-            kind: np.stack([_state_dict.as_counter(own.get(kind, 0), kind) for own in stats])
-            for kind in counter_kinds(layout)
-        }
-        fields = _state_dict.restore_scalars(layout, contents)
-    return spmd.replicated(layout.grid, {"counters": jax.tree.map(jnp.array, counters)}) | fields
+
+
+# Moving the tables to or from the host is what the caller asked for, so no transfer is implicit.
+@jax.transfer_guard("allow")
+def write(draft: Draft, tables: Tables) -> Checksums:
+    """Writes the tables to the draft and publishes it. If any host fails, all raise."""
+    contents = _stored_index.contents_of(tables)
+    problem = f"the checkpoint {str(draft.folder)!r} could not be written."
+    try:
+        with _all_hosts.together(), _explained(problem):
+            if _all_hosts.is_first():
+                draft.begin()
+        checksums = _write_arrays(draft, tables)
+        with _all_hosts.together(), _explained(problem):
+            if _all_hosts.is_first():
+                _require_every_file(draft, tables.layout, checksums)
+    except BaseException:
+        draft.discard()  # On every host, since they may not share a file system.
+        raise
+    with _all_hosts.together(), _explained(problem):
+        if _all_hosts.is_first():
+            try:
+                draft.publish(
+                    _stored_index.encode(contents, draft.identity, draft.in_subfolder, checksums)
+                )
+            except BaseException:
+                draft.discard()  # Only this host knows how far it got.
+                raise
+    return checksums
 
 
 def _read_table(
-    folder: epath.Path, layout: Layout, table: Table, arrays: Any, failures: _Failures
+    folder: Folder, index: Index, layout: Layout, table: Table, arrays: Any, failures: Failures
 ) -> Mapping[str, Any]:
     stack = layout.stacks[table.stack]
     likes = _state_dict.logical_shapes(stack, table)
-    files: dict[str, Any] = {}
+    problem = f"table {table.name!r} is damaged in {str(folder)!r}. Restore an earlier checkpoint."
+    readers: dict[str, _stored_arrays.Reader] = {}
+
+    def read_rows(names: list[str], span: slice) -> dict[str, np.ndarray]:
+        for name in names:
+            if name not in readers:
+                sums = None if index.checksums is None else list(index.checksums[table.name][name])
+                readers[name] = _stored_arrays.Reader(
+                    index.arrays, index.identity, table, name, likes[name], sums
+                )
+        pending = {name: readers[name].start(span) for name in names}
+        return {name: readers[name].finish(span, future) for name, future in pending.items()}
 
     def source(span: slice) -> dict[str, Any]:
-        with failures.catching(table):
-            for name in likes.keys() - files.keys() - {"remap"}:
-                files[name] = _open(folder, table, name, likes[name])
-            pending = {name: file[span].read() for name, file in files.items()}
-            rows = {name: future.result() for name, future in pending.items()}
+        with failures.catching(), _explained(problem):
+            rows = read_rows([name for name in likes if name != "remap"], span)
             return _state_dict.from_logical(stack, table, rows, span.stop - span.start)
+        # This host has failed, and goes on with zeros for the sake of the collectives.
         return dict.fromkeys(arrays, 0)
 
     arrays = Blocks(layout, table).write(arrays, source)
     if "remap" in likes:
-        remap = np.zeros(table.rows, np.int32)
-        with failures.catching(table):
-            remap = _open(folder, table, "remap", likes["remap"]).read().result()
+        # Raised at once, since JAX requires that hosts give it equal values to replicate.
+        with _all_hosts.together(), _explained(problem):
+            remap = read_rows(["remap"], slice(0, table.rows))["remap"]
         arrays["remap"] = spmd.replicated(layout.grid, jnp.array(remap))
     return arrays
 
 
-def read(folder: epath.Path, like: Tables) -> Tables:
+@jax.transfer_guard("allow")
+def read(folder: Folder, like: Tables) -> Tables:
+    """Returns the checkpoint's tables in the layout of `like`. If any host fails, all raise."""
     layout = like.layout
+    index = _stored_index.read(folder, layout)
     has_seed = isinstance(like.seed, jax.Array) and not like.seed.is_deleted()
     seed = spmd.replicated(layout.grid, jnp.copy(like.seed) if has_seed else _counter.zeros())
-    fields: dict[str, Any] = {"max_counter": None, "seed": seed} | _read_index(folder, layout)
-    failures = _Failures(layout, f"is damaged in {str(folder)!r}. Restore an earlier checkpoint.")
-    stacks = {}
+    fields: dict[str, Any] = {"max_counter": None, "seed": seed} | index.fields
+    failures, stacks = Failures(), {}
     for key, stack in layout.stacks.items():
         arrays: Any = storage.zeros(layout, key)
         for table in stack.tables:
-            arrays = _read_table(folder, layout, table, arrays, failures)
+            arrays = _read_table(folder, index, layout, table, arrays, failures)
         stacks[key] = arrays
     failures.finish()
     return dataclasses.replace(like, stacks=stacks, **fields)

@@ -286,6 +286,11 @@ def _advice(array: Any, like: jax.ShapeDtypeStruct, is_share: bool) -> str:
 
 def require_tables(tables: Any) -> None:
     """Raises unless `tables` is a `Tables` with the leaves that its layout calls for."""
+    if isinstance(tables, Mapping) and "stacks" in tables:
+        raise TypeError(
+            "expected jtbe.Tables, not a dict of their leaves, which Orbax returns if it has no "
+            "target. Give its restore a target that holds the tables, as from jax.eval_shape."
+        )
     if not isinstance(tables, Tables):
         raise TypeError(
             f"expected jtbe.Tables, not {type(tables).__name__}. They come from jtbe.init, or from "

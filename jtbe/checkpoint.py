@@ -8,41 +8,106 @@ Example:
   ...     tables = jtbe.checkpoint.restore(f"{folder}/step_0", like=tables)
 """
 
+import asyncio
 import dataclasses
 import os
-from typing import Any
+from collections.abc import Awaitable
+from typing import Any, NamedTuple
 
 import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from jtbe import _stored
+from jtbe import _all_hosts, _drafts, _folders, _stored, _stored_index
+from jtbe._layout import Layout
 from jtbe._tables import Tables, require_tables
 
 __all__ = ["Restore", "Save", "restore", "save"]
 
 
-class TablesHandler(ocp.CheckpointHandler):
+class _Item(NamedTuple):
+    """Tables that are written, in a folder that Orbax has yet to publish."""
+
+    draft: _drafts.Draft
+    layout: Layout
+    checksums: _stored_index.Checksums
+
+
+def _save_item(directory: epath.Path, args: "Save") -> _Item:
+    """Writes the tables to a folder that Orbax has made."""
+    identity = _stored_index.new_identity()
+    draft = _drafts.IndexedDraft(_folders.of_orbax(directory), identity, is_orbax_item=True)
+    return _Item(draft, args.tables.layout, _stored.write(draft, args.tables))
+
+
+def _restore_item(directory: epath.Path, args: "Restore | None") -> Tables:
+    if not isinstance(args, Restore):
+        raise TypeError("tables need a plan to restore into. Pass jtbe.checkpoint.Restore(like).")
+    return _stored.read(_folders.of_orbax(directory), args.like)
+
+
+class TablesHandler(ocp.AsyncCheckpointHandler):
     """Orbax stores this name. It writes before it returns, so a step may donate the tables next."""
 
+    def __init__(self) -> None:
+        self._written: dict[str, _Item] = {}  # By folder, until `finalize`.
+
     def save(self, directory: epath.Path, args: "Save") -> None:
-        _stored.write(directory, args.tables)
+        item = _save_item(directory, args)
+        if _all_hosts.is_first():  # Orbax finalizes on one host.
+            self._written[str(directory)] = item
+
+    def async_save(self, directory: epath.Path, args: "Save") -> Awaitable[list[Any]]:
+        # This is no coroutine, so that if it raises, Orbax has not begun on any other item.
+        # Orbax makes the folder on another thread, and first deletes whatever is there.
+        ocp.future.CommitFutureAwaitingContractedSignals(asyncio.sleep(0)).result()
+        self.save(directory, args)
+        return asyncio.sleep(0, result=[])
+
+    def finalize(self, directory: epath.Path) -> None:
+        # Two jobs that save one step share Orbax's temporary folder, and the later one empties it.
+        item = self._written.pop(str(directory), None)
+        if item is not None and _stored.incomplete_table(*item) is not None:
+            raise FileExistsError(
+                f"another save has taken over {str(directory)!r}. Give each job its own folder."
+            )
 
     def restore(self, directory: epath.Path, args: "Restore | None" = None) -> Tables:
-        if args is None:
-            raise TypeError(
-                "tables need a plan to restore into. Pass jtbe.checkpoint.Restore(like)."
-            )
-        return _stored.read(directory, args.like)
+        return _restore_item(directory, args)
 
     def metadata(self, directory: epath.Path) -> None:
         return None
 
 
+class TablesHandlerV1:
+    """The handler for Orbax's v1 API, which stores this name. It too writes before it returns."""
+
+    async def save(self, directory: Any, checkpointable: "Save") -> Awaitable[None]:
+        _save_item(await directory.await_creation(), checkpointable)
+        return asyncio.sleep(0)
+
+    async def load(
+        self, directory: epath.Path, abstract_checkpointable: "Restore | None" = None
+    ) -> Awaitable[Tables]:
+        return asyncio.sleep(0, result=_restore_item(directory, abstract_checkpointable))
+
+    async def metadata(self, directory: epath.Path) -> None:
+        return None
+
+    def is_handleable(self, checkpointable: Any) -> bool:
+        return isinstance(checkpointable, Save)
+
+    def is_abstract_handleable(self, abstract_checkpointable: Any) -> bool:
+        return isinstance(abstract_checkpointable, Restore)
+
+
+ocp.v1.handlers.register_handler(TablesHandlerV1, secondary_typestrs=[TablesHandler.typestr()])
+
+
 @ocp.args.register_with_handler(TablesHandler, for_save=True)
 @dataclasses.dataclass
 class Save(ocp.args.CheckpointArgs):
-    """Tables as an item of an `ocp.args.Composite`, for a `CheckpointManager`'s `save`."""
+    """Tables as an item of an `ocp.args.Composite`, or of Orbax's v1 `save_checkpointables`."""
 
     tables: Tables
 
@@ -56,7 +121,7 @@ class Save(ocp.args.CheckpointArgs):
 @ocp.args.register_with_handler(TablesHandler, for_restore=True)
 @dataclasses.dataclass
 class Restore(ocp.args.CheckpointArgs):
-    """Likewise for its `restore`. `like` is as in `restore`."""
+    """Asks Orbax for an item that `Save` wrote. `like` is as in `restore`."""
 
     like: Tables
 
@@ -64,23 +129,25 @@ class Restore(ocp.args.CheckpointArgs):
         require_tables(self.like)
 
 
-def _absolute(path: Any) -> epath.Path:
-    text = os.fspath(path)
-    return epath.Path(text if "://" in text else os.path.abspath(text))
-
-
 def save(path: str | os.PathLike[str], tables: Tables) -> None:
     """Writes weights, slots, the step and the counters to a new folder that every host can reach.
 
-    The folder appears only when it is whole. Each host writes its share, a block of rows at a time.
+    The checkpoint appears only when it is whole, and a save that returns is the one at `path`.
+    Each host writes its share, a block of rows at a time. If one host fails, all raise.
+
+    Args:
+      path: a path, or a `file://`, `gs://` or `s3://` URL.
+
+    Raises:
+      FileExistsError: if `path` exists, or another save to it finishes first.
+      ValueError: if a file cannot be written, as on a full disk. What was written is deleted.
     """
-    args, folder = Save(tables), _absolute(path)
-    if folder.exists():
-        raise FileExistsError(
-            f"{str(folder)!r} exists, and replacing it could lose both. Save to a new path."
-        )
-    with ocp.Checkpointer(TablesHandler()) as checkpointer:
-        checkpointer.save(folder, args=args)
+    args, folder = Save(tables), _folders.of_user(path)
+    identity = _stored_index.new_identity()
+    if folder.bucket is None:
+        _stored.write(_drafts.RenamedDraft(folder, identity), args.tables)
+    else:
+        _stored.write(_drafts.IndexedDraft(folder, identity, is_orbax_item=False), args.tables)
 
 
 def restore(path: str | os.PathLike[str], like: Tables) -> Tables:
@@ -91,8 +158,7 @@ def restore(path: str | os.PathLike[str], like: Tables) -> Tables:
         used, so those from `jax.eval_shape` serve, and take no memory.
 
     Raises:
+      FileNotFoundError: if there is no whole checkpoint at `path`.
       ValueError: if the checkpoint is damaged or does not fit. It names the table.
     """
-    args = Restore(like)
-    with ocp.Checkpointer(TablesHandler()) as checkpointer:
-        return checkpointer.restore(_absolute(path), args=args)
+    return _stored.read(_folders.of_user(path), Restore(like).like)

@@ -68,7 +68,7 @@ class Steps:
     def _backend_tests(self, *options: str) -> Parts:
         workers = ["-n", "auto", f"--maxprocesses={_MOST_WORKERS}"] if find_spec("xdist") else []
         # These need the test extra's packages, and have no test of a backend or a step of theirs.
-        names = "columns", "example", "export", "hashing", "loss_differential"
+        names = "columns", "example", "export", "hashing", "loss_differential", "savers"
         ignored = [f"--ignore={ROOT}/tests/test_{name}.py" for name in names]
         skips = _absent("safetensors")
         if skips:

@@ -1,13 +1,16 @@
 import dataclasses
 import json
+import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from flax import nnx
 from jax import P
 
 import jtbe
@@ -95,6 +98,72 @@ def test_as_an_item_of_a_manager(trained, tmp_path, in_background):
         assert_same_state(manager.restore(2, args=wanted)["tables"], step(trained, IDS))
 
 
+def test_a_manager_on_a_relative_path_through_a_link(trained, tmp_path, monkeypatch):
+    (tmp_path / "deep/er").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(tmp_path / "deep/er")
+    monkeypatch.chdir(tmp_path / "deep")
+    for path, folder in [("../run", "run"), ("../link/../run", "deep/run")]:
+        with ocp.CheckpointManager(path) as manager:
+            manager.save(1, args=ocp.args.Composite(tables=jtbe.checkpoint.Save(trained)))
+            manager.wait_until_finished()
+            wanted = ocp.args.Composite(tables=jtbe.checkpoint.Restore(make()))
+            assert_same_state(manager.restore(1, args=wanted)["tables"], trained)
+        assert (tmp_path / folder / "1/tables/jtbe.json").exists()
+
+
+@pytest.mark.parametrize("checkpointer", [ocp.Checkpointer, ocp.AsyncCheckpointer])
+def test_under_a_bare_checkpointer(trained, tmp_path, checkpointer):
+    tables = jax.tree.map(jnp.copy, trained)
+    with checkpointer(jtbe.checkpoint.TablesHandler()) as bare:
+        bare.save(tmp_path / "saved", args=jtbe.checkpoint.Save(tables))
+        jax.tree.map(lambda leaf: leaf.delete(), tables)
+        restored = bare.restore(tmp_path / "saved", args=jtbe.checkpoint.Restore(make()))
+    assert_same_state(restored, trained)
+
+
+def test_under_orbaxs_v1_api(trained, tmp_path):
+    tables, dense = jax.tree.map(jnp.copy, trained), {"w": jnp.arange(3)}
+    items = {"dense": dense, "a": jtbe.checkpoint.Save(tables), "b": jtbe.checkpoint.Save(make())}
+    response = ocp.v1.save_checkpointables_async(tmp_path / "saved", items)
+    jax.tree.map(lambda leaf: leaf.delete(), tables)
+    response.result()
+    wanted = {"dense": dense} | dict.fromkeys("ab", jtbe.checkpoint.Restore(make(seed=5)))
+    restored = ocp.v1.load_checkpointables(tmp_path / "saved", wanted)
+    assert_same_state(restored["a"], trained)
+    assert_same_state(restored["b"], make())
+    np.testing.assert_array_equal(restored["dense"]["w"], [0, 1, 2])
+    with pytest.raises(TypeError, match=r"Pass jtbe\.checkpoint\.Restore"):
+        ocp.v1.load_checkpointables(tmp_path / "saved", {"a": None})
+
+
+def test_orbax_takes_a_save_for_a_finished_checkpoint(trained, tmp_path):
+    jtbe.checkpoint.save(tmp_path / "7", trained)
+    assert ocp.utils.checkpoint_steps(tmp_path) == [7]
+    with ocp.Checkpointer(jtbe.checkpoint.TablesHandler()) as bare:
+        restored = bare.restore(tmp_path / "7", args=jtbe.checkpoint.Restore(make()))
+    assert_same_state(restored, trained)
+
+
+def test_a_pure_dict_restored_with_no_target(tmp_path):
+    def model(seed, specs=SPECS):
+        embed = jtbe.EmbeddingBag(specs, optimizer=ADAM, bounds="ignore", rngs=nnx.Rngs(seed))
+        return nnx.Dict(embed=embed)
+
+    saved = model(1)
+    saved.embed.tables = step(saved.embed.tables, IDS)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "model", nnx.to_pure_dict(nnx.state(saved)))
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "model")
+    for fresh in (model(2), nnx.eval_shape(lambda: model(2))):
+        nnx.update(fresh, restored)
+        assert_same_state(step(fresh.embed.tables, IDS), step(saved.embed.tables, IDS))
+    with pytest.raises(ValueError, match=r"differ in \('stacks'.*target"):
+        nnx.update(model(2, SPECS | {"b": jtbe.TableSpec(3, 5)}), restored)
+    with pytest.raises(TypeError, match="Give its restore a target"):
+        jtbe.lookup(restored["embed"]["state"], IDS)
+
+
 def truncate(path):
     path.write_bytes(path.read_bytes()[:-5])
 
@@ -126,6 +195,112 @@ def test_arrays_in_the_wrong_folder_are_refused(trained, saved):
         jtbe.checkpoint.restore(saved, trained)
 
 
+@pytest.mark.parametrize("part", ["1", "1/weight", "1/weight/c", "1/exp_avg/c/0/0"])
+def test_a_part_of_another_save_is_refused(trained, saved, part):
+    jtbe.checkpoint.save(other := saved.with_name("other"), make(seed=2))
+    (saved / part).rename(saved.with_name("replaced"))
+    (other / part).rename(saved / part)
+    with pytest.raises(ValueError, match=r"table 'b' is damaged.*(another save|not the one saved)"):
+        jtbe.checkpoint.restore(saved, trained)
+
+
+@pytest.mark.parametrize(
+    "parts", [("0", "1"), ("0/weight/c", "1/weight/c"), ("0/weight/c/0", "0/weight/c/1")]
+)
+def test_parts_of_one_save_cannot_change_places(tmp_path, monkeypatch, parts):
+    monkeypatch.setattr(blocks, "_BLOCK_ELEMENTS", 10)
+    tables = make(specs=dict.fromkeys("ab", jtbe.TableSpec(4, 5)))
+    jtbe.checkpoint.save(saved := tmp_path / "saved", tables)
+    first, second = (saved / part for part in parts)
+    first.rename(tmp_path / "spare")
+    second.rename(first)
+    (tmp_path / "spare").rename(second)
+    with pytest.raises(ValueError, match="table 'a' is damaged"):
+        jtbe.checkpoint.restore(saved, tables)
+
+
+def test_every_file_and_folder_is_synced_before_the_rename(trained, tmp_path, monkeypatch):
+    synced = {}
+
+    def note(descriptor):
+        synced[os.fstat(descriptor).st_ino] = (tmp_path / "saved").exists()
+
+    monkeypatch.setattr(os, "fsync", note)
+    jtbe.checkpoint.save(saved := tmp_path / "saved", trained)
+    # TensorStore syncs the files that it writes.
+    for path in [saved / "jtbe.json", saved, *filter(Path.is_dir, saved.rglob("*"))]:
+        assert synced[path.stat().st_ino] is False, path
+    assert synced[tmp_path.stat().st_ino] is True
+
+
+@pytest.mark.parametrize(
+    ("machine", "next_name", "stays"),
+    [("elsewhere", "c", False), ("elsewhere", "d", True), ("", "c", True)],
+)
+def test_a_draft_that_may_be_alive_stays(trained, tmp_path, machine, next_name, stays):
+    (draft := tmp_path / "c.tmp-0123456789abcdef").mkdir()
+    (draft / "jtbe.lock").write_text(machine)
+    (users := tmp_path / "c.tmp-fedcba9876543210").mkdir()
+    jtbe.checkpoint.save(tmp_path / next_name, trained)
+    assert set(tmp_path.iterdir()) == {tmp_path / next_name, users, *([draft] if stays else [])}
+
+
+def test_a_file_system_without_locks_serves(trained, tmp_path, caplog):
+    with mock.patch("fcntl.flock", side_effect=OSError("Function not implemented")):
+        jtbe.checkpoint.save(tmp_path / "saved", trained)
+    assert "cannot be locked" in caplog.text
+    assert_same_state(jtbe.checkpoint.restore(tmp_path / "saved", make()), trained)
+
+
+@pytest.mark.parametrize(
+    ("path", "folder"),
+    [
+        ("~/d", "home/d"),
+        ("../d", "d"),
+        ("a%20b/new/", "work/a%20b/new"),
+        ("file://{root}/a%20b", "a b"),
+        ("file://localhost{root}/d", "d"),
+    ],
+)
+def test_paths(trained, tmp_path, monkeypatch, path, folder):
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    jtbe.checkpoint.save(path := path.format(root=tmp_path), trained)
+    assert list(tmp_path.rglob("jtbe.json")) == [tmp_path / folder / "jtbe.json"]
+    assert_same_state(jtbe.checkpoint.restore(path, make()), trained)
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("az://bucket/c", "scheme az://"),
+        ("memory://c", "scheme memory://"),
+        ("file://relative/c", "file:///absolute"),
+        ("gs://bucket/../c", "no '..'"),
+        ("s3:///c", "s3://bucket/folder"),
+        (Path("gs://bucket/c"), "one slash"),
+        ("", "must name a folder"),
+    ],
+)
+def test_unsafe_paths_are_refused(trained, tmp_path, monkeypatch, path, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr("tensorstore.KvStore")  # So that no fault here could make a client.
+    for function in (jtbe.checkpoint.save, jtbe.checkpoint.restore):
+        with pytest.raises(ValueError, match=message):
+            function(path, trained)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("on_mesh", [False, True])
+def test_no_transfer_is_implicit(trained, tmp_path, on_mesh):
+    like = jax.eval_shape(lambda: make(meshes.make(2), TableWise("x")) if on_mesh else make())
+    with jax.transfer_guard("disallow"):
+        jtbe.checkpoint.save(tmp_path / "saved", trained)
+        restored = jtbe.checkpoint.restore(tmp_path / "saved", like)
+    assert_same_state(restored, trained)
+
+
 @pytest.mark.parametrize(
     ("specs", "message"),
     [
@@ -143,8 +318,8 @@ def test_other_tables_are_refused(saved, specs, message):
 
 
 def test_a_later_format_is_refused(trained, saved):
-    (saved / "jtbe.json").write_text(json.dumps({"version": 2}))
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+    (saved / "jtbe.json").write_text(json.dumps({"version": 3}))
+    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
         jtbe.checkpoint.restore(saved, trained)
 
 
@@ -160,7 +335,7 @@ def test_a_save_replaces_nothing_and_a_failed_one_leaves_nothing(trained, saved,
         patch.setattr("tensorstore.open", lambda *_, **__: fail())
         with pytest.raises(ValueError, match=r"table '\.\./a' could not be written.*No space"):
             jtbe.checkpoint.save(saved.with_name("next"), trained)
-    assert not saved.with_name("next").exists()
+    assert list(saved.parent.iterdir()) == [saved]
     jtbe.checkpoint.save(saved.with_name("next"), trained)
 
 
@@ -177,3 +352,14 @@ def test_format_1_opens(tmp_path):
         assert_close(values_of(own), counting % 4, name)
         for i, slot in enumerate(sorted(own.keys() - {"weight", "scale", "bias"})):
             np.testing.assert_array_equal(own[slot].ravel(), i + np.arange(own[slot].size))
+
+
+def test_format_1_opens_as_an_item_and_takes_no_later_array(saved, tmp_path):
+    item = tmp_path / "run/7/tables"
+    shutil.unpack_archive(Path(__file__).with_name("checkpoint_format_1.zip"), item)
+    with ocp.CheckpointManager(tmp_path / "run") as manager:
+        wanted = ocp.args.Composite(tables=jtbe.checkpoint.Restore(make()))
+        assert manager.restore(7, args=wanted)["tables"].state_dict()["seed"] == 12345
+    shutil.copytree(saved / "1", item / "1", dirs_exist_ok=True)
+    with pytest.raises(ValueError, match=r"table 'b' is damaged.*another save"):
+        jtbe.checkpoint.restore(item, make())

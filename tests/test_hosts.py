@@ -32,9 +32,14 @@ def test_hosts_that_are_killed_while_saving_resume_on_another_mesh(tmp_path):
 
     for run in on_two_hosts(tmp_path, "resume"):
         assert run.returncode == 0, run.stderr
+        assert "Table 'b' differs between hosts" in run.stderr
+        assert "Table 'a' differs" not in run.stderr
+    assert not [*tmp_path.glob("3?*"), *tmp_path.glob("failed*")]
     expected = one_host.train(one_host.make(), range(3))
-    saved = jtbe.checkpoint.restore(tmp_path / "3", expected)
-    jax.tree.map(assert_close, saved.state_dict(), expected.state_dict())
+    for name in ["3", "manager/3/tables", "v1/tables"]:
+        saved = jtbe.checkpoint.restore(tmp_path / name, expected)
+        jax.tree.map(assert_close, saved.state_dict(), expected.state_dict())
+    assert not jtbe.checkpoint.restore(tmp_path / "own", expected).weight("b").any()
     expected = one_host.train(expected, [3]).state_dict()
     for host in "01":
         jax.tree.map(

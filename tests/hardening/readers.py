@@ -10,13 +10,30 @@ import zlib
 import atheris
 import jax
 import numpy as np
-from etils import epath
 
 import jtbe
-from jtbe import _checks, _host_inputs, _packing, _state_dict, _stored, quant
+from jtbe import (
+    _checks,
+    _host_inputs,
+    _packing,
+    _state_dict,
+    _stored,
+    _stored_arrays,
+    _stored_index,
+    quant,
+)
 
 # One by one, since Atheris's import hook misses an editable install.
-for module in (_checks, _packing, _host_inputs, _state_dict, _stored, quant):
+for module in (
+    _checks,
+    _packing,
+    _host_inputs,
+    _state_dict,
+    _stored,
+    _stored_arrays,
+    _stored_index,
+    quant,
+):
     for scope in (module, *filter(inspect.isclass, vars(module).values())):
         for value in vars(scope).values():
             if inspect.isfunction(value) and value.__code__.co_filename == module.__file__:
@@ -84,7 +101,7 @@ def replace_a_value(node, given):
 def checkpoint_target(folder):
     specs = {"a": jtbe.TableSpec(5, 4, dtype="int8"), "b": jtbe.TableSpec(3, 2)}
     tables = jtbe.init(0, specs, optimizer=jtbe.optim.counter_adagrad(1, 2))
-    _stored.write(epath.Path(folder), tables := tables.with_learning_rate(0.5).with_step(7))
+    jtbe.checkpoint.save(folder, tables := tables.with_learning_rate(0.5).with_step(7))
     files = {path: path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
     saved = tables.state_dict()
 
@@ -105,14 +122,12 @@ def checkpoint_target(folder):
             patch = given.ConsumeBytes(given.ConsumeIntInRange(0, 4))
             path.write_bytes(files[path][:start] + patch + files[path][start + cut :])
         try:
-            state = _stored.read(epath.Path(folder), tables).state_dict()
+            state = jtbe.checkpoint.restore(folder, tables).state_dict()
         except ValueError as error:
             assert "checkpoint" in str(error), error  # noqa: PT017
         else:
-            # A whole chunk in another's place has a true checksum of its own.
-            if path.read_bytes() not in files.values() or path.suffix == ".json":
-                ours, theirs = (s["tables"] if edited else s for s in (state, saved))
-                jax.tree.map(np.testing.assert_array_equal, ours, theirs)
+            ours, theirs = (s["tables"] if edited else s for s in (state, saved))
+            jax.tree.map(np.testing.assert_array_equal, ours, theirs)
         finally:
             path.write_bytes(files[path])
 
@@ -122,5 +137,7 @@ def checkpoint_target(folder):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         is_packed = sys.argv.pop(1) == "packed"
-        atheris.Setup(sys.argv, packed if is_packed else checkpoint_target(pathlib.Path(folder)))
+        atheris.Setup(
+            sys.argv, packed if is_packed else checkpoint_target(pathlib.Path(folder, "saved"))
+        )
         atheris.Fuzz()

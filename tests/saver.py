@@ -1,0 +1,86 @@
+"""A process of test_savers.py. Each line of its input names a function here, with arguments."""
+
+import concurrent.futures
+import json
+import resource
+import sys
+import threading
+
+import numpy as np
+import orbax.checkpoint as ocp
+
+import jtbe
+from jtbe import _stored, checkpoint
+
+SPECS = {"a": jtbe.TableSpec(50, 4), "b": jtbe.TableSpec(5000, 4)}
+LIKE = jtbe.init(0, SPECS, optimizer=jtbe.optim.sgd(0.1))
+threads, held, thread_state = concurrent.futures.ThreadPoolExecutor(8), {}, threading.local()
+
+
+def save(path, number, by_manager=False):
+    """Saves tables whose step and weights are all `number`."""
+    tables = LIKE.with_step(number)
+    for name, spec in SPECS.items():
+        tables = tables.with_weight(name, np.full((spec.rows, spec.dim), number))
+    if not by_manager:
+        return checkpoint.save(path, tables)
+    with ocp.CheckpointManager(path) as manager:
+        manager.save(1, args=ocp.args.Composite(tables=checkpoint.Save(tables)))
+
+
+def restore(path):
+    """Returns the distinct numbers among the step and the weights."""
+    state = checkpoint.restore(path, LIKE).state_dict()
+    weights = [table["weight"].ravel() for table in state["tables"].values()]
+    return np.unique(np.concatenate([[state["step"]], *weights])).tolist()
+
+
+def hold(after, path, *args):
+    """Starts a save, and stops it after its first "table", or after its "check" of all files."""
+    has_stopped, may_go = threading.Event(), threading.Event()
+
+    def run():
+        thread_state.stop = after, has_stopped, may_go
+        try:
+            save(path, *args)
+        finally:
+            has_stopped.set()
+
+    held[path] = may_go, threads.submit(run)
+    has_stopped.wait()
+
+
+def release(path):
+    may_go, future = held.pop(path)
+    may_go.set()
+    future.result()
+
+
+def stopping(function, name):
+    def wrapper(*args):
+        result = function(*args)
+        after, has_stopped, may_go = getattr(thread_state, "stop", (None, None, None))
+        if after == name:
+            has_stopped.set()
+            may_go.wait()
+        return result
+
+    return wrapper
+
+
+def limit_files(size):
+    """Makes the kernel refuse to grow any file beyond this size, or lifts that limit."""
+    _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size or most, most))
+
+
+if __name__ == "__main__":
+    _stored._write_table = stopping(_stored._write_table, "table")
+    _stored._require_every_file = stopping(_stored._require_every_file, "check")
+    for line in sys.stdin:
+        name, *args = json.loads(line)
+        try:
+            answer = globals()[name](*args)
+        except Exception as error:
+            answer = f"{type(error).__name__}: {error}"
+        print(json.dumps(answer), flush=True)
