@@ -98,7 +98,7 @@ def entries(specs: Mapping[str, TableSpec], optimizer: Optimizer | None) -> dict
     return result
 
 
-def _within_int32(names: list[str], tables: Mapping[str, Entry]) -> Iterator[list[str]]:
+def within_int32(names: list[str], tables: Mapping[str, Entry]) -> Iterator[list[str]]:
     """Cuts tables into groups whose rows an int32 can number."""
     group: list[str] = []
     rows = 0
@@ -119,24 +119,34 @@ def stack_prefix(entry: Entry) -> str:
     return f"{entry.format}_d{entry.dim}_{entry.optimizer.kind}{moments}{kept}{memory}{policy}"
 
 
+def cache_lines(name: str, rows: int, cache: Cache, line_bytes: int) -> int:
+    """Returns the lines that a table asks for, on a device that holds `rows` of its rows."""
+    if cache.bytes is None:
+        return max(int((cache.load_factor or 0) * rows), 1)
+    set_bytes = WAYS * line_bytes
+    if cache.bytes < set_bytes:
+        raise ValueError(
+            f"the cache of table {name!r} has {cache.bytes:,.0f} bytes, but one set of "
+            f"{WAYS} rows takes {set_bytes:,}. Give it at least that."
+        )
+    # Four lines a row leave no conflict to remove.
+    return min(int(cache.bytes // set_bytes) * WAYS, 4 * rows)
+
+
+def can_number(rows: int, lines: int) -> bool:
+    """Returns whether an int32 can number a device's rows and cache lines together."""
+    return rows + lines + WAYS <= INT32_MAX
+
+
 def _sets(stack: Stack, given: Mapping[str, Entry]) -> int:
     """Of the cache that a stack's tables share: the sum of what each asks for."""
     local, lines = stack.local, [0] * stack.placement.owners
-    set_bytes = WAYS * local.line_bytes
+    line_bytes = local.line_bytes
     for table in local.tables:
         cache = given[table.name].cache
         assert cache is not None
-        if cache.bytes is None:
-            lines[table.owner] += max(int((cache.load_factor or 0) * table.rows), 1)
-        elif cache.bytes >= set_bytes:
-            # Four lines a row leave no conflict to remove.
-            lines[table.owner] += min(int(cache.bytes // set_bytes) * WAYS, 4 * table.rows)
-        else:
-            raise ValueError(
-                f"the cache of table {table.name!r} has {cache.bytes:,.0f} bytes, but one set of "
-                f"{WAYS} rows takes {set_bytes:,}. Give it at least that."
-            )
-    if max(lines) + WAYS + local.rows > INT32_MAX:
+        lines[table.owner] += cache_lines(table.name, table.rows, cache, line_bytes)
+    if not can_number(local.rows, max(lines)):
         raise ValueError(
             f"table {stack.tables[0].name!r} and its like have {local.rows:,} rows and "
             f"{max(lines):,} cache lines on a device, which together must be under "
@@ -205,7 +215,7 @@ def plan(
     stacks = [
         make_stack(given, index, placement, {name: owners[name] for name in names})
         for (_, placement, _), group in groups.items()
-        for names in _within_int32(group, given)
+        for names in within_int32(group, given)
     ]
     return Layout(
         dict(sorted((table.name, table) for stack in stacks for table in stack.tables)),

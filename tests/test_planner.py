@@ -1,4 +1,7 @@
 import collections
+import cProfile
+import dataclasses
+import pstats
 import re
 
 import jax
@@ -99,6 +102,46 @@ def test_only_what_must_go_is_offloaded(rows, budgets, load_factor):
     budgets = dict(zip(["memory_budget", "host_budget"], budgets, strict=True))
     chosen = plan(specs, mesh=None, bag_lengths={"big": 40}, **budgets).tables
     assert [spec.cache for spec in chosen.values()] == [jtbe.Cache(load_factor), None]
+
+
+@pytest.mark.parametrize("memory", [{}, {"memory": "host", "cache": jtbe.Cache(0.2)}], ids=str)
+def test_a_placement_that_cannot_exist_is_passed_over(memory):
+    """One device could not number all these rows with their cache's lines."""
+    specs, mesh = {"t": jtbe.TableSpec(2_000_000_000, 64, **memory)}, meshes.make(8)
+    chosen = plan(specs, mesh=mesh, memory_budget=50e9, host_budget=1e12)
+    assert (chosen.tables["t"].sharding, chosen.tables["t"].memory) == (P("x", None), "host")
+    assert chosen.host_bytes.max() == 3 * 4 * 64 * 250_000_000
+    with pytest.raises(ValueError, match="Shard them, or use a smaller cache"):
+        plan({"t": dataclasses.replace(chosen.tables["t"], sharding=P())}, mesh=mesh)
+
+
+def test_tables_too_many_for_one_stack_are_priced_as_several():
+    spec = jtbe.TableSpec(1_500_000_000, 8, memory="host", cache=jtbe.Cache(0.01))
+    chosen = plan({"a": spec, "b": spec}, mesh=None, memory_budget=1e10)
+    assert chosen.host_bytes.max() == 2 * 3 * 4 * 8 * 1_500_000_000
+
+
+@pytest.mark.parametrize("sharding", [None, P("x"), TableWise("x", 1), TableWise("x")], ids=str)
+def test_offloading_counts_the_bytes_that_the_plan_takes(sharding):
+    """A budget of just the bytes of one plan must give that plan, and one byte less must not."""
+    rows = np.random.default_rng(0).integers(100, 5000, 9)
+    specs = {f"t{i}": jtbe.TableSpec(int(n), 8, sharding=sharding) for i, n in enumerate(rows)}
+    options = {"mesh": meshes.make(2), "host_budget": 1e9}
+    first = plan(specs, memory_budget=96 * rows.sum() / 3, **options)
+    same, less = (plan(specs, memory_budget=int(first.bytes.max()) - n, **options) for n in (0, 1))
+    assert first.host_bytes.any()
+    assert same.tables == first.tables
+    assert less.bytes.max() < first.bytes.max()
+
+
+def test_the_work_of_offloading_is_linear_in_the_tables():
+    def calls(count):
+        specs = {f"t{i}": jtbe.TableSpec(10_000 + i, 8) for i in range(count)}
+        with cProfile.Profile() as profile:
+            plan(specs, mesh=None, memory_budget=count * 400_000, host_budget=1e12)
+        return pstats.Stats(profile).total_calls
+
+    assert calls(800) < 5 * calls(200)
 
 
 @pytest.mark.parametrize(("limit", "warns"), [("", True), ("1e3", True), ("200", False)])

@@ -10,4 +10,5 @@ storage, access reads and writes rows by id, outside training
 blocks          moves whole tables to and from the hosts, for checkpoints
 host_batch      from each host's examples to global arrays
 costs, planner  what a placement costs, and the choice of one
+offload         which tables the planner keeps in host memory
 """

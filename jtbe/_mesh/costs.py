@@ -1,14 +1,17 @@
 """What a placement costs each device: a model of the exchanges, for the planner."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jtbe._layout import Stack, total_bytes
 from jtbe._mesh.requests import SLACK, sends_rows
-from jtbe._placement import Grid
+from jtbe._placement import Grid, Placement, balance
 from jtbe._xla_rules import ELEMENTWISE
+
+# Each table's placement, and its owner if the user chose that.
+Choice = Mapping[str, tuple[Placement, int | None]]
 
 
 class Use(NamedTuple):
@@ -31,13 +34,38 @@ class Cost(NamedTuple):
         return Cost(*(a + b for a, b in zip(self, other, strict=True)))
 
 
+class Budget(NamedTuple):
+    """The bytes that each device may use, of its memory and of its host's."""
+
+    device: float
+    host: float
+
+    def excess(self, device: float, host: float) -> float:
+        return max(device - self.device, 0) + max(host - self.host, 0)
+
+
+def balanced_owners(
+    rows: Sequence[int], ids: Sequence[float], given: Sequence[int | None], owners: int
+) -> list[int]:
+    """Returns each table's owner, so that owners have like shares of a stack's rows and ids."""
+    row_counts, id_counts = np.array(rows), np.array(ids)
+    sizes = row_counts / row_counts.sum() + id_counts / max(id_counts.sum(), 1)
+    return balance(sizes.tolist(), given, owners)
+
+
+def bytes_held(stack: Stack) -> tuple[int, int]:
+    """Returns a device's bytes of a stack: those in its memory, and those in its host's."""
+    arrays = stack.local.arrays
+    host = total_bytes(like for name, like in arrays.items() if stack.on_host(name))
+    return total_bytes(arrays.values()) - host, host
+
+
 def of_stack(grid: Grid, stack: Stack, uses: Sequence[Sequence[Use]]) -> Cost:
     """`uses` has those of each of its tables."""
     placement, local = stack.placement, stack.local
     batch, trains = grid.size(grid.batch_axes), stack.kind != "frozen"
     replicas = grid.size(axis for axis in grid.batch_axes if axis not in placement.axes)
-    host = total_bytes(like for name, like in local.arrays.items() if stack.on_host(name))
-    memory = total_bytes(local.arrays.values()) - host
+    memory, host = bytes_held(stack)
     read, written = (
         total_bytes(x.values()) / local.rows for x in (local.weights(), local.row_arrays())
     )

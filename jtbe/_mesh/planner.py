@@ -5,19 +5,19 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe import _checks, _host_memory, _layout, _placement, _stacking, _summary
+from jtbe import _checks, _host_memory, _placement, _stacking, _summary
 from jtbe._faults import logger
-from jtbe._mesh import costs
-from jtbe._mesh.costs import Cost, Use
+from jtbe._mesh import costs, offload
+from jtbe._mesh.costs import Budget, Choice, Cost, Use
 from jtbe._optimizer import Optimizer
 from jtbe._placement import Grid, Placement
-from jtbe._specs import Cache, FeatureSpec, TableSpec
+from jtbe._specs import FeatureSpec, TableSpec
 from jtbe._stacking import Entry
 
 # How many times as long a byte takes between devices as within one.
@@ -26,8 +26,6 @@ _LINK_COST = 10
 _LEAST_COLUMNS = 16
 # Tables of one kind that are tried one by one. Beyond that, only in runs by size.
 _MOST_SINGLES = 64
-# Of the caches of tables that are moved to host memory: the first that fits.
-_LOAD_FACTORS = 0.2, 0.1, 0.05, 0.02, 0.01
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -78,18 +76,6 @@ def _candidates(grid: Grid) -> Iterator[Placement]:
             yield Placement(*groups, *map(grid.size, groups))
 
 
-# A table's placement, and its owner if the user chose that.
-Choice = Mapping[str, tuple[Placement, int | None]]
-
-
-class _Budget(NamedTuple):
-    device: float
-    host: float
-
-    def excess(self, cost: Cost) -> float:
-        return max(cost.memory - self.device, 0) + max(cost.host - self.host, 0)
-
-
 class _Search:
     def __init__(
         self, grid: Grid, entries: Mapping[str, Entry], uses: Mapping[str, list[Use]]
@@ -102,12 +88,21 @@ class _Search:
         self, placement: Placement, members: tuple[tuple[str, int | None], ...]
     ) -> tuple[Cost, dict[str, int]]:
         names, given = zip(*members, strict=True)
-        rows = np.array([self._entries[name].rows for name in names])
-        ids = np.array([sum(use.ids for use in self._uses[name]) for name in names])
-        sizes = rows / rows.sum() + ids / max(ids.sum(), 1)
-        owners = dict(zip(names, _placement.balance(sizes, given, placement.owners), strict=True))
-        stack = _stacking.make_stack(self._entries, dict.fromkeys(names, 0), placement, owners)
-        return costs.of_stack(self._grid, stack, [self._uses[name] for name in names]), owners
+        rows = [self._entries[name].rows for name in names]
+        ids = [sum(use.ids for use in self._uses[name]) for name in names]
+        chosen = costs.balanced_owners(rows, ids, given, placement.owners)
+        owners = dict(zip(names, chosen, strict=True))
+
+        def of_stack(group: Sequence[str]) -> Cost:
+            placed = {name: owners[name] for name in group}
+            stack = _stacking.make_stack(self._entries, dict.fromkeys(group, 0), placement, placed)
+            return costs.of_stack(self._grid, stack, [self._uses[name] for name in group])
+
+        try:
+            return of_stack(names), owners
+        except ValueError:  # Too many rows and lines for one stack may fit the several of `init`.
+            groups = _stacking.within_int32(list(names), self._entries)
+            return sum(map(of_stack, groups), Cost(0, 0, 0, 0)), owners
 
     def price(self, choice: Choice) -> tuple[Cost, dict[str, int]]:
         """The total cost, and each table's owner."""
@@ -129,13 +124,16 @@ class _Search:
             if 1 < len(names) <= _MOST_SINGLES:
                 yield from ([name] for name in names)
 
-    def best(self, choice: Choice, free: Sequence[str], budget: _Budget) -> Choice:
+    def best(self, choice: Choice, free: Sequence[str], budget: Budget) -> Choice:
         """Takes any move that comes nearer the budget, or within it makes a step cheaper."""
 
         def score(choice: Choice) -> tuple[float, ...]:
-            cost, _ = self.price(choice)
+            try:
+                cost, _ = self.price(choice)
+            except ValueError:  # No stack can have this placement, as when a cache does not fit it.
+                return (math.inf,)
             time = cost.load.max() + _LINK_COST * cost.traffic
-            return budget.excess(cost), round(time), cost.memory
+            return budget.excess(cost.memory, cost.host), round(time), cost.memory
 
         least, candidates = score(choice), list(dict.fromkeys(_candidates(self._grid)))
         for _ in range(4):
@@ -152,52 +150,7 @@ class _Search:
         return choice
 
 
-def _offloaded(
-    grid: Grid,
-    entries: Mapping[str, Entry],
-    uses: Mapping[str, list[Use]],
-    tightest: Choice,
-    budget: _Budget,
-) -> Mapping[str, Entry]:
-    """Moves tables to host memory until the rest fit, or else comes as near as it can."""
-
-    def size(name: str) -> float:
-        stack = _stacking.make_stack(entries, {name: 0}, _placement.WHOLE, {name: 0})
-        return _layout.total_bytes(stack.arrays.values())
-
-    def coldness(name: str) -> float:
-        return size(name) / (1 + sum(use.ids for use in uses[name]))
-
-    def moved(names: Sequence[str], load_factor: float) -> Mapping[str, Entry]:
-        where: dict[str, Any] = {"memory": "host", "cache": Cache(load_factor)}
-        return {**entries, **{name: entries[name]._replace(**where) for name in names}}
-
-    def excess(names: Sequence[str], load_factor: float) -> float:
-        try:
-            return budget.excess(_Search(grid, moved(names, load_factor), uses).price(tightest)[0])
-        except ValueError:  # Its rows and lines are too many to number.
-            return math.inf
-
-    movable = [name for name, entry in entries.items() if entry.memory == "device"]
-    nearest, least = entries, excess([], 1)
-    for load_factor, order in itertools.product(_LOAD_FACTORS, [coldness, size]):
-        chosen: list[str] = []
-        left = excess([], 1)
-        for name in sorted(movable, key=order, reverse=True):
-            if left and (found := excess([*chosen, name], load_factor)) < left:
-                chosen, left = [*chosen, name], found
-        # A later, larger table may have made room for earlier ones.
-        for name in chosen[::-1]:
-            if excess(rest := [other for other in chosen if other != name], load_factor) <= left:
-                chosen = rest
-        if left < least:
-            nearest, least = moved(chosen, load_factor), left
-        if not least:
-            break
-    return nearest
-
-
-def _require_fit(cost: Cost, budget: _Budget, entries: Mapping[str, Entry]) -> None:
+def _require_fit(cost: Cost, budget: Budget, entries: Mapping[str, Entry]) -> None:
     largest = max(entries, key=lambda name: entries[name].rows * entries[name].dim)
     needs = [("", cost.memory, budget.device), (" of host memory", cost.host, budget.host)]
     if over := [
@@ -248,9 +201,11 @@ def plan(
     grid = _placement.grid(mesh, batch_axes, exchange_dtype)
     grid = grid or Grid(jax.sharding.AbstractMesh((1,), ("device",)), (), jnp.dtype("float32"))
     entries: Mapping[str, Entry] = dict(sorted(_stacking.entries(tables, optimizer).items()))
-    declared = _stacking.plan(entries, features, "warn", "auto", grid=grid).features
+    # With no caches, since those may fit only the placements that are yet to be chosen.
+    uncached = {name: entry._replace(cache=None) for name, entry in entries.items()}
+    declared = _stacking.plan(uncached, features, "warn", "auto", grid=grid).features
     batch_size = _checks.count(batch_size, "batch_size", minimum=1)
-    budget = _Budget(
+    budget = Budget(
         _checks.number(memory_budget, "memory_budget", positive=True),
         math.inf if host_budget is None else _checks.number(host_budget, "host_budget"),
     )
@@ -266,7 +221,7 @@ def plan(
     by_rows = max(_candidates(grid), key=lambda placement: placement.row_shards)
     start |= dict.fromkeys(free, (by_rows, None))
     if host_budget is not None:
-        entries = _offloaded(grid, entries, uses, start, budget)
+        entries = offload.offloaded(entries, uses, start, budget)
     search = _Search(grid, entries, uses)
     choice = search.best(start, free, budget)
     cost, owners = search.price(choice)
