@@ -14,7 +14,7 @@ from jtbe._layout import Table
 
 def checksum(chunk: np.ndarray) -> int:
     """The index lists these, which ties each chunk to its save, its array and its place."""
-    return xxhash.xxh32_intdigest(np.ascontiguousarray(chunk).view(np.uint8))
+    return xxhash.xxh32_intdigest(np.ascontiguousarray(chunk).view(np.uint8).data)
 
 
 def _path(table: Table, name: str) -> str:
@@ -86,12 +86,13 @@ class Reader:
         self._file = tensorstore.open(
             spec, kvstore=store, read=True, dtype=like.dtype, shape=like.shape
         ).result()
-        attributes = self._file.spec().to_json()["metadata"].get("attributes", {})
+        metadata = self._file.spec().to_json()["metadata"]
+        attributes = metadata.get("attributes", {})
         if attributes.get("save") != identity:
             raise ValueError(f"its {name} is from another save")
         if attributes != _attributes(table, name, identity):
             raise ValueError(f"another array is in the place of its {name}")
-        self._chunk_rows = self._file.chunk_layout.read_chunk.shape[0]
+        self._chunk_rows: int = metadata["chunk_grid"]["configuration"]["chunk_shape"][0]
 
     def _chunks(self, span: slice) -> range:
         return range(span.start // self._chunk_rows, -(-span.stop // self._chunk_rows))

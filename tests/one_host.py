@@ -68,7 +68,7 @@ def raises_on_both_hosts(folder, tables, host):
     with pytest.raises(ValueError, match="not the same on every host"):
         restore(f"{folder}/{3 if host == '1' else 2}", tables)
     damage = mock.patch("jtbe._stored_arrays.checksum") if host == "1" else nullcontext()
-    with damage, pytest.raises(ValueError, match="table 'a' is damaged"):
+    with damage, pytest.raises(ValueError, match="table 'b' is damaged"):
         restore(f"{folder}/2", tables)
 
 

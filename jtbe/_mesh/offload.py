@@ -1,7 +1,6 @@
 """Chooses the tables that a plan keeps in host memory."""
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Mapping
@@ -141,22 +140,20 @@ def offloaded(
     """
     ids = {name: sum(use.ids for use in uses[name]) for name in entries}
 
-    @functools.cache
     def size(name: str) -> float:
         stack = _stacking.make_stack(entries, {name: 0}, _placement.WHOLE, {name: 0})
         return _layout.total_bytes(stack.arrays.values())
 
-    def coldness(name: str) -> float:
-        return size(name) / (1 + ids[name])
-
-    movable = [name for name, entry in entries.items() if entry.memory == "device"]
+    sizes = {name: size(name) for name, entry in entries.items() if entry.memory == "device"}
+    coldest_first = sorted(sizes, key=lambda name: sizes[name] / (1 + ids[name]), reverse=True)
+    largest_first = sorted(sizes, key=lambda name: sizes[name], reverse=True)
     nearest, least = entries, _Footprint(entries, ids, tightest, budget).excess
-    for load_factor, order in itertools.product(_LOAD_FACTORS, [coldness, size]):
+    for load_factor, order in itertools.product(_LOAD_FACTORS, [coldest_first, largest_first]):
         if not least:
             break
         footprint = _Footprint(entries, ids, tightest, budget)
         moved, left = {}, footprint.excess
-        for name in sorted(movable, key=order, reverse=True):
+        for name in order:
             if not left:
                 break
             hosted = _on_host(entries[name], load_factor)
