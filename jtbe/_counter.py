@@ -78,3 +78,21 @@ def saturated(counter: jax.Array) -> jax.Array:
     digits = counter.astype(jnp.int32)
     fits = (digits[..., 2] == 0) & (digits[..., 1] < 1 << (31 - _BITS))
     return jnp.where(fits, digits[..., 1] << _BITS | digits[..., 0], np.iinfo(np.int32).max)
+
+
+def as_float(counter: jax.Array) -> jax.Array:
+    """Returns the value, rounded to float32."""
+    low, middle, high = counter.astype(jnp.float32)
+    return low + middle * 2.0**_BITS + high * 2.0 ** (2 * _BITS)
+
+
+def remainder(counter: jax.Array, divisors: Any) -> jax.Array:
+    """Returns the value modulo each of some positive int32 constants, as uint32 of their shape."""
+    divisors = np.asarray(divisors, np.uint32)[..., None]
+    # A product would need 64 bits, so this adds up the remainders of the bits that are set.
+    powers = (np.uint64(1) << np.arange(64, dtype=np.uint64)) % divisors
+    bits = jnp.concatenate([word >> np.arange(32, dtype=np.uint32) & 1 for word in words(counter)])
+    terms = jnp.broadcast_to(bits, powers.shape) * powers.astype(np.uint32)
+    while terms.shape[-1] > 1:
+        terms = jnp.add(*jnp.split(terms, 2, axis=-1)) % divisors
+    return terms[..., 0]

@@ -91,6 +91,11 @@ class Format:
         return self.name in _PACKED_BITS
 
     @property
+    def drifts(self) -> bool:
+        """Whether encoding a decoded row could change it. See Int8 in ffi/common/formats.h."""
+        return self.name == "int8"
+
+    @property
     def bits(self) -> int:
         """Of a packed code."""
         return _PACKED_BITS[self.name]

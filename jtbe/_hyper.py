@@ -7,18 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe import _counter, _random
+from jtbe import _clock, _counter, _random
 from jtbe._layout import Layout
 
 _CHANGING = {
     **dict.fromkeys(["rate", "correction1", "correction2", "log_keep", "max_counter"], "f4"),
-    **{"step": "i4", "seed0": "u4", "seed1": "u4"},
+    **{"step": "i4", "wrapped_step": "f4"},
+    **dict.fromkeys(["average_phase", "swap_phase", "seed0", "seed1"], "u4"),
 }
 _FIXED = {
     **dict.fromkeys(["max_gradient", "eps", "decay", "l2", "max_norm", "mix1", "mix2"], "f4"),
     **dict.fromkeys(["halflife", "lower_bound", "coefficient", "tail_threshold"], "f4"),
     **dict.fromkeys(["tail_is_ratio", "rate_mode", "start", "average_every", "swap_every"], "i4"),
-    **dict.fromkeys(["by_step", "stochastic"], "i4"),
+    **dict.fromkeys(["by_step", "restart", "stochastic"], "i4"),
     **dict.fromkeys(["shard", "last_shard"], "u4"),
 }
 _ROW = np.dtype([*_CHANGING.items(), *_FIXED.items()])
@@ -76,12 +77,12 @@ def _rates(layout: Layout, step: jax.Array) -> Any:
 def _correction(mix: np.ndarray, t: jax.Array) -> jax.Array:
     # 1 - b**t by expm1, since float32 holds 0.999 to only four digits of its distance from 1.
     log_b = np.log(np.where(mix == 0, 1e-30, np.maximum(1 - mix.astype(np.float64), 1e-30)))
-    return -1 / jnp.expm1(log_b.astype(np.float32) * t.astype(jnp.float32))
+    return -1 / jnp.expm1(log_b.astype(np.float32) * t)
 
 
 def next_step(step: Any) -> jax.Array:
-    """The coming update's number, from 1, as an int32 that stops at its largest."""
-    return _counter.saturated(_counter.add(step, 1))
+    """Returns the coming update's number, from 1, as a counter."""
+    return _counter.add(step, 1)
 
 
 def current(layout: Layout, step: Any, overrides: Any, seed: Any, max_counter: Any) -> jax.Array:
@@ -90,9 +91,13 @@ def current(layout: Layout, step: Any, overrides: Any, seed: Any, max_counter: A
     t = next_step(step)
     scheduled = _rates(layout, _counter.saturated(step))
     rate = jnp.where(overrides[:, 0] != 0, overrides[:, 1], scheduled)
-    values = {"rate": rate, "step": t}
+    values = {"rate": rate, **_clock.fields(t)}
     if known["mix2"].any():
-        values |= {f"correction{i}": _correction(known[f"mix{i}"], t) for i in (1, 2)}
+        for i in (1, 2):
+            values[f"correction{i}"] = _correction(known[f"mix{i}"], _counter.as_float(t))
+    if known["by_step"].any():
+        for event in ("average", "swap"):
+            values[f"{event}_phase"] = _counter.remainder(t, np.maximum(known[f"{event}_every"], 1))
     if any(stack.decays for stack in layout.stacks.values()):
         # A decay of 1 or more a step leaves nothing.
         lost = jnp.minimum(rate * known["decay"], 1)

@@ -94,7 +94,7 @@ def _refreshed_max_counter(tables: Tables, taken: Any) -> Any:
         return tables.max_counter
     stacks = [key for key, s in tables.layout.stacks.items() if s.kind == "counter_adagrad"]
     return jax.lax.cond(
-        (_hyper.next_step(tables.step) % every == 0) & taken,
+        (_counter.remainder(_hyper.next_step(tables.step), every) == 0) & taken,
         lambda: 1 + jnp.stack([_largest_count(tables, key) for key in stacks]).max(),
         lambda: tables.max_counter,
     )

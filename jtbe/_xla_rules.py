@@ -12,7 +12,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jtbe import _hyper
+from jtbe import _clock, _hyper
+from jtbe._checks import INT32_MAX
 from jtbe._columns import ALL_COLUMNS, Columns
 from jtbe._formats import Format
 from jtbe._layout import Stack
@@ -23,9 +24,9 @@ Slots = dict[str, jax.Array]
 
 
 def missed_decay(h: Any, prev_iter: jax.Array) -> jax.Array:
-    missed = h.step - 1 - prev_iter
-    decay = jnp.maximum(h.lower_bound, jnp.exp2(missed.astype(jnp.float32) * h.log_keep))
-    return jnp.where((prev_iter > 0) & (h.step > h.start) & (missed > 0), decay, 1)
+    missed = _clock.time_since(h, prev_iter) - 1
+    decay = jnp.maximum(h.lower_bound, jnp.exp2(missed * h.log_keep))
+    return jnp.where((prev_iter != 0) & _clock.has_started(h) & (missed > 0), decay, 1)
 
 
 def _norm(h: Any, x: jax.Array) -> jax.Array:
@@ -53,9 +54,9 @@ def _accumulate(h: Any, w: jax.Array, g: jax.Array, s: Slots) -> jax.Array:
 
 
 def _count_use(h: Any, s: Slots) -> jax.Array:
-    gap = jnp.where(s["prev_iter"] <= 0, 1, jnp.maximum(h.step, s["prev_iter"]) - s["prev_iter"])
+    gap = jnp.where(s["prev_iter"] == 0, 1, _clock.time_since(h, s["prev_iter"]))
     without_decay = (h.halflife < 0).astype(jnp.float32)
-    kept = jnp.where(h.halflife > 0, jnp.exp2(-gap.astype(jnp.float32) / h.halflife), without_decay)
+    kept = jnp.where(h.halflife > 0, jnp.exp2(-gap / h.halflife), without_decay)
     s["row_counter"] = s["row_counter"] * kept + 1
     s["prev_iter"] = jnp.where(h.halflife > 0, h.step, s["prev_iter"])
     return s["row_counter"]
@@ -73,7 +74,7 @@ def _rowwise_adagrad(h: Any, w: jax.Array, g: jax.Array, s: Slots) -> jax.Array:
 
 def _global_decay_adagrad(h: Any, w: jax.Array, g: jax.Array, s: Slots) -> jax.Array:
     missed = missed_decay(h, s["prev_iter"])
-    s["prev_iter"] = jnp.where((h.decay > 0) & (h.step > h.start), h.step, s["prev_iter"])
+    s["prev_iter"] = jnp.where((h.decay > 0) & _clock.has_started(h), h.step, s["prev_iter"])
     return _rowwise_adagrad(h, missed * w, g, s)
 
 
@@ -88,7 +89,7 @@ def _counter_adagrad(h: Any, w: jax.Array, g: jax.Array, s: Slots) -> jax.Array:
         "tail_decrease": rate / boost,
         "counter_sgd": h.rate / (jnp.sqrt(h.coefficient * count) + h.eps),
     }
-    adjusts = h.step > h.start
+    adjusts = _clock.has_started(h)
     mode = jnp.where(adjusts & (count > tail), h.rate_mode, 0)
     loss = jnp.where(adjusts, h.halflife / count * (rate * h.l2 + h.rate * h.decay), 0)
     return (1 - loss) * w - jax.lax.select_n(mode, *(rates[name] for name in RATE_MODES)) * g
@@ -119,15 +120,18 @@ def _lars(h: Any, w: jax.Array, g: jax.Array, s: Slots) -> jax.Array:
 
 def _ensemble_rowwise_adagrad(h: Any, w: jax.Array, g: jax.Array, s: Slots) -> jax.Array:
     w = w - _accumulate(h, w, g, s) * g
-    before = jnp.clip(s["row_counter"], 0, 2**31 - 2)
-    now = s["row_counter"] = jnp.where(h.by_step, h.step, before + 1)
+    before = s["row_counter"]
+    count = jnp.clip(jnp.where(before == INT32_MAX, h.restart, before), 0, INT32_MAX - 1) + 1
+    s["row_counter"] = jnp.where(h.by_step, h.step, count)
 
-    def due(every: jax.Array) -> jax.Array:
-        return (now > h.start) & (now // every > before // every)
+    def due(every: jax.Array, phase: jax.Array) -> jax.Array:
+        # The last multiple of a period lies `phase` steps back.
+        by_step = _clock.has_started(h) & (_clock.steps_since(h, before) > phase)
+        return jnp.where(h.by_step, by_step, (count > h.start) & (count % every == 0))
 
     mixed = (1 - h.mix1) * s["exp_avg"] + h.mix1 * w
-    s["exp_avg"] = jnp.where(due(h.average_every), mixed, s["exp_avg"])
-    return jnp.where(due(h.swap_every), s["exp_avg"], w)
+    s["exp_avg"] = jnp.where(due(h.average_every, h.average_phase), mixed, s["exp_avg"])
+    return jnp.where(due(h.swap_every, h.swap_phase), s["exp_avg"], w)
 
 
 _RULES: dict[str, Callable[[Any, jax.Array, jax.Array, Slots], jax.Array]] = {
@@ -165,7 +169,11 @@ def step(
         name: old[name].astype(jnp.float32) if like.ndim == 2 else old[name][:, None]
         for name, like in stack.slots().items()
     }
-    weights = _RULES[stack.kind](h, stack.format.decode(old, stack.dim), grads, slots)
+    decoded = stack.format.decode(old, stack.dim)
+    if stack.format.drifts:
+        # It is compared below, and XLA could round a second copy of it differently.
+        decoded = jax.lax.optimization_barrier(decoded)
+    weights = _RULES[stack.kind](h, decoded, grads, slots)
 
     def rounding(first_column: int) -> Rounding | None:
         if not any(table.stochastic for table in stack.tables):
@@ -175,6 +183,10 @@ def step(
         return Rounding(random, h.stochastic != 0, first_column + columns.first)
 
     new = stack.format.encode(weights, rounding(0), columns)
+    if stack.format.drifts:
+        changes = columns.sum((weights != decoded).astype(jnp.float32))
+        stays = (changes == 0) & (old["scale_bias"][:, :1] != 0)
+        new = {name: jnp.where(stays, old[name], array) for name, array in new.items()}
     for i, (name, like) in enumerate(stack.slots().items()):
         if like.ndim == 1:
             new[name] = slots[name][:, 0]

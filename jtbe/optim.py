@@ -15,6 +15,7 @@ Those with moments take:
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -95,7 +96,7 @@ def rowwise_adagrad(
         rows. `"l2"` adds `weight_decay * w` to `g`. `"global"` is decoupled decay of all the rows
         that have been trained, applied lazily: a row that has missed `n` steps is first multiplied
         by `(1 - learning_rate * weight_decay) ** n`, at the current rate, by an update and by a
-        lookup. Its int32 slot `prev_iter` holds each row's last step.
+        lookup. Its int32 slot `prev_iter` records each row's last step.
       max_norm: a row that ends its step with a larger norm is scaled down to this one.
       start_iter: the first `t` at which global decay counts missed steps.
       lower_bound: the least that global decay multiplies a row by.
@@ -362,6 +363,8 @@ def ensemble_rowwise_adagrad(
             f"with step_swap={swap} and step_ema={average}, a row would be replaced by its average "
             "while that is still zero. Make step_swap a multiple of step_ema."
         )
+    # A row's count that reaches the largest int32 goes back by whole periods, if there is room.
+    restart = max(_checks.INT32_MAX - math.lcm(average, swap), start)
     return _make(
         "ensemble_rowwise_adagrad",
         learning_rate,
@@ -373,6 +376,7 @@ def ensemble_rowwise_adagrad(
         swap_every=swap,
         start=start,
         by_step=step_mode == "iter",
+        restart=restart,
     )
 
 

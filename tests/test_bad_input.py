@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 import backends
 import jtbe
 from cases import assert_same_state, constant_tables, step_with
-from jtbe import Batch, FeatureSpec, Jagged, TableSpec, _hyper, optim
+from jtbe import Batch, FeatureSpec, Jagged, TableSpec, optim
 
 HUGE = 2**32 + 7
 
@@ -270,13 +270,12 @@ def test_bad_specs_raise(make, error, message):
         make()
 
 
-@pytest.mark.parametrize("step", [-(2**31), -4, 1])
-def test_a_count_does_not_fade_when_its_last_update_lies_ahead(backend, monkeypatch, step):
-    monkeypatch.setattr(_hyper, "next_step", lambda _: jnp.int32(step))
-    # A name of its own, so that no compiled program is reused.
-    name = f"step {step}"
-    tables = constant_tables([1.0], optim.counter_adagrad(0.1, halflife=2), backend, name=name)
-    state = tables.state_dict()
-    state["tables"][name] |= {"prev_iter": np.int32([2**31 - 1]), "row_counter": np.float32([3])}
-    stepped = step_with(tables.with_state_dict(state), {name: [[0]]})
-    assert_array_equal(stepped.state_dict()["tables"][name]["row_counter"], [4])
+@pytest.mark.parametrize(
+    ("step", "stamp"), [(0, 2**31 - 1), (0, -(2**31)), (2**31, -4), (2**40, 5 - 2**31)]
+)
+def test_a_count_does_not_fade_when_its_last_update_lies_ahead(backend, step, stamp):
+    tables = constant_tables([1.0], optim.counter_adagrad(0.1, halflife=2), backend)
+    state = tables.with_step(step).state_dict()
+    state["tables"]["t"] |= {"prev_iter": np.int32([stamp]), "row_counter": np.float32([3])}
+    stepped = step_with(tables.with_state_dict(state), {"t": [[0]]})
+    assert_array_equal(stepped.state_dict()["tables"]["t"]["row_counter"], [4])

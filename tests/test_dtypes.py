@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jtbe
+import meshes
 import quick
 from cases import (
     POOLINGS,
@@ -180,6 +181,34 @@ def test_a_resumed_run_is_the_same_run(backend, dtype):
     whole = added(fresh(0), 0.01)
     resumed = fresh(1).with_state_dict(whole.state_dict())
     assert_same_state(added(whole, 0.003), added(resumed, 0.003))
+
+
+@EACH
+@pytest.mark.parametrize("stochastic", [True, False])
+def test_updates_of_zero_change_no_value(backend, dtype, stochastic):
+    """Far from zero, float32's own rounding is a good part of the gap between int8's codes."""
+    centres = np.repeat([0, 1, 100, -3000], 8)[:, None]
+    for dim in [32, 5, 260] if dtype == "int8" and stochastic else [32]:
+        rows = centres + 0.01 * np.random.default_rng(0).normal(size=(32, dim))
+        after = tables = narrow(rows, dtype, backend, stochastic)
+        for _ in range(10):
+            after = added(after, 0)
+        assert_array_equal(values_of(state_of(after)), values_of(state_of(tables)))
+        # A change in the last column alone is not taken for none.
+        moved = values_of(state_of(added(after, np.r_[np.zeros(dim - 1), 600])))
+        assert (moved[:, -1] > rows[:, -1] + 300).all()
+
+
+def test_column_shards_agree_on_whether_an_int8_row_has_changed():
+    rows = 100 + 0.01 * np.random.default_rng(0).normal(size=(8, 7))
+    spec = {"dtype": "int8", "sharding": jax.P(None, "x")}
+    tables = constant_tables(rows, optim.sgd(1), "auto", spec=spec, mesh=meshes.make(2))
+    change = np.zeros((8, 7))
+    change[0, 6] = 1
+    after = added(tables, change)
+    meshes.assert_replicas_are_equal(after)
+    assert_array_equal(values_of(state_of(after))[1:], values_of(state_of(tables))[1:])
+    np.testing.assert_allclose(after.weight("t", 0), rows[0] + change[0], atol=1.1 / 255)
 
 
 @EACH

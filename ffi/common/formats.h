@@ -136,6 +136,7 @@ struct Unscaled {
   static constexpr int kHeader = 0;
   static constexpr bool kScaled = false;
   static constexpr bool kBiased = false;
+  static constexpr bool kDrifts = false;  // Whether encoding a decoded row could change it.
 
   static JTBE_INLINE Affine AffineOf(const Storage&, int64_t) { return {1.0f, 0.0f}; }
   static JTBE_INLINE Fitted Fit(float, float) { return {}; }
@@ -239,6 +240,9 @@ struct Float8 : Unscaled<Format::kFloat8, 8> {
 struct Int8 : Unscaled<Format::kInt8, 8> {
   static constexpr bool kScaled = true;
   static constexpr bool kBiased = true;
+  // Decoding rounds to float32, and encoding would take that error for a change. So a backend
+  // leaves a row alone if it still holds its values, unless it is constant, which is exact.
+  static constexpr bool kDrifts = true;
 
   template <class V>
   static JTBE_INLINE V Decode(Uint<V> code, const Storage&) {

@@ -26,8 +26,11 @@ struct Hyper {
   float correction2;  // 1 / (1 - b2^t)
   float log_keep;     // log2(1 - rate * decay)
   float max_counter;
-  int32_t step;      // t, from 1.
-  uint32_t seed[2];  // Of this table and step.
+  int32_t step;            // The stamp of t, which counts from 1. See StepsSince.
+  float wrapped_step;      // t, if it is 2^32 or more.
+  uint32_t average_phase;  // t % average_every
+  uint32_t swap_phase;     // t % swap_every
+  uint32_t seed[2];        // Of this table and step.
 
   float max_gradient;
   float eps;
@@ -46,6 +49,7 @@ struct Hyper {
   int32_t average_every;
   int32_t swap_every;
   int32_t by_step;
+  int32_t restart;  // Where a row's count of updates goes on from, once it is the largest int32.
   int32_t stochastic;
   // The table's rows are dealt in turn to shards 0 to last_shard, and the call holds one of them.
   uint32_t shard;
@@ -71,10 +75,33 @@ JTBE_INLINE Rounding RoundingOf(const Hyper& h, int32_t row) {
 // Where a slot's random numbers start, past the columns of the widest row.
 JTBE_INLINE int32_t SlotColumn(int slot) { return (slot + 1) << 20; }
 
+// Whether t is beyond h.start. A negative stamp is that of a step from 2^31 on.
+JTBE_INLINE bool HasStarted(const Hyper& h) { return h.step < 0 || h.step > h.start; }
+
+// Stands for the 2^31 steps or more that lie between a stamp's step and a wrapped t.
+inline constexpr uint32_t kLongAgo = UINT32_MAX;
+
+// Returns t less the step that a slot has recorded, or zero if with_step has put that one ahead.
+// A stamp is the step itself below 2^31, and from there on its low 31 bits under a set sign bit.
+// jtbe/_clock.py has the reasons.
+JTBE_INLINE uint32_t StepsSince(const Hyper& h, int32_t stamp) {
+  const auto now = static_cast<uint32_t>(h.step), then = static_cast<uint32_t>(stamp);
+  if (h.wrapped_step == 0.0f) return Max(now, then) - then;
+  if (stamp >= 0) return kLongAgo;
+  return Max(static_cast<int32_t>((now - then) << 1) >> 1, 0);
+}
+
+// Likewise as a float, which has room for any number of steps.
+JTBE_INLINE float TimeSince(const Hyper& h, int32_t stamp) {
+  if (h.wrapped_step != 0.0f && stamp >= 0) return h.wrapped_step - static_cast<float>(stamp);
+  return static_cast<float>(StepsSince(h, stamp));
+}
+
 // The decay that a row has missed since its last update, which a lookup also applies.
 JTBE_INLINE float MissedDecay(const Hyper& h, int32_t prev_iter) {
-  if (prev_iter <= 0 || h.step <= h.start || h.step - 1 <= prev_iter) return 1.0f;
-  return Max(h.lower_bound, exp2f(static_cast<float>(h.step - 1 - prev_iter) * h.log_keep));
+  const float missed = TimeSince(h, prev_iter) - 1.0f;
+  if (prev_iter == 0 || !HasStarted(h) || missed <= 0.0f) return 1.0f;
+  return Max(h.lower_bound, exp2f(missed * h.log_keep));
 }
 
 namespace rules {
@@ -124,8 +151,8 @@ JTBE_INLINE float CountUse(const Hyper& h, Row& row) {
   float count = h.halflife == 0.0f ? 0.0f : row.scalar(2);
   if (h.halflife > 0.0f) {
     const int32_t previous = row.count(kPrevIter);
-    const int32_t gap = previous <= 0 ? 1 : Max(h.step, previous) - previous;
-    count *= exp2f(-static_cast<float>(gap) / h.halflife);
+    const float gap = previous == 0 ? 1.0f : TimeSince(h, previous);
+    count *= exp2f(-gap / h.halflife);
     row.set_count(kPrevIter, h.step);
   }
   row.set_scalar(2, count + 1.0f);
@@ -177,7 +204,7 @@ struct GlobalDecayAdagrad {
   template <class Row>
   static JTBE_INLINE void Step(const Hyper& h, Row& row) {
     const float missed = MissedDecay(h, row.count(kPrevIter));
-    if (h.decay > 0.0f && h.step > h.start) row.set_count(kPrevIter, h.step);
+    if (h.decay > 0.0f && HasStarted(h)) row.set_count(kPrevIter, h.step);
     Descend(row, (1.0f - h.rate * h.decay) * missed, Accumulate(h, row).rate);
     LimitNorm(h, row);
   }
@@ -203,7 +230,7 @@ struct CounterAdagrad {
   static JTBE_INLINE void Step(const Hyper& h, Row& row) {
     const float count = CountUse(h, row);
     const float rate = Accumulate(h, row).rate;
-    const bool adjusts = h.step > h.start;
+    const bool adjusts = HasStarted(h);
     const float loss = h.halflife / count * (rate * h.l2 + h.rate * h.decay);
     Descend(row, adjusts ? 1.0f - loss : 1.0f, adjusts ? Rate(h, count, rate) : rate);
   }
@@ -290,13 +317,16 @@ struct EnsembleRowwiseAdagrad {
   template <class Row>
   static JTBE_INLINE void Step(const Hyper& h, Row& row) {
     Descend(row, 1.0f, Accumulate(h, row).rate);
-    const int32_t before = Clamp(row.count(2), 0, INT32_MAX - 1);
-    const int32_t now = h.by_step ? h.step : before + 1;
-    row.set_count(2, now);
-    const auto due = [&](int32_t every) {
-      return now > h.start && every > 0 && now / every > before / every;
+    const int32_t before = row.count(2);
+    const int32_t count = Clamp(before == INT32_MAX ? h.restart : before, 0, INT32_MAX - 1) + 1;
+    row.set_count(2, h.by_step ? h.step : count);
+    // The last multiple of a period lies `phase` steps back.
+    const auto due = [&](int32_t every, uint32_t phase) {
+      if (h.by_step) return HasStarted(h) && StepsSince(h, before) > phase;
+      return count > h.start && every > 0 && count % every == 0;
     };
-    const bool averages = due(h.average_every), swaps = due(h.swap_every);
+    const bool averages = due(h.average_every, h.average_phase);
+    const bool swaps = due(h.swap_every, h.swap_phase);
     if (!averages && !swaps) return;
     row.Each([&](auto c) {
       auto average = c.slot(1);

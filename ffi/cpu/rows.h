@@ -253,9 +253,23 @@ JTBE_INLINE Fitted FitRow(const float* values, int32_t dim) {
   return FitRange<Codec>(Least(low), Greatest(high));
 }
 
+// Whether a stored row varies, and decodes to these values. The first column usually settles it.
+template <class Codec>
+JTBE_INLINE bool Holds(const Storage& storage, int64_t row, int32_t dim, const float* values) {
+  const Affine affine = AffineOf<Codec>(storage, row);
+  for (int32_t column = 0; column < dim; ++column) {
+    const float code = Decode<Codec, float>(storage, storage.Row(row), column);
+    if (Apply<Codec>(affine, code) != values[column]) return false;
+  }
+  return affine.scale != 0.0f;
+}
+
 template <class Codec, int kDim>
 JTBE_INLINE void EncodeRow(const Storage storage, int64_t row, int32_t dim, const float* values,
                            const Rounding rounding) {
+  if constexpr (Codec::kDrifts) {
+    if (Holds<Codec>(storage, row, dim, values)) return;
+  }
   const Fitted fitted = FitRow<Codec, kDim>(values, dim);
   Codec::SetAffine(storage, row, fitted.affine);
   Tile<kDim>(dim, [&]<class V>(V, int32_t column) {

@@ -40,16 +40,8 @@ class Row {
     }
     VisitCodec([&]<class Codec>(Codec) {
       if (!kFits && Codec::kFormat == Format::kFloat32) return;
-      Affine affine{1.0f, 0.0f};
-      if constexpr (Codec::kScaled) {
-        affine = AffineOrZero<Codec>(stack.weights, index_, group.lane == 0);
-        affine = {group.FromFirst(affine.scale), group.FromFirst(affine.bias)};
-      }
-      Each([&](Cell c) {
-        const Vec<W> v =
-            Codes<Codec, W>::Load(stack.weights, index_, c.column).Decode(stack.weights);
-        c.set_weight(Codec::kScaled ? v * affine.scale + affine.bias : v);
-      });
+      const Affine affine = StoredAffine<Codec>();
+      Each([&](Cell c) { c.set_weight(StoredWeight<Codec>(affine, c.column)); });
     });
     Each([&](Cell c) { c.set_grad(gradient(c.column)); });
   }
@@ -57,6 +49,9 @@ class Row {
   JTBE_DEVICE void Commit() {
     VisitCodec([&]<class Codec>(Codec) {
       if (!kFits && Codec::kFormat == Format::kFloat32) return;
+      if constexpr (Codec::kDrifts) {
+        if (IsUnchanged<Codec>()) return;
+      }
       Fitted fitted{};
       if constexpr (Codec::kScaled) {
         fitted = Fit<Codec>();
@@ -123,6 +118,34 @@ class Row {
     } else {
       f(Float32{});
     }
+  }
+
+  template <class Codec>
+  JTBE_DEVICE Affine StoredAffine() const {
+    if constexpr (Codec::kScaled) {
+      const Affine affine = AffineOrZero<Codec>(stack_.weights, index_, group_.lane == 0);
+      return {group_.FromFirst(affine.scale), group_.FromFirst(affine.bias)};
+    } else {
+      return {1.0f, 0.0f};
+    }
+  }
+
+  template <class Codec>
+  JTBE_DEVICE Vec<W> StoredWeight(Affine affine, int32_t column) const {
+    const Vec<W> v = Codes<Codec, W>::Load(stack_.weights, index_, column).Decode(stack_.weights);
+    return Codec::kScaled ? v * affine.scale + affine.bias : v;
+  }
+
+  // Whether the stored row varies, and decodes to the new weights. It is read a second time,
+  // because keeping it through the step would take registers.
+  template <class Codec>
+  JTBE_DEVICE bool IsUnchanged() {
+    const Affine affine = StoredAffine<Codec>();
+    const float changes = Sum([&](Cell c) {
+      const Vec<W> stored = StoredWeight<Codec>(affine, c.column), w = c.weight();
+      return Vec<W>::Of([&](int i) { return w.x[i] == stored.x[i] ? 0.0f : 1.0f; });
+    });
+    return changes == 0.0f && affine.scale != 0.0f;
   }
 
   template <class Codec>

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jtbe import _checks, _counter, _state_dict
+from jtbe import _checks, _clock, _counter, _state_dict
 from jtbe._layout import Layout, Table
 from jtbe._mesh import access, storage
 from jtbe._migrate.state import GROUPS, filled, host_array, leaves_of, weight_key
@@ -186,6 +186,9 @@ def export_optimizer(
         shards = _checks.count(column_shards.get(name, 1), f"column_shards[{name!r}]", minimum=1)
         keys = _slot_keys(layout, table)
         stored = access.rows_of(layout, table, tables.stacks).to_host() if keys else {}
+        for slot in keys:
+            if stored[slot].dtype == np.int32:
+                stored[slot] = _clock.recorded_steps(stored[slot], _counter.decode(tables.step))
         slots = {key: stored[slot].astype(np.float32, copy=False) for slot, key in keys.items()}
         if layout.stacks[table.stack].decays:
             slots[f"{name}.iter"] = np.array([_counter.decode(tables.step)], np.int64)
