@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.interpreters import ad
 
-from jtbe import _counter, _hyper, _init, _kernels, _parts, _stacking
+from jtbe import _counter, _hyper, _init, _kernels, _parts, _stacking, _transfers
 from jtbe._layout import Layout
 from jtbe._mesh import spmd
 from jtbe._optimizer import ASCENT
@@ -115,6 +115,7 @@ class DenseEmbeddingBag(nnx.Module):
       (20, 8)
     """
 
+    @_transfers.explicit()
     def __init__(
         self,
         tables: Mapping[str, TableSpec],

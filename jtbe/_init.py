@@ -2,7 +2,7 @@
 
 import functools
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -14,13 +14,16 @@ from jtbe import (
     _counter,
     _formats,
     _host_memory,
+    _initializers,
     _kernels,
     _placement,
     _random,
     _rows,
     _stacking,
     _summary,
+    _transfers,
 )
+from jtbe._initializers import BLOCK_ELEMENTS, Calls
 from jtbe._layout import Layout, Stack
 from jtbe._mesh import spmd, storage
 from jtbe._mesh.holder import Members
@@ -28,9 +31,6 @@ from jtbe._optimizer import Optimizer
 from jtbe._placement import Grid
 from jtbe._specs import FeatureSpec, TableSpec
 from jtbe._tables import Tables, counter_kinds
-
-# An initializer fills this many elements a call. Its temporaries are several times that.
-_BLOCK_ELEMENTS = 1 << 20
 
 
 def _as_key(key: Any) -> jax.Array:
@@ -62,7 +62,7 @@ def _uniform(layout: Layout, stack: Stack, seeds: jax.Array) -> dict[str, Any]:
     if stack.format == _formats.FLOAT32:
         return {"weight": _kernels.fill(layout, fills, shape=(stack.rows, stack.dim))}
 
-    block = min(stack.rows, max(1, _BLOCK_ELEMENTS // stack.dim))
+    block = min(stack.rows, max(1, BLOCK_ELEMENTS // stack.dim))
 
     def write(index: Any, arrays: Any) -> Any:
         start = jnp.minimum(index * block, stack.rows - block)
@@ -80,7 +80,7 @@ def zeros(layout: Layout, arrays: Mapping[str, Any]) -> dict[str, Any]:
 def _uniform_share(layout: Layout, stack: Stack, arrays: Any, seeds: jax.Array) -> dict[str, Any]:
     """The same values, for one device. It makes whole rows, since a scale spans one."""
     placement, members, end = stack.placement, Members(stack), stack.local.rows
-    block = min(end, max(1, _BLOCK_ELEMENTS // stack.dim))
+    block = min(end, max(1, BLOCK_ELEMENTS // stack.dim))
     seeds = seeds[np.array([table.index for table in stack.tables])]
     sizes, owners = jnp.array([(table.rows, table.owner) for table in stack.tables], "i4").T
 
@@ -108,48 +108,29 @@ def _fill(layout: Layout, seeds: jax.Array) -> dict[str, Any]:
     return {key: make(stack) for key, stack in layout.stacks.items()}
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), donate_argnums=4)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=3)
 def _initialize(
-    initializer: Callable[..., Any],
-    rows: int,
-    layout: Layout,
-    stack_key: str,
-    arrays: Any,
-    where: storage.Where,
-    key: Any,
+    calls: Calls, layout: Layout, stack_key: str, arrays: Any, where: storage.Where, key: Any
 ) -> dict[str, Any]:
-    local = functools.partial(
-        _initialize_share, initializer, rows, layout, layout.stacks[stack_key]
-    )
+    local = functools.partial(_initialize_share, calls, layout, layout.stacks[stack_key])
     return storage.run(layout, stack_key, local, arrays, where, key)
 
 
 def _initialize_share(
-    initializer: Callable[..., Any],
-    rows: int,
-    layout: Layout,
-    stack: Stack,
-    arrays: Any,
-    where: storage.Where,
-    key: Any,
+    calls: Calls, layout: Layout, stack: Stack, arrays: Any, where: storage.Where, key: Any
 ) -> dict[str, Any]:
     """Every device makes every block, and keeps its own rows and columns."""
-    block = max(1, _BLOCK_ELEMENTS // stack.dim)
 
-    def write(index: Any, arrays: Any, count: int = block) -> Any:
-        shape = count, stack.dim
-        values = jnp.asarray(initializer(jax.random.fold_in(key, index), shape, jnp.float32))
-        if values.shape != shape:
-            raise ValueError(
-                f"the initializer returned shape {values.shape} for a block of {shape}. "
-                "To load an array, use Tables.with_weight."
-            )
-        own = where.own_rows(stack, index * block + jnp.arange(count, dtype=jnp.int32))
-        return storage.put_own(layout, stack, arrays, own, values.astype(jnp.float32))
+    def write(count: int, index: Any, arrays: Any) -> Any:
+        values = calls.initializer(jax.random.fold_in(key, index), (count, stack.dim))
+        ids = index * (calls.block or 0) + jnp.arange(count, dtype=jnp.int32)
+        return storage.put_own(layout, stack, arrays, where.own_rows(stack, ids), values)
 
-    if rows >= block:
-        arrays = jax.lax.fori_loop(0, rows // block, write, arrays)
-    return write(rows // block, arrays, rows % block) if rows % block else arrays
+    full_blocks = jnp.int32(where.rows // calls.block if calls.block else 0)
+    if calls.block:
+        write_block = functools.partial(write, calls.block)
+        arrays = jax.lax.fori_loop(jnp.int32(0), full_blocks, write_block, arrays)
+    return write(calls.last, full_blocks, arrays) if calls.last else arrays
 
 
 def initial_stacks(key: Any, layout: Layout, specs: Mapping[str, TableSpec]) -> dict[str, Any]:
@@ -157,15 +138,18 @@ def initial_stacks(key: Any, layout: Layout, specs: Mapping[str, TableSpec]) -> 
     seeds = _seeds(key, words)
     _host_memory.check_limit(layout, is_traced=isinstance(seeds, jax.core.Tracer))
     stacks = _fill(layout, seeds)
+    # Planning traces the initializer, so tables that are alike share a plan.
+    plans: dict[Any, Calls] = {}
     for name, table in layout.tables.items():
         if (initializer := specs[name].initializer) is None:
             continue
-        where = storage.Where.of(layout.stacks[table.stack], table)
+        stack = layout.stacks[table.stack]
+        where = storage.Where.of(stack, table)
         operands = stacks[table.stack], where, _table_key(key, words[table.index])
         try:
-            stacks[table.stack] = _initialize(
-                initializer, table.rows, layout, table.stack, *operands
-            )
+            if (kind := (initializer, stack.key, table.rows)) not in plans:
+                plans[kind] = _initializers.plan(initializer, key, stack, table)
+            stacks[table.stack] = _initialize(plans[kind], layout, table.stack, *operands)
         except Exception as error:
             error.add_note(f"While initializing table {name!r}.")
             raise
@@ -194,6 +178,7 @@ def check_placement(backend: str, mesh: Any, batch_axes: Any, exchange_dtype: An
     return grid
 
 
+@_transfers.explicit()
 def init(
     key: Any,
     tables: Mapping[str, TableSpec],

@@ -75,6 +75,11 @@ class Stack:
     def ids(self) -> int:
         return max(table.first_row + table.rows for table in self.tables)
 
+    @functools.cached_property
+    def most_rows(self) -> int:
+        """The row count of its largest table."""
+        return max(table.rows for table in self.tables)
+
     @property
     def rows(self) -> int:
         return self.ids if self.kept_rows is None else self.kept_rows

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
-from jtbe import _init, _ops, _plain_leaves
+from jtbe import _init, _ops, _plain_leaves, _transfers
 from jtbe._layout import Layout
 from jtbe._optimizer import Optimizer
 from jtbe._parts import Inputs
@@ -40,6 +40,7 @@ class EmbeddingBag(nnx.Module):
       (2, 16)
     """
 
+    @_transfers.explicit()
     def __init__(
         self,
         tables: Mapping[str, TableSpec],

@@ -90,17 +90,18 @@ def _on_one_device(
     return arrays, jnp.column_stack([calls, found, jnp.minimum(found[:, 2], 1)])
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 @jax.named_scope("jtbe.prefetch")
 def _prefetch(
-    layout: Layout, size: int, stacks: Any, counters: Any, parts: Sequence[Part], ahead: Any
+    layout: Layout, size: int, ahead: int, stacks: Any, counters: Any, parts: Sequence[Part]
 ) -> Any:
     grid, result = layout.grid, {}
     splits = [spmd.split_axes(grid, part) if grid else () for part in parts]
     total = jnp.zeros((len(layout.tables), len(_admission.COUNTERS)), jnp.int32)
     for key, specs in spmd.stack_specs(layout, stacks).items():
         local = functools.partial(_on_one_device, layout, layout.stacks[key], splits, size)
-        operands = (stacks[key], parts, ahead), (specs, spmd.part_specs(grid, parts), jax.P())
+        every = specs, spmd.part_specs(grid, parts), jax.P()
+        operands = (stacks[key], parts, jnp.int32(ahead)), every
         result[key], found = spmd.run(grid, local, *operands, (specs, jax.P()))
         total = total.at[np.array([table.index for table in layout.stacks[key].tables])].set(found)
     columns = zip(_admission.COUNTERS, total.T, strict=True)
@@ -136,8 +137,8 @@ def prefetch(
     keys = [key for key in _descriptors.stacks_read(layout, parts) if layout.stacks[key].sets]
     if not keys:
         return tables
-    operands = {key: tables.stacks[key] for key in keys}, tables.counters, parts, np.int32(ahead)
-    stacks, counters = _prefetch(layout, size, *operands)
+    operands = {key: tables.stacks[key] for key in keys}, tables.counters, parts
+    stacks, counters = _prefetch(layout, size, ahead, *operands)
     return dataclasses.replace(
         tables, stacks={**tables.stacks, **stacks}, counters={**tables.counters, **counters}
     )

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe import _formats, _hyper, _kernels, _stacking
+from jtbe import _formats, _hyper, _kernels, _stacking, _transfers
 from jtbe._formats import Format
 from jtbe._layout import Layout, Stack, Table
 from jtbe._optimizer import ASSIGN
@@ -141,6 +141,7 @@ class TableRows:
         slots = {name: self._arrays[name] for name in self._stack.slots()}
         return zero_slots(self._store, slots, *self._where, ids)
 
+    @_transfers.explicit()
     def to_host(self) -> dict[str, np.ndarray]:
         """Copies of its stored rows."""
         first, likes = self._table.first_row, self._stack.alone(self._table).arrays

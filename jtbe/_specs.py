@@ -55,9 +55,10 @@ class TableSpec:
       dtype: the stored type: float32, bfloat16, float16, float8_e4m3fn (with a scale a row) or
         int8 (with a scale and a bias a row). Arithmetic is float32 whatever it is.
       optimizer: one from `jtbe.optim`. It wins over the collection's.
-      initializer: a `jax.nn.initializers` function. It is called on blocks of about a million
-        elements, so one that scales by the row count, such as `glorot_uniform`, sees a block's.
-        The default is uniform in ±1/√dim.
+      initializer: a `jax.nn.initializers` function. The default is uniform in ±1/√dim. One that
+        treats all rows alike is called on blocks of about a million elements, so one that scales by
+        the row count, such as `glorot_uniform`, sees a block's, and warns. Any other is called on
+        the whole table, which may then have up to 2**28 elements.
       stochastic_rounding: whether an update rounds narrow weights and moments at random, without
         bias. Rounding to nearest loses every change of under half a step.
       sharding: how it lies on the collection's mesh: a `PartitionSpec` over (rows, columns), or a

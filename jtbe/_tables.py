@@ -9,7 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe import _admission, _backends, _checks, _counter, _faults, _host_memory, _state_dict
+from jtbe import (
+    _admission,
+    _backends,
+    _checks,
+    _counter,
+    _faults,
+    _host_memory,
+    _state_dict,
+    _transfers,
+)
 from jtbe._layout import Layout, Table
 from jtbe._mesh import spmd, storage
 from jtbe._mesh.access import rows_of
@@ -96,6 +105,7 @@ class Tables:
         return dataclasses.replace(self, stacks=stacks)
 
     @_outside_loss
+    @_transfers.explicit()
     def weight(self, name: str, ids: Any = None) -> jax.Array:
         """Returns a float32 copy of a table, `[rows, dim]`, or of some rows, `[*ids.shape, dim]`.
 
@@ -109,6 +119,7 @@ class Tables:
         return rows_of(self.layout, table, self.stacks).get(ids)
 
     @_outside_loss
+    @_transfers.explicit()
     def with_weight(self, name: str, array: Any, ids: Any = None) -> "Tables":
         """Returns these tables with one table, or some distinct rows of it, replaced.
 
@@ -127,6 +138,7 @@ class Tables:
         return self._with_arrays(table, rows_of(self.layout, table, self.stacks).set(ids, values))
 
     @_outside_loss
+    @_transfers.explicit()
     def reset_rows(self, name: str, ids: Any, weight: Any = None) -> "Tables":
         """Returns these tables with some rows as if new, to hand them to other ids.
 
@@ -163,6 +175,7 @@ class Tables:
         return self._flushed(empty=True)
 
     @_outside_loss
+    @_transfers.explicit()
     def state_dict(self) -> dict[str, Any]:
         """Returns host copies of all that an exact resume needs, however the tables are stacked.
 
@@ -173,6 +186,7 @@ class Tables:
         return _state_dict.export(self.layout, vars(self))
 
     @_outside_loss
+    @_transfers.explicit()
     def with_state_dict(self, state: Mapping[str, Any]) -> "Tables":
         """Returns these tables with the state from `state_dict`, which must be whole."""
         return dataclasses.replace(self, **_state_dict.restore(self.layout, state))
@@ -184,6 +198,7 @@ class Tables:
         return dataclasses.replace(self, layout=dataclasses.replace(self.layout, backend=backend))
 
     @_outside_loss
+    @_transfers.explicit()
     def with_learning_rate(self, rate: Any, table: str | None = None) -> "Tables":
         """Returns these tables with a constant rate for one table, or for all.
 
@@ -203,6 +218,7 @@ class Tables:
         return self._with_small(rates=rates)
 
     @_outside_loss
+    @_transfers.explicit()
     def with_step(self, n: Any) -> "Tables":
         """Returns these tables as if `n` updates had been made. No step is recompiled."""
         if isinstance(n, jax.core.Tracer):
@@ -212,6 +228,7 @@ class Tables:
         return self._with_small(step=step)
 
     @_outside_loss
+    @_transfers.explicit()
     def stats(self) -> dict[str, dict[str, Any]]:
         """Returns `{table: {"bad_ids": n, "bad_offsets": n}}`, as counted by updates.
 
@@ -228,11 +245,13 @@ class Tables:
         return result
 
     @_outside_loss
+    @_transfers.explicit()
     def reset_stats(self) -> "Tables":
         """Returns these tables with their counters at zero."""
         return self._with_small(counters={kind: 0 * x for kind, x in self.counters.items()})
 
     @_outside_loss
+    @_transfers.explicit()
     def check(self, inputs: Inputs) -> None:
         """Raises for anything wrong with host inputs: names, shapes, ids, offsets or weights.
 

@@ -27,7 +27,7 @@ import jax.numpy as jnp
 from flax import serialization
 from flax.training import train_state
 
-from jtbe import _init, _ops, _placement, _pytrees, _stacking
+from jtbe import _init, _ops, _placement, _pytrees, _stacking, _transfers
 from jtbe._layout import Layout
 from jtbe._optimizer import Optimizer
 from jtbe._parts import Inputs
@@ -105,6 +105,7 @@ class EmbeddingBag(flax.linen.Module):
         return _stacking.plan(entries, self.features, *options, grid=grid)
 
     @flax.linen.nowrap
+    @_transfers.explicit()
     def _make(self) -> Tables:
         names = "optimizer", "output_dtype", "bounds", "backend", "mesh", "batch_axes"
         options = {name: getattr(self, name) for name in (*names, "exchange_dtype")}
@@ -115,7 +116,8 @@ class EmbeddingBag(flax.linen.Module):
         # These names are a stored format.
         tables: Any = self.variable("tables", "state", self._make).value
         # Always zero. A gradient that reaches it but not the tables would leave them untrained.
-        sentinel: Any = self.param("sentinel", lambda _: jnp.zeros((), jnp.float32))
+        with _transfers.explicit():
+            sentinel: Any = self.param("sentinel", lambda _: jnp.zeros((), jnp.float32))
         if isinstance(tables, Tables):
             _require_as_declared(self._layout, tables.layout)
             sentinel = sentinel if tables.layout.trainable else None

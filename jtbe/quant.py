@@ -33,12 +33,13 @@ from jtbe import (
     _packing,
     _stacking,
     _state_dict,
+    _transfers,
     _xla_rules,
     optim,
 )
 from jtbe._formats import Format
 from jtbe._layout import Layout, Stack
-from jtbe._mesh import storage
+from jtbe._mesh import access, storage
 from jtbe._packing import KINDS
 from jtbe._specs import MAX_DIM, FeatureSpec
 from jtbe._stacking import Entry
@@ -141,6 +142,7 @@ def _encode(values: Any, first_row: int, name: str, stored: Format, what: str) -
     return _packing.encode(values, name, stored)
 
 
+@_transfers.explicit()
 def pack(
     weight: Any,
     format: str,
@@ -204,6 +206,7 @@ def _assemble(
     return _init.assemble(layout, stacks, _counter.zeros())
 
 
+@_transfers.explicit()
 def from_packed(
     tables: Mapping[str, PackedTable],
     features: Mapping[str, FeatureSpec | str] | None = None,
@@ -245,15 +248,29 @@ def from_packed(
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _owed_decay(tables: Tables, name: str, ids: Any) -> jax.Array:
+def _owed_decay(tables: Tables, key: str, index: Any, where: storage.Where, ids: Any) -> jax.Array:
+    """Returns the factor that each id's row owes, `[n, 1]`, in the table of that index."""
+    layout = tables.layout
+    hyper = _hyper.current(layout, tables.step, tables.rates, tables.seed, None)
+    names = layout.stacks[key].with_cache(["prev_iter"])
+    slot = {name: tables.stacks[key][name] for name in names}
+    last = storage.get(layout, key, slot, where, ids)["prev_iter"]
+    return _xla_rules.missed_decay(_hyper.unpack(hyper[None, index]), last[:, None])
+
+
+def _decayed_weights(tables: Tables, name: str, block: slice) -> np.ndarray:
+    """Returns a block of rows as a lookup would give them, on the host."""
     table = tables.layout.tables[name]
-    hyper = _hyper.current(tables.layout, tables.step, tables.rates, tables.seed, None)
-    where = storage.Where.of(stack := tables.layout.stacks[table.stack], table)
-    slot = {name: tables.stacks[stack.key][name] for name in stack.with_cache(["prev_iter"])}
-    last = storage.get(tables.layout, table.stack, slot, where, ids)["prev_iter"]
-    return _xla_rules.missed_decay(_hyper.unpack(hyper[None, table.index]), last[:, None])
+    stack = tables.layout.stacks[table.stack]
+    values = access.weights_on_host(tables.layout, table, tables.stacks, block)
+    if not stack.decays:
+        return values
+    where, ids = storage.Where.of(stack, table), storage.padded_ids(stack, block)
+    owed = _owed_decay(tables, stack.key, table.index, where, ids)
+    return values * np.asarray(owed)[: len(values)]
 
 
+@_transfers.explicit()
 def quantize(
     tables: Tables,
     format: str | Mapping[str, str],
@@ -314,15 +331,13 @@ def quantize(
     layout = _stacking.plan(entries, old.features, *options, read_only=True, grid=grid)
 
     def rows_of(name: str, block: slice) -> np.ndarray:
-        ids = np.arange(block.start, block.stop, dtype=np.int32)
-        values = tables.weight(name, ids)
-        if old.stacks[old.tables[name].stack].decays:
-            values *= _owed_decay(tables, name, ids)
+        values = _decayed_weights(tables, name, block)
         return _encode(values, block.start, names[name], entries[name].format, f"table {name!r}")
 
     return _assemble(layout, rows_of, {})
 
 
+@_transfers.explicit()
 def decode(output: Any, dims: int | Sequence[int]) -> jax.Array:
     """Returns the float32 values of a lookup's uint8 output. It works under `jit`.
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe import _rows
+from jtbe import _rows, _transfers
 from jtbe._layout import Layout, Table
 from jtbe._mesh import spmd, storage
 from jtbe._mesh.storage import Arrays, Where
@@ -59,18 +59,38 @@ class ShardedRows:
         zeros = {name: jnp.zeros((ids.size, *like.shape[1:]), like.dtype) for name, like in likes}
         return self._put(zeros, ids, zeros) if zeros else {}
 
+    @_transfers.explicit()
     def to_host(self) -> dict[str, np.ndarray]:
         table, names = self._table, self._stack.local.row_arrays()
         likes = self._stack.alone(table).arrays
         host = {name: np.empty(likes[name].shape, likes[name].dtype) for name in names}
         for block in storage.blocks(self._where.rows, table.dim):
-            ids = np.arange(block.start, block.stop, dtype=np.int32)
-            for name, rows in self._get(names, ids).items():
-                host[name][block] = rows
+            for name, rows in self._get(names, storage.padded_ids(self._stack, block)).items():
+                host[name][block] = np.asarray(rows)[: block.stop - block.start]
         return host if self._remap is None else host | {"remap": np.array(self._remap)}
+
+
+class _PlainRows(_rows.TableRows):
+    def __init__(self, layout: Layout, table: Table, arrays: Arrays) -> None:
+        super().__init__(layout, table, arrays)
+        self._in_blocks = ShardedRows(layout, table, arrays)
+
+    def set(self, ids: Any, values: Any) -> Arrays:
+        is_traced = isinstance(self._arrays["weight"], jax.core.Tracer)
+        if ids is None and isinstance(values, np.ndarray) and not is_traced:
+            # In blocks, a table from the host needs no program for its own row count.
+            return self._in_blocks.set(ids, values)
+        return super().set(ids, values)
 
 
 def rows_of(layout: Layout, table: Table, stacks: Any) -> _rows.TableRows | ShardedRows:
     is_plain = layout.grid is None and layout.stacks[table.stack].memory == "device"
-    kind = _rows.TableRows if is_plain else ShardedRows
+    kind = _PlainRows if is_plain else ShardedRows
     return kind(layout, table, stacks[table.stack])
+
+
+@_transfers.explicit()
+def weights_on_host(layout: Layout, table: Table, stacks: Any, block: slice) -> np.ndarray:
+    """Returns the float32 values of one of `storage.blocks`, `[rows of the block, dim]`."""
+    ids = storage.padded_ids(layout.stacks[table.stack], block)
+    return np.asarray(rows_of(layout, table, stacks).get(ids))[: block.stop - block.start]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe import _homes, _kernels, _rows
+from jtbe import _homes, _kernels, _rows, _transfers
 from jtbe._layout import Layout, Stack, Table
 from jtbe._mesh import collectives, spmd
 
@@ -130,6 +130,27 @@ def blocks(rows: int, dim: int, elements: int = _BLOCK_ELEMENTS) -> Iterator[sli
     return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
 
 
+def padded_size(stack: Stack, rows: int, elements: int = _BLOCK_ELEMENTS) -> int:
+    """Rounds a block's row count up to one of three, so that a stack's tables share programs."""
+    sizes = (max(1, elements // share // stack.dim) for share in (256, 16, 1))
+    return min(next(size for size in sizes if size >= rows), max(rows, stack.most_rows))
+
+
+def padded_ids(stack: Stack, block: slice, elements: int = _BLOCK_ELEMENTS) -> np.ndarray:
+    """Returns a block's ids, followed by -1 up to its `padded_size`."""
+    ids = np.arange(block.start, block.stop, dtype=np.int32)
+    return np.pad(ids, (0, padded_size(stack, len(ids), elements) - len(ids)), constant_values=-1)
+
+
+def _with_rows(x: Any, rows: int) -> Any:
+    """Pads an array with rows of zeros, on the host if it is there."""
+    if len(x) == rows:
+        return x
+    pad: Any = np.pad if isinstance(x, np.ndarray) else jnp.pad
+    return pad(x, [(0, rows - len(x))] + [(0, 0)] * (x.ndim - 1))
+
+
+@_transfers.explicit()
 def fill(
     layout: Layout,
     table: Table,
@@ -144,7 +165,8 @@ def fill(
     for block in blocks(where.rows, table.dim, elements):
         rows = rows_of(block)
         if count := len(jax.tree.leaves(rows)[0]):
-            ids = block.start + np.arange(count, dtype=np.int32)
+            ids = padded_ids(stack, slice(block.start, block.start + count), elements)
+            rows = jax.tree.map(functools.partial(_with_rows, rows=len(ids)), rows)
             # Waiting keeps blocks from piling up behind the writes.
             result = jax.block_until_ready(
                 put_in_place(layout, stack.key, result, where, ids, rows)

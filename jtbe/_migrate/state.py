@@ -187,7 +187,7 @@ def _weight(tables: Tables, table: Table) -> np.ndarray:
         dtype = np.float16 if stack.format.name == "float16" else np.float32
         weight = np.empty((table.rows, table.dim), dtype)
         for block in storage.blocks(table.rows, table.dim):
-            weight[block] = tables.weight(table.name, np.arange(block.start, block.stop))
+            weight[block] = access.weights_on_host(layout, table, tables.stacks, block)
         return weight
     if stack.kept_rows is not None or stack.format.name in ("int8", "packed_fp8"):
         raise ValueError(
