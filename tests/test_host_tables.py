@@ -167,7 +167,8 @@ def test_no_reader_sees_a_stale_row(backend, tmp_path):
         jtbe.checkpoint.restore(tmp_path / "saved", on_device),
         jtbe.checkpoint.restore(tmp_path / "saved", jax.eval_shape(lambda: tables)),
     ):
-        assert seen.weight("t")[0, 0] == seen.state_dict()["tables"]["t"]["weight"][0, 0] == 0.5
+        assert seen.weight("t")[0, 0] == 0.5
+        assert seen.state_dict()["tables"]["t"]["weight"][0, 0] == 0.5
 
     state = tables.state_dict()
     state["tables"]["t"]["weight"][0] = 7
