@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe import _all_hosts, _counter, _state_dict, _stored_arrays, _stored_index
+from jtbe import _all_hosts, _counter, _state_dict, _stored_arrays, _stored_index, _transfers
 from jtbe._all_hosts import Failures
 from jtbe._drafts import Draft
 from jtbe._faults import logger
@@ -118,8 +118,7 @@ def _require_every_file(draft: Draft, layout: Layout, checksums: Checksums) -> N
         )
 
 
-# Moving the tables to or from the host is what the caller asked for, so no transfer is implicit.
-@jax.transfer_guard("allow")
+@_transfers.explicit()
 def write(draft: Draft, tables: Tables) -> Checksums:
     """Writes the tables to the draft and publishes it. If any host fails, all raise."""
     contents = _stored_index.contents_of(tables)
@@ -181,7 +180,7 @@ def _read_table(
     return arrays
 
 
-@jax.transfer_guard("allow")
+@_transfers.explicit()
 def read(folder: Folder, like: Tables) -> Tables:
     """Returns the checkpoint's tables in the layout of `like`. If any host fails, all raise."""
     layout = like.layout
