@@ -26,7 +26,7 @@ def host_array(value: Any, what: str) -> np.ndarray:
     if hasattr(value, "local_shards") or hasattr(value, "full_tensor"):
         raise TypeError(
             f"{what} is a {type(value).__name__}. Gather it into one tensor first, or save a "
-            "checkpoint and read that with torch's dcp_to_torch_save and torch.load."
+            "checkpoint and convert that with dcp_to_torch_save, as in docs/migration.md."
         )
     if hasattr(value, "detach"):
         value = getattr(value, "elem", value).detach().cpu()  # TorchRec wraps 4- and 2-bit rows.
