@@ -80,14 +80,14 @@ def _warn_of_ids_in_no_bag(part: Part) -> None:
             f"feature {part.features[0]!r} has ids before the first offset, which no bag reads. If "
             "the offsets are a cumulative sum of lengths, put 0 in front. If those ids are meant "
             "to be left out, set them to -1.",
-            stacklevel=5,
+            stacklevel=6,
         )
     if (is_real & (positions >= offsets[..., -1:])).any():
         warnings.warn(
             f"feature {part.features[-1]!r} has ids past the last offset, which no bag reads. If "
             "the offsets are only the bags' starts, as torch.nn.EmbeddingBag takes them, append "
             "len(values). If those ids are spare capacity, set them to -1.",
-            stacklevel=5,
+            stacklevel=6,
         )
 
 

@@ -21,6 +21,11 @@ class Folder:
     scheme: str | None = None
     bucket: str | None = None
 
+    def __post_init__(self) -> None:
+        # TensorStore would take it for a slash, and write the arrays to another folder.
+        if "\\" in self.path:
+            raise ValueError(f"the path {str(self)!r} holds a backslash. Choose one without.")
+
     def __str__(self) -> str:
         return f"{self.scheme}://{self.bucket}/{self.path}" if self.bucket else self.path
 

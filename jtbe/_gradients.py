@@ -96,7 +96,8 @@ def differentiate(
     if not tables:
         raise ValueError(
             "the first argument of the loss holds no jtbe.Tables or EmbeddingBag, so none would be "
-            "trained. Pass them in it, as in {'tables': tables, 'dense': params}."
+            "trained. Pass them in it, as in {'tables': tables, 'dense': params}. To train no "
+            "tables at all, use jax.value_and_grad."
         )
     for collection in tables:
         require_tables(collection)

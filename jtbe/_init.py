@@ -29,6 +29,7 @@ from jtbe._mesh import spmd, storage
 from jtbe._mesh.holder import Members
 from jtbe._optimizer import Optimizer
 from jtbe._placement import Grid
+from jtbe._row_dependence import Program
 from jtbe._specs import FeatureSpec, TableSpec
 from jtbe._tables import Tables, counter_kinds
 
@@ -133,6 +134,25 @@ def _initialize_share(
     return write(calls.last, full_blocks, arrays) if calls.last else arrays
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def _set_table(
+    layout: Layout, stack_key: str, arrays: Any, where: storage.Where, values: Any
+) -> dict[str, Any]:
+    stack = layout.stacks[stack_key]
+
+    def local(arrays: Any, where: storage.Where, values: Any) -> dict[str, Any]:
+        rows = where.own_rows(stack, jnp.arange(len(values), dtype=jnp.int32))
+        return storage.put_own(layout, stack, arrays, rows, values)
+
+    return storage.run(layout, stack_key, local, arrays, where, values)
+
+
+def _evaluate(program: Program, key: jax.Array) -> jax.Array:
+    """Returns the values of a traced call on a whole table, which is that table's first block."""
+    run = jax.jit(functools.partial(jax.core.eval_jaxpr, program.jaxpr))
+    return run(program.consts, jax.random.fold_in(key, 0))[0]
+
+
 def initial_stacks(key: Any, layout: Layout, specs: Mapping[str, TableSpec]) -> dict[str, Any]:
     words = np.stack([_random.name_words(name) for name in layout.tables])
     seeds = _seeds(key, words)
@@ -145,11 +165,16 @@ def initial_stacks(key: Any, layout: Layout, specs: Mapping[str, TableSpec]) -> 
             continue
         stack = layout.stacks[table.stack]
         where = storage.Where.of(stack, table)
-        operands = stacks[table.stack], where, _table_key(key, words[table.index])
+        operands = layout, table.stack, stacks[table.stack], where
+        table_key = _table_key(key, words[table.index])
         try:
-            if (kind := (initializer, stack.key, table.rows)) not in plans:
-                plans[kind] = _initializers.plan(initializer, key, stack, table)
-            stacks[table.stack] = _initialize(plans[kind], layout, table.stack, *operands)
+            kind = initializer, stack.key, table.rows
+            plan = plans.get(kind) or _initializers.plan(initializer, key, stack, table)
+            if isinstance(plan, Program):
+                stacks[table.stack] = _set_table(*operands, _evaluate(plan, table_key))
+            else:
+                plans[kind] = plan
+                stacks[table.stack] = _initialize(plan, *operands, table_key)
         except Exception as error:
             error.add_note(f"While initializing table {name!r}.")
             raise

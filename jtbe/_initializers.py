@@ -65,8 +65,10 @@ def _require_one_call(table: Table, block: int) -> None:
         )
 
 
-def _dependence(initializer: Initializer, key: jax.Array, table: Table, block: int) -> Depends:
-    """Returns what the values of a table of several blocks depend on."""
+def _dependence(
+    initializer: Initializer, key: jax.Array, table: Table, block: int, whole: Program | None
+) -> Depends:
+    """Returns what the values of a table of several blocks depend on, given any trace of it."""
     # JAX traces an axis of size 1 differently from any other.
     rows = block if block > 1 else table.rows + 1
     try:
@@ -75,9 +77,10 @@ def _dependence(initializer: Initializer, key: jax.Array, table: Table, block: i
         # It fits only the whole table, or its error comes again from the call on that.
         _require_one_call(table, block)
         return Depends.POSITION
-    # An initializer that computes in NumPy would allocate the table while it is traced.
-    is_costly = table.rows * table.dim > _WHOLE_ELEMENTS and part.has_constant_of(rows)
-    whole = _trace(initializer, key, 2 * rows if is_costly else table.rows, table.dim)
+    if whole is None:
+        # An initializer that computes in NumPy would allocate the table while it is traced.
+        is_costly = part.has_constant_of(rows)
+        whole = _trace(initializer, key, 2 * rows if is_costly else table.rows, table.dim)
     if _row_dependence.are_comparable(whole, part):
         return _row_dependence.find(whole, part)
     # It takes other steps at the table's size. What it does with a block may still be seen.
@@ -106,17 +109,28 @@ def _draws_by_position(key: jax.Array) -> bool:
     return jax.threefry_partitionable.value and jax.random.key_impl(key) == "threefry2x32"
 
 
-def plan(function: Callable[..., Any], key: jax.Array, stack: Stack, table: Table) -> Calls:
-    """Returns the calls that fill a table.
+def plan(
+    function: Callable[..., Any], key: jax.Array, stack: Stack, table: Table
+) -> Calls | Program:
+    """Returns the calls that fill a table, or the trace of the one call that has been made for it.
 
     Raises:
       ValueError: if the initializer needs the whole table at once, and that is too large.
     """
     initializer = Initializer(function, function)
     block = max(1, BLOCK_ELEMENTS // table.dim)
+    whole = None
+    if table.rows * table.dim <= _WHOLE_ELEMENTS:
+        # A generator on the host moves on with each call. So the first call is the table's own,
+        # and if that gives rows from the host, there is no other.
+        whole = _trace(initializer, key, table.rows, table.dim)
+        # Rows that it only draws from can serve blocks too.
+        gathers = any(eqn.primitive.name == "gather" for eqn in whole.equations())
+        if whole.has_distinct_rows(table.rows) and (table.rows <= block or not gathers):
+            return whole
     depends = Depends.NOTHING
     if table.rows > block:
-        depends = _dependence(initializer, key, table, block)
+        depends = _dependence(initializer, key, table, block, whole)
     if Depends.POSITION in depends:
         _require_one_call(table, block)
         return Calls(initializer, None, table.rows)

@@ -100,7 +100,7 @@ class _Parameters(_jaxprs.Dataflow):
             return a if a == b else a._replace(gradient=mixed)
         # An earlier cause goes first, so that a loop's facts settle.
         ordered = sorted([a, b], key=lambda fact: not isinstance(fact, _Computed))
-        return _computed(ordered, "chooses at run time between other values and")
+        return _computed(ordered, "chooses at run time what stands for")
 
     def of_result(self, eqn: Any, fact: Fact) -> Fact:
         if isinstance(fact, _Parameter) and eqn.primitive.name.startswith("custom_"):
@@ -275,9 +275,9 @@ class _Sentinels(_Parameters):
     def _warn(self, cause: str, layout: Any) -> None:
         self.warnings[
             f"the loss {cause} the parameters of an EmbeddingBag, but not its tables {layout}, "
-            "which are no nnx.Param and lie outside Linen's 'params'. To stop them too, apply "
-            "stop_gradient to the whole model or to all its variables. If they are meant to be "
-            "left out, leave out the module's 'sentinel' too."
+            "which are no nnx.Param and lie outside Linen's 'params'. If it means the tables too, "
+            "it must do that to the whole model or to all its variables. If not, leave out the "
+            "module's parameter 'sentinel' as well."
         ] = None
 
 

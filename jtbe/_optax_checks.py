@@ -11,7 +11,9 @@ import optax
 
 _HOLD_BACK = {optax.MultiStepsState: "MultiSteps", optax.ApplyIfFiniteState: "apply_if_finite"}
 # These keep no state that would show them, so they are found by name.
-_GUARDS = frozenset(["clip", "clip_by_global_norm", "adaptive_grad_clip", "zero_nans"])
+_GUARDS = frozenset(
+    ["clip", "clip_by_global_norm", "adaptive_grad_clip", "zero_nans", "apply_every"]
+)
 
 _checked = weakref.WeakSet[types.FunctionType]()
 
@@ -36,8 +38,9 @@ def _guards_in(update: types.FunctionType) -> set[str]:
             names.add(function.__qualname__.partition(".")[0])
         else:
             # A factory for inject_hyperparams makes its optimizer on each call, so it holds none.
-            # Its "clip" may well be NumPy's.
-            names |= set(function.__code__.co_names) - {"clip"}
+            # A "clip" in a function that makes no chain is more likely NumPy's, in a schedule.
+            used = set(function.__code__.co_names)
+            names |= used if used & {"chain", "named_chain"} else used - {"clip"}
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # The cell is empty.
                 held = jax.tree.leaves(cell.cell_contents)
@@ -48,7 +51,7 @@ def _guards_in(update: types.FunctionType) -> set[str]:
 
 
 def warn_of_guards(tx: Any) -> None:
-    """Warns, once for each optimizer, if it clips gradients or clears their NaNs."""
+    """Warns, once for each optimizer, if it clips, holds back or clears gradients."""
     if not isinstance(tx.update, types.FunctionType) or tx.update in _checked:
         return
     _checked.add(tx.update)
@@ -56,7 +59,7 @@ def warn_of_guards(tx: Any) -> None:
         warnings.warn(
             f"optax.{min(guards)} sees only the dense gradients, and the tables take their step in "
             "full. To clip or skip both, use jtbe.sparse_value_and_grad with jtbe.global_norm and "
-            "jtbe.update(skip=), as in docs/sparse-gradients.md. To clamp the tables' gradient "
-            "alone, give their optimizer a max_gradient.",
+            "jtbe.update(skip=), as in docs/sparse-gradients.md. If only the dense gradients are "
+            "meant, ignore this warning.",
             stacklevel=3,
         )

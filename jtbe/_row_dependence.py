@@ -67,6 +67,12 @@ class Program(NamedTuple):
         """Returns whether any constant has an axis of that size."""
         return any(rows in np.shape(constant) for constant in self.constants())
 
+    def has_distinct_rows(self, rows: int) -> bool:
+        """Returns whether the program closes over a matrix of that many rows, not all equal."""
+        known = (np.asarray(x) for x in self.constants() if not _is_opaque(x))
+        matrices = (x for x in known if x.ndim == 2 and len(x) == rows)
+        return any(rows == 1 or (x != x[:1]).any() for x in matrices)
+
     def fingerprint(self) -> tuple[Any, ...]:
         """Returns a value that only equal programs share. The constants must be concrete."""
         return str(self.jaxpr), *(np.asarray(x).tobytes() for x in self.constants())

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -56,7 +57,6 @@ def _checked_ids(table: Table, ids: Any, lowest: int = 0) -> Any:
     return ids
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Tables:
     """A collection of tables with their optimizer state: an immutable pytree, from `jtbe.init`.
@@ -72,7 +72,7 @@ class Tables:
     counters: Mapping[str, Any]  # Kind of fault -> a counter a table
     seed: Any  # Of stochastic rounding, in a counter's digits.
     max_counter: Any  # None unless a table has counter_adagrad.
-    layout: Layout = dataclasses.field(metadata={"static": True})
+    layout: Layout  # Static.
 
     def __post_init__(self) -> None:
         # JAX also builds these around things that are no arrays, such as specs.
@@ -259,6 +259,29 @@ class Tables:
         It warns of ids that lie in no bag, as they do when the first or last offset is left out.
         """
         _faults.check(self.layout, inputs)
+
+
+_CHILDREN = tuple(field.name for field in dataclasses.fields(Tables) if field.name != "layout")
+_children_of = operator.attrgetter(*_CHILDREN)
+
+
+def _flatten_with_keys(tables: Tables) -> tuple[Any, tuple[Layout]]:
+    # A loss over nested dicts may read `path[-1].key` of every leaf, a stand-in's among them.
+    is_in_loss = getattr(tables.step, "shape", None) == STAND_IN_SHAPE
+    keys = map(jax.tree_util.DictKey if is_in_loss else jax.tree_util.GetAttrKey, _CHILDREN)
+    return list(zip(keys, _children_of(tables), strict=True)), (tables.layout,)
+
+
+def _unflatten(static: Any, children: Any) -> Tables:
+    return Tables(*children, *static)
+
+
+jax.tree_util.register_pytree_with_keys(
+    Tables,
+    _flatten_with_keys,
+    unflatten_func=_unflatten,
+    flatten_func=lambda tables: (_children_of(tables), (tables.layout,)),
+)
 
 
 def stand_ins(collections: Sequence[Tables]) -> list[Tables]:

@@ -77,12 +77,15 @@ def clipped_sgd(rate):
         (optax.chain(optax.zero_nans(), optax.sgd(1)), "zero_nans"),
         (optax.named_chain(("first", optax.clip(1)), ("second", optax.sgd(1))), "clip"),
         (optax.inject_hyperparams(clipped_sgd)(1.0), "clip_by_global_norm"),
+        (optax.inject_hyperparams(lambda most: optax.chain(optax.clip(most)))(1.0), "clip"),
+        (optax.chain(optax.apply_every(4), optax.sgd(1)), "apply_every"),
         (optax.partition({"all": clipped_sgd(1)}, lambda p: "all"), "clip_by_global_norm"),
     ],
 )
 def test_optax_that_guards_only_the_dense_gradients_warns_once(tx, name):
     params = {"t": make(), "w": jnp.ones(())}
-    with pytest.warns(UserWarning, match=rf"optax\.{name} sees.*sparse_value_and_grad") as caught:
+    warns = pytest.warns(UserWarning, match=rf"optax\.{name} sees.*sparse_value_and_grad")
+    with warns as caught, jax.numpy_dtype_promotion("standard"):
         params = train(lambda p: f(p["t"]), train(lambda p: f(p["t"]), params, tx), tx)
     assert (len(caught), rows(params["t"])) == (1, [1, 5])
 

@@ -14,6 +14,7 @@ from flax import nnx
 from jax import P
 
 import jtbe
+import jtbe.checkpoint
 import meshes
 import quick
 from cases import assert_close, assert_same_state, step_with, values_of
@@ -280,6 +281,7 @@ def test_paths(trained, tmp_path, monkeypatch, path, folder):
         ("gs://bucket/../c", "no '..'"),
         ("s3:///c", "s3://bucket/folder"),
         (Path("gs://bucket/c"), "one slash"),
+        ("run\\1", "holds a backslash"),
         ("", "must name a folder"),
     ],
 )

@@ -1,5 +1,6 @@
 """Initializers, on tables of several blocks too."""
 
+import contextlib
 import hashlib
 import warnings
 
@@ -79,6 +80,7 @@ ALIKE = {
     "mapped": lambda key, shape, dtype: jax.lax.map(
         lambda k: normal(k, shape[1:]), random.split(key, shape[0])
     ),
+    "resampled": lambda key, shape, dtype: random.choice(key, VECTORS[:ROWS], shape[:1]),
     "sampled": lambda key, shape, dtype: random.choice(key, VECTORS, shape[:1]),
 }
 NOT_ALIKE = {
@@ -124,7 +126,8 @@ def block_for(initializer):
     specs = {"t": jtbe.TableSpec(ROWS, DIM)}
     layout = _stacking.plan(_stacking.entries(specs, jtbe.optim.sgd(1)), None, "warn", "auto")
     (stack,) = layout.stacks.values()
-    return _initializers.plan(initializer, random.key(0), stack, layout.tables["t"]).block
+    plan = _initializers.plan(initializer, random.key(0), stack, layout.tables["t"])
+    return plan.block if isinstance(plan, _initializers.Calls) else None
 
 
 @pytest.mark.filterwarnings("error")
@@ -181,6 +184,22 @@ def test_the_values_do_not_depend_on_where_the_table_lies(small_blocks, where):
     for initializer, block in [(normal, BLOCK), (NOT_ALIKE["padding_row"], ROWS)]:
         tables = make(initializer, **options)
         assert_array_equal(tables.weight("t"), in_blocks(initializer, block))
+
+
+@pytest.mark.parametrize("rows", [1, 20, ROWS])
+@pytest.mark.parametrize("where", [None, "auto", "explicit"])
+def test_a_generator_on_the_host_is_called_once_for_each_table(small_blocks, rows, where):
+    rng = np.random.default_rng(0)
+    mesh = where and meshes.make(2, explicit=where == "explicit")
+
+    def draw(key, shape, dtype):
+        return rng.random(shape, np.float32) + 0 * normal(key, shape)
+
+    spec = jtbe.TableSpec(rows, DIM, initializer=draw, sharding=mesh and jax.P("x"))
+    with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
+        tables = jtbe.init(0, {"a": spec, "b": spec}, optimizer=jtbe.optim.sgd(1), mesh=mesh)
+    expected = np.random.default_rng(0).random((2, rows, DIM), np.float32)
+    assert_array_equal([tables.weight(name) for name in "ab"], expected)
 
 
 def test_an_initializer_may_close_over_traced_values(small_blocks):

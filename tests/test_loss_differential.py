@@ -1,5 +1,7 @@
 """Random compositions of what a loss does to its parameters, against jax.grad on a dense table."""
 
+import gc
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -315,6 +317,17 @@ def test_equinox_freezes_the_tables_that_a_partition_leaves_out(dtype):
     trained = eqx.filter_jit(train_part)(model, chosen)
     assert [t.state_dict()["step"] for t in (trained.tables, trained.frozen)] == [1, 0]
     assert (trained.tables.weight("t", 3) != model.tables.weight("t", 3)).any()
+
+
+def test_equinoxs_own_gradient_is_reported_if_it_is_applied(caplog):
+    model = Ranker()
+    grads = eqx.filter_grad(lambda model: model(IDS))(model)
+    spoiled = eqx.apply_updates(model, jax.tree.map(lambda y: -0.1 * y, grads))
+    del grads
+    gc.collect()
+    assert "the tables are corrupted. Use jtbe.value_and_grad" in caplog.text
+    with pytest.raises(ValueError, match="these tables are corrupted"):
+        spoiled.tables.state_dict()
 
 
 def test_equinox_models_that_are_not_partitioned_whole_raise():

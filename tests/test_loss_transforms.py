@@ -175,6 +175,16 @@ def test_a_penalty_over_all_leaves_warns_and_leaves_the_tables_out(before):
     assert jtbe.value_and_grad(lambda p: f(p["t"]) + penalty(jtbe.dense_params(p)))(params)[0] == 19
 
 
+def test_leaves_may_be_chosen_by_the_keys_of_their_path():
+    def loss(params):
+        named = jax.tree.leaves_with_path(params)
+        return f(params["t"]) + penalty([x for path, x in named if path[-1].key == "kernel"])
+
+    assert jtbe.value_and_grad(loss)({"t": make(), "kernel": jnp.array(3.0)})[0] == 19
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(make())]
+    assert ".step" in paths
+
+
 def cond_for_each_example(tables, taken):
     def example(takes):
         return jax.lax.cond(takes, lambda: f(tables, np.int32([2])), lambda: f(tables))
