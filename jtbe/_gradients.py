@@ -12,6 +12,7 @@ import numpy as np
 
 from jtbe import _autodiff, _jaxprs, _kernels, _loss_transforms, _parts, _sites, _sparse, _tables
 from jtbe._jaxprs import Fact, Rewritten
+from jtbe._pytrees import dense_params
 from jtbe._sites import Probe
 from jtbe._sparse import SparseGrad
 from jtbe._tables import Tables, require_tables
@@ -119,7 +120,7 @@ def differentiate(
         (value, (aux, found)), (grads, taps) = gradient(params, [site.tap() for site in sites])
 
     # The update must wait for every read, or XLA would copy the tables to keep the old values.
-    token = _after(_without_tables((value, aux, grads)), [tap.token for tap in taps])
+    token = _after(dense_params((value, aux, grads)), [tap.token for tap in taps])
     sparse = []
     for index, collection in enumerate(tables):
         own = [i for i, site in enumerate(sites) if site.collection == index]
@@ -129,11 +130,6 @@ def differentiate(
         ]
         sparse.append(_sparse.make(collection.layout, parts, cotangents, token))
     return value, aux, grads, sparse
-
-
-def _without_tables(tree: Any) -> list[Any]:
-    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Tables))
-    return [leaf for leaf in leaves if not isinstance(leaf, Tables)]
 
 
 @jax.jit

@@ -134,19 +134,6 @@ def _initialize_share(
     return write(calls.last, full_blocks, arrays) if calls.last else arrays
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def _set_table(
-    layout: Layout, stack_key: str, arrays: Any, where: storage.Where, values: Any
-) -> dict[str, Any]:
-    stack = layout.stacks[stack_key]
-
-    def local(arrays: Any, where: storage.Where, values: Any) -> dict[str, Any]:
-        rows = where.own_rows(stack, jnp.arange(len(values), dtype=jnp.int32))
-        return storage.put_own(layout, stack, arrays, rows, values)
-
-    return storage.run(layout, stack_key, local, arrays, where, values)
-
-
 def _evaluate(program: Program, key: jax.Array) -> jax.Array:
     """Returns the values of a traced call on a whole table, which is that table's first block."""
     run = jax.jit(functools.partial(jax.core.eval_jaxpr, program.jaxpr))
@@ -171,7 +158,8 @@ def initial_stacks(key: Any, layout: Layout, specs: Mapping[str, TableSpec]) -> 
             kind = initializer, stack.key, table.rows
             plan = plans.get(kind) or _initializers.plan(initializer, key, stack, table)
             if isinstance(plan, Program):
-                stacks[table.stack] = _set_table(*operands, _evaluate(plan, table_key))
+                ids, values = np.arange(table.rows, dtype=np.int32), _evaluate(plan, table_key)
+                stacks[table.stack] = storage.put_in_place(*operands, ids, values)
             else:
                 plans[kind] = plan
                 stacks[table.stack] = _initialize(plan, *operands, table_key)

@@ -88,10 +88,9 @@ def _dependence(
 
 
 def _trace_if_padded_alike(
-    initializer: Initializer, key: jax.Array, rows: int, size: int, dim: int
+    initializer: Initializer, key: jax.Array, exact: Program, rows: int, size: int, dim: int
 ) -> Program | None:
-    """Returns the trace at `size` rows, if its first `rows` are those of a call on that many."""
-    exact = _trace(initializer, key, rows, dim)
+    """Returns the trace at `size` rows, if its first `rows` are those of `exact`, on that many."""
     if not _row_dependence.is_elementwise(exact) or not _draws_by_position(key):
         return None
     if size == rows:
@@ -147,7 +146,8 @@ def plan(
         return Calls(initializer, full, None)
     # With the last call padded to one of a few sizes, tables of any row count share a program.
     size = storage.padded_size(stack, last, BLOCK_ELEMENTS)
-    padded = _trace_if_padded_alike(initializer, key, last, size, table.dim)
+    exact = whole if whole and not full else _trace(initializer, key, last, table.dim)
+    padded = _trace_if_padded_alike(initializer, key, exact, last, size, table.dim)
     if padded is None:
         return Calls(initializer, full, last)
     # So do the tables that each have a `normal(0.1)` of their own.

@@ -12,6 +12,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jtbe import _jaxprs
+
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"}
 _DRAWS = {"random_bits", "random_gamma"}
 _DECOMPOSITIONS = {"qr", "geqrf", "svd", "lu"}
@@ -45,7 +47,7 @@ class Program(NamedTuple):
 
     @classmethod
     def of(cls, traced: Any) -> "Program":
-        return cls(getattr(traced, "jaxpr", traced), getattr(traced, "consts", ()))
+        return cls(*_jaxprs.opened(traced))
 
     def equations(self) -> Iterator[Any]:
         """Yields every equation, and those of the programs that it calls."""
@@ -163,11 +165,9 @@ def _of_operation(eqn: Any, twin: Any, in_loop: bool) -> Depends:
 
 def _carries_numbers(scan: Any) -> bool:
     """Returns whether a scan passes anything but keys from one iteration to the next."""
-    (body,) = _inner(scan)
-    # Its other results gain an axis.
-    pairs = zip(scan.outvars, body.jaxpr.outvars, strict=True)
-    carried = [var.aval for var, inner in pairs if len(_shape(var)) == len(_shape(inner))]
-    return not all(jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key) for aval in carried)
+    _, carried = _jaxprs.scan_counts(scan)
+    dtypes = (var.aval.dtype for var in scan.outvars[:carried])
+    return not all(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) for dtype in dtypes)
 
 
 def _union(flags: Sequence[Depends]) -> Depends:
