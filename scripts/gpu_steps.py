@@ -69,10 +69,10 @@ class Steps:
         workers = ["-n", "auto", f"--maxprocesses={_MOST_WORKERS}"] if find_spec("xdist") else []
         # These need the test extra's packages, and have no test of a backend or a step of theirs.
         names = "columns", "example", "export", "hashing", "loss_differential", "savers"
-        ignored = [f"--ignore={ROOT}/tests/test_{name}.py" for name in names]
+        ignored = [f"--ignore-glob={ROOT}/tests/*/test_{name}.py" for name in names]
         skips = _absent("safetensors")
         if skips:
-            ignored.append(f"--ignore={ROOT}/tests/test_migrate.py")
+            ignored.append(f"--ignore={ROOT}/tests/migrate/test_migrate.py")
         # One module that cannot be imported must not keep the others from running.
         options = *options, "--continue-on-collection-errors"
         return [self._pytest("tests", *ignored, *workers, *options), *skips]
@@ -104,7 +104,9 @@ class Steps:
             return [Skip("--movielens does not name a folder with GroupLens's ml-latest-small")]
         # The whole run uses the default device, which in a rehearsal is no CUDA kernel.
         tests = "ten_steps_match" + ("" if self._rehearse else " or reference_figures")
-        return _absent("pandas", "tqdm") or [self._pytest("tests/test_example.py", "-k", tests)]
+        return _absent("pandas", "tqdm") or [
+            self._pytest("tests/project/test_example.py", "-k", tests)
+        ]
 
     def _gpu_kernels(self, report: str, *options: str) -> Command:
         emulated = ["--emulated", "--scale=0.0005"] if self._rehearse else []
@@ -122,7 +124,7 @@ class Steps:
     def _sanitizer(self, tool: str) -> Parts:
         # Without XLA's pool, each buffer has bounds of its own.
         under = "env", "XLA_PYTHON_CLIENT_ALLOCATOR=platform"
-        target = "tests/test_gpu.py", "-k", "every_kernel"
+        target = "tests/kernels/test_gpu.py", "-k", "every_kernel"
         if self._rehearse:
             alone = Command(self._pytest(*target, under=under).words, None, True, is_stand_in=True)
             return [alone, Skip("compute-sanitizer needs a GPU, so its target ran alone")]
@@ -148,17 +150,17 @@ class Steps:
         return self._sanitizer("synccheck")
 
     def sort(self) -> Parts:
-        return [self._pytest("tests/test_gpu.py", "-k", "scratch_bound")]
+        return [self._pytest("tests/kernels/test_gpu.py", "-k", "scratch_bound")]
 
     def graphs(self) -> Parts:
-        return [self._pytest("tests/test_gpu.py", "-k", "replay")]
+        return [self._pytest("tests/kernels/test_gpu.py", "-k", "replay")]
 
     def large(self) -> Parts:
         tests = f"2_to_the_31 and {'cpu' if self._rehearse else 'cuda'}"
-        return [self._pytest("tests/test_scale.py", "-k", tests, "-m", "slow")]
+        return [self._pytest("tests/kernels/test_scale.py", "-k", tests, "-m", "slow")]
 
     def host(self) -> Parts:
-        tests = self._pytest("tests/test_gpu.py", "-k", "host_memory")
+        tests = self._pytest("tests/kernels/test_gpu.py", "-k", "host_memory")
         version = importlib.metadata.version("jax")
         if not self._rehearse and version.startswith(("0.10.", "0.11.", "0.12.0")):
             return [tests, Skip(f"the benchmark of host tables needs JAX 0.12.1, not {version}")]

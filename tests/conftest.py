@@ -6,9 +6,10 @@ import jax
 import optax
 import pytest
 
-import backends
+pytest.register_assert_rewrite("support")  # Before it is imported, so that its asserts show values.
+
 import piped
-import quick
+from support import backends, quick
 
 jax.config.update("jax_num_cpu_devices", 8)
 # A GPU would multiply matrices in ten bits, and the tests hold results to float32's.
@@ -32,16 +33,20 @@ def pytest_addoption(parser):
         help="run the backend suite on cpu and any GPU (the default); on cpu-avx2 and the like, "
         "cpu-all, cpu-others, xla, emulated or cuda; on all of those; or on neon, asan or tsan",
     )
+    parser.addoption(
+        "--exhaustive", action="store_true", help="also run the tests that are marked exhaustive"
+    )
 
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         config = metafunc.config
-        asked_for = config.args_source == config.ArgsSource.ARGS
-        names = backends.chosen(config.getoption("backend"), metafunc.module.__name__, asked_for)
-        if metafunc.definition.get_closest_marker("native"):
+        paths_given = config.args_source == config.ArgsSource.ARGS
+        markers = {marker.name for marker in metafunc.definition.iter_markers()}
+        names = backends.chosen(config.getoption("backend"), markers, paths_given)
+        if "native" in markers:
             names = [name for name in names if name != "xla"]
-        if metafunc.definition.get_closest_marker("unpiped"):
+        if "unpiped" in markers:
             names = [name for name in names if name not in piped.BUILDS]
         metafunc.parametrize("backend", names, indirect=True)
 
@@ -74,7 +79,12 @@ def pytest_runtest_call():
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    # An option, since any -m on the command line would replace a default one.
+    if not config.getoption("exhaustive") and "exhaustive" not in config.getoption("markexpr"):
+        exhaustive = [item for item in items if item.get_closest_marker("exhaustive")]
+        config.hook.pytest_deselected(items=exhaustive)
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
     for item in items:
         # With no backend left to run on, pytest still makes an item, whose value is a sentinel.
         if "backend" in item.fixturenames and isinstance(item.callspec.params["backend"], str):

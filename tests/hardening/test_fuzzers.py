@@ -13,8 +13,8 @@ import pytest
 
 import jtbe
 import piped
-from cases import OPTIMIZERS, Case
 from jtbe import quant
+from support.cases import OPTIMIZERS, Case
 
 TIMES = float(os.environ.get("JTBE_FUZZ_TIMES", 1))
 

@@ -1,0 +1,31 @@
+"""The suite's own rules."""
+
+import collections
+import re
+
+import pytest
+
+from support import backends
+from support.paths import TESTS
+
+
+def test_no_test_imports_another():
+    """What two test modules share belongs in support/."""
+    imports_a_test = re.compile(r"^\s*(?:from|import) .*\btest_\w+.*", re.MULTILINE)
+    imports = {path.name: imports_a_test.findall(path.read_text()) for path in TESTS.rglob("*.py")}
+    assert "test_suite.py" in imports
+    assert {name: lines for name, lines in imports.items() if lines} == {}
+
+
+def test_no_two_test_modules_have_one_name():
+    """Pytest imports each by its bare name."""
+    counts = collections.Counter(path.name for path in TESTS.rglob("test_*.py"))
+    assert [name for name, count in counts.items() if count > 1] == []
+
+
+@pytest.mark.parametrize("build", ["neon", "asan", "tsan"])
+def test_a_build_runs_the_tests_with_its_marker_or_those_named(build):
+    marker = backends.REQUIRED_MARKERS[build]
+    assert backends.chosen([build], {marker}, paths_given=False) == [build]
+    assert backends.chosen([build], set(), paths_given=False) == []
+    assert backends.chosen([build], set(), paths_given=True) == [build]

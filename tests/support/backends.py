@@ -1,0 +1,61 @@
+"""The backends that the suite runs on."""
+
+import contextlib
+
+import jax
+
+import emulator
+import piped
+from jtbe import _backends, _cpu
+
+# Unless paths are given, these builds of the CPU kernels run only the tests that have this marker.
+REQUIRED_MARKERS = {
+    "cpu-others": "arithmetic",
+    "neon": "arithmetic",
+    "asan": "asan",
+    "tsan": "tsan",
+}
+
+
+def has_gpu():
+    return jax.default_backend() == "gpu"
+
+
+def available():
+    names = [f"cpu-{name}" for name in _cpu.instruction_sets()]
+    return [*names, "xla"] + ["emulated"] * emulator.available() + ["cuda"] * has_gpu()
+
+
+def chosen(options, markers, paths_given):
+    """Returns the backends on which these `--backend` options run a test with these markers."""
+    every = available()
+    cpus = [name for name in every if name.startswith("cpu-")]
+    groups = {"all": every, "cpu-all": cpus, "cpu-others": cpus[1:]}
+    options = options or ["cpu"] + ["cuda"] * has_gpu()
+    if not paths_given:
+        left_out = [name for name, marker in REQUIRED_MARKERS.items() if marker not in markers]
+        options = [option for option in options if option not in left_out]
+    return [name for option in options for name in groups.get(option, [option])]
+
+
+@contextlib.contextmanager
+def using(name):
+    """Yields the `backend=` argument for one of those names, with its device as the default."""
+    backend, _, instruction_set = name.partition("-")
+    if backend == "emulated":
+        emulator.load().seed(0)
+    if backend in piped.BUILDS:
+        piped.load(backend)
+    _cpu.select_instruction_set(instruction_set or _cpu.instruction_sets()[0])
+    try:
+        with jax.default_device(jax.devices("cuda" if backend == "cuda" else "cpu")[0]):
+            yield backend
+    finally:
+        _cpu.select_instruction_set(_cpu.instruction_sets()[0])
+
+
+def flush_warnings():
+    """A GPU's warnings are polled for, and a test cannot wait."""
+    for _, backend in _backends.BACKENDS.values():
+        if hasattr(backend, "log_warnings"):
+            backend.log_warnings()

@@ -1,0 +1,66 @@
+"""Losses that read the table "t" in many ways, and a train step that takes any of them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jtbe
+
+IDS = np.array([0], np.int32)
+
+
+ON, OFF = jnp.array(True), jnp.array(False)
+
+
+def read(tables, ids=IDS):
+    return jtbe.lookup(tables, {"t": ids})["t"].sum()
+
+
+def twice(f):
+    return lambda t: f(t) + 2 * f(t)
+
+
+def scanned(t):
+    return jax.lax.scan(lambda c, ids: (c + read(t, ids), c), 0.0, jnp.zeros((3, 1), int))[0]
+
+
+def nested(t):
+    def body(carry, x):
+        ids, on = x
+        branch = jax.checkpoint(lambda: jax.vmap(lambda i: read(t, i))(ids).sum())
+        return carry * 2 + jax.lax.cond(on, branch, lambda: 0.0), None
+
+    xs = jnp.zeros((3, 2, 1), int), jnp.array([True, False, True])
+    return jax.lax.scan(body, 0.0, xs, reverse=True)[0]
+
+
+# Each loss, and the gradient that it gives row 0. Only the first is safe under plain jax.grad.
+LOSSES = {
+    "one lookup": (read, 1),
+    "two lookups": (twice(read), 3),
+    "no lookup": (lambda t: 0.0, None),
+    "unused": (lambda t: [read(t), 0.0][1], None),
+    "stop_gradient": (lambda t: jax.lax.stop_gradient(read(t)), None),
+    "branch taken": (lambda t: jax.lax.cond(ON, read, lambda t: 0.0, t), 1),
+    "branch not taken": (lambda t: jax.lax.cond(OFF, read, lambda t: 0.0, t), None),
+    "both branches": (lambda t: jax.lax.cond(OFF, read, twice(read), t), 3),
+    "l2 penalty": (lambda t: read(t) + sum((x**2).sum() for x in jax.tree.leaves(t)), 1),
+    "remat": (jax.checkpoint(read), 1),
+    "remat twice": (twice(jax.checkpoint(read)), 3),
+    "inner jit": (jax.jit(read), 1),
+    "inner jit twice": (twice(jax.jit(read)), 3),
+    "vmap": (lambda t: jax.vmap(lambda ids: read(t, ids))(jnp.zeros((2, 1), int)).sum(), 2),
+    "vmap after": (lambda t: jax.vmap(lambda x: x * read(t))(jnp.arange(3.0)).sum(), 3),
+    "scan": (scanned, 3),
+    "all nested": (nested, 10),
+}
+
+
+MODES = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+
+
+def train(loss, tables, tx=optax.sgd(1), edit=lambda grads: grads):  # noqa: B008
+    _, grads = jtbe.value_and_grad(loss)(tables)
+    return jtbe.apply_gradients(tx, tables, tx.init(jtbe.dense_params(tables)), edit(grads))[0]

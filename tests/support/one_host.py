@@ -1,0 +1,103 @@
+"""One of the two processes of test_hosts.py: HOST COORDINATOR FOLDER first|resume."""
+
+import os
+import signal
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from flax.serialization import msgpack_serialize
+from jax import P
+
+import jtbe
+from jtbe import _stored_arrays
+from support.cases import step_with
+
+step = jax.jit(step_with, donate_argnums=0)
+
+
+def make(mesh=None, a=None, b=None):
+    specs = {"a": jtbe.TableSpec(203, 6, sharding=a), "b": jtbe.TableSpec(50, 3, sharding=b)}
+    features = {"a": jtbe.FeatureSpec("a", "mean"), "b": jtbe.FeatureSpec("b", None)}
+    return jtbe.init(0, specs, features, optimizer=jtbe.optim.adam(0.1, eps=0.05), mesh=mesh)
+
+
+def train(tables, steps):
+    for n in steps:
+        rng = np.random.default_rng(n)
+        own = np.split(np.arange(12), jax.process_count())[jax.process_index()]
+        bags = [rng.integers(0, 203, length) for length in rng.integers(0, 9, 12)]
+        batch = {
+            "a": jtbe.Jagged.from_lists([bags[i] for i in own], capacity=100),
+            "b": rng.integers(0, 50, (12, 2))[own],
+        }
+        tables = step(tables, jtbe.sharding.global_batch(tables, batch), np.float32(n - 1.5))
+    return tables
+
+
+def die_at_the_second_table():
+    original = _stored_arrays.create
+
+    def create(folder, identity, table, *args):
+        if table.index:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return original(folder, identity, table, *args)
+
+    _stored_arrays.create = create
+
+
+def raises_on_both_hosts(folder, tables, host):
+    """Each of these goes wrong on one host alone. The other must raise too, and not wait."""
+    save, restore = jtbe.checkpoint.save, jtbe.checkpoint.restore
+    with pytest.raises(FileExistsError, match="Save to a new path"):
+        save(f"{folder}/2", tables)
+    no_room = OSError("No space left")
+    for failing, name in [("1", "jtbe._stored_arrays.write"), ("0", "jtbe._drafts._sync")]:
+        patch = mock.patch(name, side_effect=no_room) if host == failing else nullcontext()
+        with patch, pytest.raises(ValueError, match=r"could not be written.*No space left"):
+            save(f"{folder}/failed", tables)
+    with pytest.raises(ValueError, match="Every host must reach the same folder"):
+        save(f"{folder}/failed_on_disk_{host}", tables)
+    with pytest.raises(FileNotFoundError, match=r"absent.* has no jtbe\.json"):
+        restore(f"{folder}/{'absent' if host == '1' else 2}", tables)
+    with pytest.raises(ValueError, match="not the same on every host"):
+        restore(f"{folder}/{3 if host == '1' else 2}", tables)
+    damage = mock.patch("jtbe._stored_arrays.checksum") if host == "1" else nullcontext()
+    with damage, pytest.raises(ValueError, match="table 'b' is damaged"):
+        restore(f"{folder}/2", tables)
+
+
+def save_through_orbax(folder, tables):
+    with ocp.CheckpointManager(f"{folder}/manager") as manager:
+        manager.save(3, args=ocp.args.Composite(tables=jtbe.checkpoint.Save(tables)))
+    ocp.v1.save_checkpointables(f"{folder}/v1", {"tables": jtbe.checkpoint.Save(tables)})
+
+
+if __name__ == "__main__":
+    host, coordinator, folder, phase = sys.argv[1:]
+    jax.config.update("jax_num_cpu_devices", 2 if phase == "first" else 3)
+    jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    jax.distributed.initialize(coordinator, 2, int(host))
+    devices = np.array(jax.devices())
+    if phase == "first":
+        mesh = jax.sharding.Mesh(devices, ["x"])
+        tables = train(make(mesh, P("x"), P("x")), range(2))
+        jtbe.checkpoint.save(f"{folder}/2", tables)
+        die_at_the_second_table()
+        jtbe.checkpoint.save(f"{folder}/3", train(tables, [2]))
+    else:
+        mesh = jax.sharding.Mesh(devices.reshape(2, 3), ["h", "x"])
+        like = make(mesh, P(None, "x"), jtbe.sharding.TableWise("h", 1, within=P("x")))
+        tables = train(jtbe.checkpoint.restore(f"{folder}/2", like), [2])
+        with jax.transfer_guard("disallow"):
+            jtbe.checkpoint.save(f"{folder}/3", tables)
+        raises_on_both_hosts(folder, tables, host)
+        save_through_orbax(folder, tables)
+        # With no mesh, each host has tables of its own.
+        jtbe.checkpoint.save(f"{folder}/own", make().with_weight("b", np.full((50, 3), int(host))))
+        Path(folder, f"host{host}").write_bytes(msgpack_serialize(train(tables, [3]).state_dict()))

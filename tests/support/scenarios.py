@@ -1,0 +1,69 @@
+"""Checked steps that reach particular paths of the kernels.
+
+The backend suite runs each of them. The emulator's tests also run them with a planted bug.
+"""
+
+import jax
+import numpy as np
+
+import jtbe
+from support.cases import Case, step_with
+
+
+def large_skewed_batch(backend, dim, hot):
+    """Large enough to be split among threads, with one row that spans many of the pieces."""
+    tables = {"big": (5000, dim, "rowwise"), "small": (3, 8, "adam")}
+    features = {"a": ("big", "sum"), "b": ("small", "mean"), "c": ("big", "sqrtn")}
+    case = Case(4, tables, features, backend)
+    case.check_batch(list(features), 1500 if dim == 4 else 500, 12, hot > 0.8, hot=hot)
+
+
+def unpooled_batch(backend, shards, weighted):
+    tables = {"a": (13, 12, "adagrad"), "b": (7, 12, "sgd_clipped"), "c": (5, 12, "frozen")}
+    features = {"x": ("b", None), "y": ("a", None), "z": ("c", None), "w": ("b", None)}
+    Case(3, tables, features, backend).check_batch(list(features), 5, 4, weighted, shards)
+
+
+def row_that_ends_with_a_stretch_of_chunks(backend):
+    """On CUDA, its last chunk's sum must be added once, and the next row's not at all."""
+    lengths = np.array([96, 1024, 2048, 2049, 2047])
+    tables = {
+        f"t{n}": jtbe.TableSpec(2, 32, initializer=jax.nn.initializers.zeros) for n in lengths
+    }
+    tables = jtbe.init(0, tables, optimizer=jtbe.optim.sgd(1), backend=backend)
+    stepped = step_with(tables, {f"t{n}": np.repeat([0, 1], [n, 300]) for n in lengths})
+    for n in lengths:
+        assert stepped.weight(f"t{n}")[:, 0].tolist() == [-n, -300]
+
+
+def mostly_short_bags(backend):
+    """CUDA pools these side by side, but for the groups that have a longer one."""
+    rng = np.random.default_rng(0)
+    rows = rng.integers(-9, 9, (50, 4))
+    lengths = rng.permutation([*rng.integers(0, 3, 1100), 4, 5, 40, 300])
+    bags = [rng.integers(0, 50, length) for length in lengths]
+    specs, features = {"t": jtbe.TableSpec(50, 4)}, {"bags": "t", "pairs": "t"}
+    tables = jtbe.init(0, specs, features, optimizer=jtbe.optim.sgd(1), backend=backend)
+    pairs = rng.integers(0, 50, (9, 2))
+    inputs = {"bags": jtbe.Jagged.from_lists(bags), "pairs": pairs}
+    out = jtbe.lookup(tables.with_weight("t", rows), inputs)
+    np.testing.assert_array_equal(out["bags"], [rows[bag].sum(axis=0) for bag in bags])
+    np.testing.assert_array_equal(out["pairs"], rows[pairs].sum(axis=1))
+
+
+def dict_of_many_features(backend):
+    """On CUDA, the addresses of their arrays take more than one kernel to upload."""
+    features = {f"f{i:03}": "t" for i in range(460)}
+    specs = {"t": jtbe.TableSpec(460, 1, initializer=jax.nn.initializers.zeros)}
+    tables = jtbe.init(0, specs, features, optimizer=jtbe.optim.sgd(1), backend=backend)
+    ids = {name: np.full(1 + i % 3, i, np.int32) for i, name in enumerate(features)}
+    np.testing.assert_array_equal(step_with(tables, ids).weight("t")[:, 0], -1 - np.arange(460) % 3)
+
+
+def padding_next_to_the_following_table(backend):
+    """CUDA sorts the two by one key, whichever feature comes first."""
+    specs = {name: jtbe.TableSpec(2, 1, initializer=jax.nn.initializers.zeros) for name in "ab"}
+    features = {"w": "b", "x": "a", "y": "b", "z": "a"}
+    tables = jtbe.init(0, specs, features, optimizer=jtbe.optim.sgd(1), backend=backend)
+    stepped = step_with(tables, {name: np.array([0, -1, 1, -1, 0]) for name in features})
+    assert [stepped.weight(name)[:, 0].tolist() for name in "ab"] == [[-4, -2], [-4, -2]]
