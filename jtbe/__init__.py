@@ -4,31 +4,34 @@ import importlib as _importlib
 import typing as _typing
 
 # First, so that a broken install says what to mend before another import fails.
-from jtbe import _install
+from jtbe._src.base import install as _install
 
 # isort: split
-from jtbe import _export, linen, migrate, optim, quant, sharding
-from jtbe._autodiff import commit
-from jtbe._dense import DenseEmbeddingBag
-from jtbe._hashing import hash_ids
-from jtbe._in_place import assert_in_place
-from jtbe._init import init
-from jtbe._inputs import Batch, Jagged
-from jtbe._nnx import EmbeddingBag
-from jtbe._ops import lookup, update, vjp
-from jtbe._prefetch import lookahead, prefetch
-from jtbe._pytrees import apply_gradients, dense_params
-from jtbe._sparse import SparseGrad, global_norm
-from jtbe._specs import Cache, FeatureSpec, TableSpec
-from jtbe._split import split_batch
-from jtbe._summary import summary
-from jtbe._tables import Tables
-from jtbe._train import sparse_value_and_grad, value_and_grad
+from jtbe import linen, migrate, optim, quant, sharding
+from jtbe._src.inputs.hashing import hash_ids
+from jtbe._src.inputs.jagged import Batch, Jagged
+from jtbe._src.kernels import lookup_derivatives as _lookup_derivatives
+from jtbe._src.layout.specs import Cache, FeatureSpec, TableSpec
+from jtbe._src.nn.dense_module import DenseEmbeddingBag
+from jtbe._src.nn.nnx_module import EmbeddingBag
+from jtbe._src.nn.transforms import sparse_value_and_grad, value_and_grad
+from jtbe._src.ops import export as _export
+from jtbe._src.ops.functional import lookup, update, vjp
+from jtbe._src.ops.lookup_vjp import commit
+from jtbe._src.ops.prefetching import lookahead, prefetch
+from jtbe._src.ops.sparse_grad import SparseGrad, global_norm
+from jtbe._src.ops.splitting import split_batch
+from jtbe._src.tables.initialization import init
+from jtbe._src.tables.pytree import Tables
+from jtbe._src.tables.summaries import summary
+from jtbe._src.training.in_place import assert_in_place
+from jtbe._src.training.pytrees import apply_gradients, dense_params
 
 if _typing.TYPE_CHECKING:
     from jtbe import checkpoint
 
 _export.register()
+_lookup_derivatives.register()
 
 __version__ = "0.1.0"
 

@@ -18,9 +18,9 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from jtbe import _all_hosts, _drafts, _folders, _stored, _stored_index
-from jtbe._layout import Layout
-from jtbe._tables import Tables, require_tables
+from jtbe._src.checkpoint import all_hosts, drafts, folders, index_file, table_io
+from jtbe._src.layout.structure import Layout
+from jtbe._src.tables.pytree import Tables, require_tables
 
 __all__ = ["Restore", "Save", "restore", "save"]
 
@@ -28,22 +28,22 @@ __all__ = ["Restore", "Save", "restore", "save"]
 class _Item(NamedTuple):
     """Tables that are written, in a folder that Orbax has yet to publish."""
 
-    draft: _drafts.Draft
+    draft: drafts.Draft
     layout: Layout
-    checksums: _stored_index.Checksums
+    checksums: index_file.Checksums
 
 
 def _save_item(directory: epath.Path, args: "Save") -> _Item:
     """Writes the tables to a folder that Orbax has made."""
-    identity = _stored_index.new_identity()
-    draft = _drafts.IndexedDraft(_folders.of_orbax(directory), identity, is_orbax_item=True)
-    return _Item(draft, args.tables.layout, _stored.write(draft, args.tables))
+    identity = index_file.new_identity()
+    draft = drafts.IndexedDraft(folders.of_orbax(directory), identity, is_orbax_item=True)
+    return _Item(draft, args.tables.layout, table_io.write(draft, args.tables))
 
 
 def _restore_item(directory: epath.Path, args: "Restore | None") -> Tables:
     if not isinstance(args, Restore):
         raise TypeError("tables need a plan to restore into. Pass jtbe.checkpoint.Restore(like).")
-    return _stored.read(_folders.of_orbax(directory), args.like)
+    return table_io.read(folders.of_orbax(directory), args.like)
 
 
 class TablesHandler(ocp.AsyncCheckpointHandler):
@@ -54,7 +54,7 @@ class TablesHandler(ocp.AsyncCheckpointHandler):
 
     def save(self, directory: epath.Path, args: "Save") -> None:
         item = _save_item(directory, args)
-        if _all_hosts.is_first():  # Orbax finalizes on one host.
+        if all_hosts.is_first():  # Orbax finalizes on one host.
             self._written[str(directory)] = item
 
     def async_save(self, directory: epath.Path, args: "Save") -> Awaitable[list[Any]]:
@@ -67,7 +67,7 @@ class TablesHandler(ocp.AsyncCheckpointHandler):
     def finalize(self, directory: epath.Path) -> None:
         # Two jobs that save one step share Orbax's temporary folder, and the later one empties it.
         item = self._written.pop(str(directory), None)
-        if item is not None and _stored.incomplete_table(*item) is not None:
+        if item is not None and table_io.incomplete_table(*item) is not None:
             raise FileExistsError(
                 f"another save has taken over {str(directory)!r}. Give each job its own folder."
             )
@@ -142,12 +142,12 @@ def save(path: str | os.PathLike[str], tables: Tables) -> None:
       FileExistsError: if `path` exists, or another save to it finishes first.
       ValueError: if a file cannot be written, as on a full disk. What was written is deleted.
     """
-    args, folder = Save(tables), _folders.of_user(path)
-    identity = _stored_index.new_identity()
+    args, folder = Save(tables), folders.of_user(path)
+    identity = index_file.new_identity()
     if folder.bucket is None:
-        _stored.write(_drafts.RenamedDraft(folder, identity), args.tables)
+        table_io.write(drafts.RenamedDraft(folder, identity), args.tables)
     else:
-        _stored.write(_drafts.IndexedDraft(folder, identity, is_orbax_item=False), args.tables)
+        table_io.write(drafts.IndexedDraft(folder, identity, is_orbax_item=False), args.tables)
 
 
 def restore(path: str | os.PathLike[str], like: Tables) -> Tables:
@@ -161,4 +161,4 @@ def restore(path: str | os.PathLike[str], like: Tables) -> Tables:
       FileNotFoundError: if there is no whole checkpoint at `path`.
       ValueError: if the checkpoint is damaged or does not fit. It names the table.
     """
-    return _stored.read(_folders.of_user(path), Restore(like).like)
+    return table_io.read(folders.of_user(path), Restore(like).like)

@@ -1,10 +1,10 @@
 """Moves specs, inputs and state between TorchRec or FBGEMM and jtbe, with no torch installed."""
 
-from jtbe._migrate.configs import from_configs
-from jtbe._migrate.fbgemm import from_fbgemm
-from jtbe._migrate.inputs import from_kjt
-from jtbe._migrate.slots import export_optimizer, import_optimizer
-from jtbe._migrate.state import export_weights, import_quantized, import_weights
+from jtbe._src.migrate.configs import from_configs
+from jtbe._src.migrate.fbgemm import from_fbgemm
+from jtbe._src.migrate.inputs import from_kjt
+from jtbe._src.migrate.slots import export_optimizer, import_optimizer
+from jtbe._src.migrate.state import export_weights, import_quantized, import_weights
 
 __all__ = [
     "export_optimizer",

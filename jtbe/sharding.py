@@ -13,11 +13,11 @@ from typing import Any
 
 import jax
 
-from jtbe import _tables
-from jtbe._mesh.host_batch import global_batch
-from jtbe._mesh.planner import Plan, plan
-from jtbe._placement import TableWise
-from jtbe._pytrees import is_tables
+from jtbe._src.inputs.host_batch import global_batch
+from jtbe._src.layout.placements import TableWise
+from jtbe._src.sharded.planner import Plan, plan
+from jtbe._src.tables import pytree
+from jtbe._src.training.pytrees import is_tables
 
 __all__ = ["Plan", "TableWise", "global_batch", "plan", "specs"]
 
@@ -28,7 +28,7 @@ def specs(tree: Any) -> Any:
     The tables' leaves get those that they lie in, and every other leaf is replicated.
     """
     return jax.tree.map(
-        lambda node: _tables.partition_specs(node) if is_tables(node) else jax.P(),
+        lambda node: pytree.partition_specs(node) if is_tables(node) else jax.P(),
         tree,
         is_leaf=is_tables,
     )

@@ -14,7 +14,7 @@ void Warn(const std::string& message) {
   if (!nb::is_alive()) return;
   const nb::gil_scoped_acquire gil;
   try {
-    nb::module_::import_("jtbe._faults").attr("warn")(message);
+    nb::module_::import_("jtbe._src.inputs.bounds_check").attr("warn")(message);
   } catch (nb::python_error& error) {
     error.discard_as_unraisable("jtbe's warning about bad input");
   }

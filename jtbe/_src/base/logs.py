@@ -1,0 +1,5 @@
+"""The logger that all of jtbe writes to."""
+
+import logging
+
+logger = logging.getLogger("jtbe")

@@ -1,0 +1,1 @@
+"""How a row is stored: the codecs of the trainable formats, and FBGEMM's inference bytes."""

@@ -1,0 +1,94 @@
+"""The arrays that tell a kernel what to do. ffi/common/descriptors.h holds the C++ side."""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jtbe._src.formats import row_formats
+from jtbe._src.inputs.csr import Part, blocks
+from jtbe._src.layout.specs import POOLINGS
+from jtbe._src.layout.structure import Layout, Stack
+from jtbe._src.optimizers.record import RULES
+
+_SEGMENT = np.dtype(
+    [
+        *((name, "i4") for name in ("part", "table", "label", "pooling", "shard")),
+        *((name, "i4") for name in ("first_bag", "bags", "bag_length", "stride")),
+        ("base", "<i8"),
+    ]
+)
+
+
+def _placements(layout: Layout, part: Part) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """The index of each segment's feature, and its fields from `shard` on."""
+    shape = part.output_shape(layout)
+    width = shape[-1]
+    if part.offsets is None:
+        bag_length = part.ids.shape[-1] if part.pooled else 1
+        yield 0, (0, 0, math.prod(shape[:-1]), bag_length, width, 0)
+        return
+    dims, edges = part.dims(layout), part.edges
+    if part.pooled and part.batch_sizes is not None:
+        size = width
+        # In the order of the ids, so that a row's gradient adds up as it would at one batch size.
+        found = sorted(blocks(part.batch_sizes, dims), key=lambda block: block.first_bag)
+        places = [(b.feature, b.first_bag, b.bags, dims[b.feature], b.start) for b in found]
+    else:
+        size = shape[-2] * width
+        starts = np.cumsum([0, *dims]) * part.pooled
+        places = [
+            (i, edges[i], edges[i + 1] - edges[i], width, starts[i]) for i in range(len(dims))
+        ]
+    # One segment must stay: it checks the only offset, and zeroes an unpooled output.
+    places = [place for place in places if place[2] > 0] or places[:1]
+    for shard in range(math.prod(part.ids.shape[:-1])):
+        for i, first_bag, bags, stride, start in places:
+            yield i, (shard, first_bag, bags, 0, stride, shard * size + start)
+
+
+def segments(layout: Layout, parts: Sequence[Part]) -> tuple[Any, str]:
+    """The segments, and the labels by which reports name them."""
+    labels: dict[str, int] = {}
+    rows, chosen = [], []
+    for index, part in enumerate(parts):
+        placements = list(_placements(layout, part))
+        for i, placement in placements:
+            feature = part.features[i]
+            pooling = POOLINGS.index(layout.features[feature].pooling if part.pooled else None)
+            label = labels.setdefault(feature, len(labels))
+            rows.append((index, layout.table_of(feature).index, label, pooling, *placement))
+        if part.tables is not None:
+            chosen.append(part.table_indices[np.array([i for i, _ in placements], np.int32)])
+    # repr escapes the tabs and newlines of users' names.
+    text = "".join(f"feature {name!r}\t{layout.table_of(name)}\n" for name in labels)
+    array = np.array(rows, _SEGMENT).view(np.int32).reshape(-1, _SEGMENT.itemsize // 4)
+    return jnp.asarray(array).at[:, 1].set(jnp.concatenate(chosen)) if chosen else array, text
+
+
+def stacks_read(layout: Layout, parts: Iterable[Part]) -> list[str]:
+    return sorted({layout.table_of(feature).stack for part in parts for feature in part.features})
+
+
+def tables(layout: Layout, stacks: Collection[str]) -> np.ndarray:
+    """Where each table lies, in a call that holds these stacks."""
+    index = {key: i for i, key in enumerate(stacks)}
+    rows = [(index.get(t.stack, -1), t.first_row, t.rows) for t in layout.tables.values()]
+    return np.array(rows, np.int32)
+
+
+def stack_spec(stack: Stack) -> list[int]:
+    """A row of StackSpec in ffi/common/call.h."""
+    return [
+        stack.rows,
+        stack.dim,
+        row_formats.NAMES.index(stack.format.name),
+        list(RULES).index(stack.kind),
+        stack.narrow_slots,
+        0 if stack.kept_rows is None else stack.ids,
+        stack.format.exponent_bits,
+        stack.format.exponent_bias,
+        stack.sets,
+    ]

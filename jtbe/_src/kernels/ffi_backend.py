@@ -1,0 +1,198 @@
+"""A backend made of XLA FFI handlers. ffi/common/call.h describes the calls."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jtbe._src.base import exact_counter
+from jtbe._src.base.types import Stacks
+from jtbe._src.inputs import bounds_check
+from jtbe._src.inputs.csr import Part, as_float32
+from jtbe._src.kernels import descriptors
+from jtbe._src.layout.structure import BOUNDS, Layout
+
+_TOKEN = jax.ShapeDtypeStruct((1,), jnp.float32)
+
+
+def like(array: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+
+def _in_order(layout: Layout, stacks: Stacks) -> list[tuple[str, str]]:
+    return [(k, name) for k in stacks for name in layout.stacks[k].arrays if name in stacks[k]]
+
+
+def _of_one_type(cotangents: Sequence[Any]) -> Sequence[Any]:
+    """Widens the cotangents to float32 if their types differ, since a call takes only one."""
+    if len({y.dtype for y in cotangents if y is not None}) <= 1:
+        return cotangents
+    return as_float32(cotangents)
+
+
+class NativeBackend:
+    """Registers a module's handlers for a platform, and builds calls to them."""
+
+    def __init__(self, name: str, handlers: Mapping[str, Any], platform: str) -> None:
+        self.name = name
+        for op, handler in handlers.items():
+            jax.ffi.register_ffi_target(f"jtbe_{name}_{op}", handler, platform=platform)
+
+    def target(self, op: str, bounds: str) -> str:
+        return f"jtbe_{self.name}_{op}"
+
+    def handler(self, op: str, bounds: str, results: Any, **options: Any) -> Callable[..., Any]:
+        return jax.ffi.ffi_call(self.target(op, bounds), results, **options)
+
+    def workspace_bytes(
+        self,
+        op: str,
+        layout: Layout,
+        stacks: Stacks,
+        parts: Sequence[Part],
+        cotangents: Sequence[Any],
+        segments: int,
+    ) -> int:
+        """None on a CPU, where the handlers keep scratch memory of their own."""
+        return 0
+
+    def _call(
+        self,
+        op: str,
+        layout: Layout,
+        bounds: str,
+        extras: Sequence[Any],
+        stacks: Stacks,
+        parts: Sequence[Part],
+        cotangents: Sequence[Any],
+        results: Sequence[Any],
+    ) -> Sequence[Any]:
+        cotangents = _of_one_type(cotangents)
+        segments, labels = descriptors.segments(layout, parts)
+        operands = [segments, descriptors.tables(layout, stacks), *extras]
+        state = [stacks[key][name] for key, name in _in_order(layout, stacks)]
+        aliases = {len(operands) + i: 2 + i for i in range(len(state)) if op == "update"}
+        operands += state
+        flags = []
+        for part, cotangent in zip(parts, cotangents, strict=True):
+            optional = (part.offsets, part.weights, cotangent)
+            flags.append(sum(1 << i for i, array in enumerate(optional) if array is not None))
+            operands += [part.ids, *(array for array in optional if array is not None)]
+        size = self.workspace_bytes(op, layout, stacks, parts, cotangents, len(segments))
+        # Two axes, because one cannot pass 2**31 without x64.
+        workspace = jax.ShapeDtypeStruct((-(-size // 256), 256), jnp.uint8)
+        call = self.handler(
+            op, bounds, [results[0], workspace, *results[1:]], input_output_aliases=aliases
+        )
+        specs = [descriptors.stack_spec(layout.stacks[key]) for key in stacks]
+        first, _, *rest = call(
+            *operands,
+            stacks=np.array(specs, np.int32).ravel(),
+            flags=np.array(flags, np.int32),
+            bounds=np.int32(BOUNDS.index(bounds)),
+            labels=labels,
+        )
+        return first, rest
+
+    def lookup(
+        self, layout: Layout, stacks: Stacks, hyper: Any, parts: Sequence[Part]
+    ) -> Sequence[Any]:
+        outputs = [part.output_type(layout) for part in parts]
+        none = [None] * len(parts)
+        return self._call(
+            "lookup", layout, layout.bounds, [hyper], stacks, parts, none, [_TOKEN, *outputs]
+        )
+
+    def weight_grad(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        hyper: Any,
+        parts: Sequence[Part],
+        cotangents: Sequence[Any],
+    ) -> Sequence[Any]:
+        results = [_TOKEN, *(jax.ShapeDtypeStruct(part.ids.shape, jnp.float32) for part in parts)]
+        # The lookup has reported any bad input.
+        return self._call(
+            "weight_grad", layout, "ignore", [hyper], stacks, parts, cotangents, results
+        )
+
+    def update(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        hyper: Any,
+        parts: Sequence[Part],
+        cotangents: Sequence[Any],
+        token: Any,
+    ) -> Sequence[Any]:
+        names = _in_order(layout, stacks)
+        results = [
+            jax.ShapeDtypeStruct((len(layout.tables), len(bounds_check.KINDS)), jnp.int32),
+            *(like(stacks[key][name]) for key, name in names),
+        ]
+        faults, arrays = self._call(
+            "update", layout, layout.bounds, [hyper, token], stacks, parts, cotangents, results
+        )
+        updated: dict[str, dict[str, Any]] = {key: {} for key in stacks}
+        for (key, name), array in zip(names, arrays, strict=True):
+            updated[key][name] = array
+        return faults, updated
+
+    def norm_terms(self, parts: Sequence[Part], cotangents: Sequence[Any]) -> int:
+        """How many numbers the norm's handler returns."""
+        return 1
+
+    def norm(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        hyper: Any,
+        parts: Sequence[Part],
+        cotangents: Sequence[Any],
+    ) -> Any:
+        terms = jax.ShapeDtypeStruct((self.norm_terms(parts, cotangents),), jnp.float32)
+        squares, _ = self._call(
+            "norm", layout, "ignore", [hyper], stacks, parts, cotangents, [terms]
+        )
+        return squares.sum()
+
+    def count(
+        self, layout: Layout, step: Any, counters: Sequence[Any], faults: Any, taken: Any
+    ) -> tuple[Any, Sequence[Any]]:
+        return exact_counter.after_update(step, counters, faults, taken)
+
+    def put(
+        self, layout: Layout, arrays: Mapping[str, Any], rows: Any, new: Any, token: Any
+    ) -> dict[str, Any]:
+        # Never true, but XLA cannot tell: the write then waits for the token.
+        rows = jnp.where(token.sum() < 0, -1, rows)
+        return self.move(layout, arrays, rows, new, jnp.arange(len(rows), dtype=jnp.int32))
+
+    def move(
+        self, layout: Layout, arrays: Mapping[str, Any], rows: Any, sources: Any, source_rows: Any
+    ) -> dict[str, Any]:
+        if not len(rows):
+            return dict(arrays)
+        call = self.handler(
+            "move",
+            "ignore",
+            list(map(like, arrays.values())),
+            input_output_aliases={2 + 2 * i: i for i in range(len(arrays))},
+        )
+        pairs = [x for name in arrays for x in (arrays[name], sources[name])]
+        return dict(zip(arrays, call(rows, source_rows, *pairs), strict=True))
+
+    def fill(self, layout: Layout, fills: Any, *, shape: tuple[int, ...]) -> Any:
+        result = jax.ShapeDtypeStruct(shape, jnp.float32)
+        return self.handler("fill", "ignore", result)(fills)
+
+    def zeros(self, layout: Layout, *, like: jax.ShapeDtypeStruct) -> Any:
+        """By the kernel, for its huge pages. The side effect keeps XLA from merging two calls."""
+        mesh = jax.sharding.get_abstract_mesh()
+        if mesh.size > 1 and not mesh.manual_axes:  # XLA cannot partition a side effect.
+            return jnp.zeros(like.shape, like.dtype)
+        call = self.handler("fill", "ignore", like, has_side_effect=True)
+        return call(np.zeros((0, 4), np.uint32))

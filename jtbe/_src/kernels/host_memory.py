@@ -1,0 +1,125 @@
+"""Guards against the ways in which JAX loses track of host memory, or aborts the process."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jtbe._src.base.logs import logger
+from jtbe._src.layout.structure import Layout, total_bytes
+
+_LIMIT_VARIABLE, _DEFAULT_LIMIT_GIB = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64
+_FIX = (
+    "Leave out_shardings unset, or give a host table's arrays their own .sharding, which has "
+    "memory_kind='pinned_host'."
+)
+
+
+def check_backend(name: str, platforms: Sequence[str]) -> None:
+    if name == "xla" or not {"cpu", "cuda"} >= set(platforms):
+        raise ValueError(
+            "tables in host memory need the cpu or cuda backend, not xla. Give them "
+            "memory='device', and move their state with state_dict or a checkpoint."
+        )
+    if "cuda" in platforms and jax.__version_info__ < (0, 12, 1):
+        python = " on Python 3.12 or later" if sys.version_info < (3, 12) else ""
+        raise RuntimeError(
+            f"on a GPU, tables in host memory need JAX 0.12.1, not {jax.__version__}. Run "
+            f"`pip install 'jax[cuda13]==0.12.1'`{python}, or give them memory='device'."
+        )
+
+
+def over_gpu_limit(host_bytes: int) -> str | None:
+    """Says what to do if XLA would not give one GPU so much host memory, or else returns None."""
+    setting = os.environ.get(_LIMIT_VARIABLE, "").strip()
+    # XLA, too, keeps its default unless it finds a whole number.
+    limit = int(setting) if setting.isdecimal() else _DEFAULT_LIMIT_GIB
+    if host_bytes <= limit * 2**30:
+        return None
+    # XLA stages its transfers in the same pool.
+    advised = -(-host_bytes * 11 // (10 * 2**30))
+    return (
+        f"{host_bytes / 2**30:,.1f} GiB of host memory a device, and XLA gives a GPU at most "
+        f"{limit:,}. Set {_LIMIT_VARIABLE}={advised} or more in the environment, before JAX starts."
+    )
+
+
+def check_limit(layout: Layout, is_traced: bool) -> None:
+    """Raises if new tables on a GPU need more host memory than XLA will allocate.
+
+    A traced program may never run, or run elsewhere, so that gets only a warning.
+    """
+    arrays = (layout.stacks[key].local.arrays[name] for key, name in layout.hosted)
+    if not (problem := over_gpu_limit(total_bytes(arrays))) or not _is_for_gpu(layout):
+        return
+    hosted = [table for key, _ in layout.hosted for table in layout.stacks[key].tables]
+    largest = max(hosted, key=lambda table: table.rows * table.dim)
+    message = f"the host tables, of which the largest is {largest}, need {problem}"
+    if not is_traced:
+        raise ValueError(message)
+    logger.warning("%s", message)
+
+
+def _is_for_gpu(layout: Layout) -> bool:
+    if layout.backend in ("cpu", "cuda"):
+        return layout.backend == "cuda"
+    if layout.grid is not None and isinstance(layout.grid.mesh, jax.sharding.Mesh):
+        return layout.grid.mesh.devices.flat[0].platform == "gpu"
+    # `jax.default_device` takes a device or the name of a platform.
+    device = jax.default_device.value or jax.default_backend()
+    return getattr(device, "platform", device) in ("gpu", "cuda")
+
+
+def _raw(function: Any, name: str) -> Any:
+    return function.attributes[name] if name in function.attributes else ()  # noqa: SIM401
+
+
+def _attributes(function: Any, name: str) -> list[dict[str, Any]]:
+    return [{named.name: named.attr for named in own} for own in _raw(function, name)]
+
+
+def _on_host(attributes: dict[str, Any]) -> bool:
+    return "pinned_host" in str(attributes.get("mhlo.memory_kind"))
+
+
+def check_program(layout: Layout, module: Any) -> None:
+    """Reads the signature of the program that a kernel is being lowered into."""
+    for function in module.body.operations:
+        if function.operation.name != "func.func" or function.name.value != "main":
+            continue
+        if "pinned_host" not in str(_raw(function, "arg_attrs")):
+            return
+        results = _attributes(function, "res_attrs")
+        # JAX pairs a donated argument with a result of its shape, in whatever memory.
+        for i, argument in enumerate(_attributes(function, "arg_attrs")):
+            paired = argument.get("tf.aliasing_output")
+            if paired is not None and _on_host(argument) != _on_host(results[paired.value]):
+                raise ValueError(
+                    f"this function would hand a donated {function.type.inputs[i]} between host "
+                    f"memory and the device. {_FIX} Return tables in the order that they came, "
+                    "before any other array of that shape."
+                )
+        on_device = " ".join(str(r.get("jax.result_info")) for r in results if not _on_host(r))
+        for key, name in layout.hosted:
+            if f"['{key}']['{name}']" in on_device:
+                table = layout.stacks[key].tables[0].name
+                raise ValueError(
+                    f"this function would move table {table!r} out of host memory. {_FIX}"
+                )
+
+
+def retyped(array: Any) -> Any:
+    """The same buffer. Orbax restores it to host memory, but with the type of a device's."""
+    if (
+        not isinstance(array, jax.Array)
+        or isinstance(array, jax.core.Tracer)
+        or jax.typeof(array).memory_space == jax.memory.Space.Host
+        or array.sharding.memory_kind != "pinned_host"
+        or len(array.devices()) > 1
+    ):
+        return array
+    mesh = jax.sharding.Mesh(list(array.devices()), ["device"])
+    sharding = jax.NamedSharding(mesh, jax.P(), memory_kind="pinned_host")
+    return jax.make_array_from_single_device_arrays(array.shape, sharding, [array])

@@ -1,0 +1,198 @@
+"""The kernels in plain `jax.numpy`, for TPUs and `jax.export`. No work is table-sized."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jtbe._src.base import exact_counter
+from jtbe._src.base.arrays import find_last, take
+from jtbe._src.base.checks import INT32_MAX
+from jtbe._src.base.row_random import RowRandom
+from jtbe._src.base.types import Stacks
+from jtbe._src.inputs.coo import Terms, sum_rows
+from jtbe._src.inputs.csr import Part
+from jtbe._src.kernels import hyperparams, xla_bounds_check, xla_update
+from jtbe._src.layout.structure import Layout, Stack
+from jtbe._src.optimizers import jnp_rules
+
+
+def _read(
+    stack: Stack, arrays: Mapping[str, Any], hyper: Any, terms: Terms
+) -> tuple[jax.Array, jax.Array]:
+    """Whether each position reads a row of the stack, as a column, and that row or zeros."""
+    reads, rows = terms.stored_rows(stack, arrays)
+    found = {name: take(array, rows) for name, array in arrays.items() if name != "remap"}
+    values = stack.format.decode(found, stack.dim)
+    if stack.decays:
+        h = hyperparams.unpack(hyper[terms.table_index])
+        values *= jnp_rules.missed_decay(h, found["prev_iter"][:, None])
+    return reads[:, None], values
+
+
+def _clipped(hyper: Any, terms: Terms, cotangent: Any, dim: int) -> jax.Array:
+    limit = hyperparams.unpack(hyper).max_gradient
+    limit = jnp.where(limit > 0, limit, jnp.inf)[terms.table_index]
+    return jnp.clip(terms.cotangents(cotangent, dim), -limit, limit)
+
+
+def _token(results: Sequence[jax.Array]) -> jax.Array:
+    """A number that needs all of the results."""
+    found = jnp.stack([jnp.isnan(x).any() for x in (*results, jnp.zeros(1))])
+    return found.any(keepdims=True).astype(jnp.float32)
+
+
+def _stacks_of(layout: Layout, terms: Terms) -> list[Stack]:
+    return [layout.stacks[key] for key in sorted({table.stack for table in terms.tables})]
+
+
+def _gradient(
+    stack: Stack, hyper: Any, parts: Sequence[Terms], cotangents: Sequence[Any]
+) -> tuple[jax.Array, jax.Array] | None:
+    """The distinct rows that have one, padded with rows past the end, and their gradients."""
+    rows, values = [], []
+    for terms, cotangent in zip(parts, cotangents, strict=True):
+        if cotangent is None or terms.is_empty or all(t.stack != stack.key for t in terms.tables):
+            continue
+        reads, own = terms.in_stack(stack.key)
+        rows.append(jnp.where(reads, own, stack.rows))
+        clipped = _clipped(hyper, terms, cotangent, stack.dim)
+        values.append(jnp.where(reads[:, None], terms.factor[:, None] * clipped, 0))
+    if not rows:
+        return None
+    size = jax.core.min_dim(stack.rows, sum(own.size for own in rows))
+    return sum_rows(jnp.concatenate(rows), jnp.concatenate(values), stack.rows, size)
+
+
+def _members(stack: Stack, parts: Sequence[Part], rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The index of each row's table, and the row's number in that."""
+    indices = jnp.array([table.index for table in stack.tables], jnp.int32)
+    first_rows = jnp.array([table.first_row for table in stack.tables], jnp.int32)
+    if parts[0].tables is not None:
+        # Other devices' tables overlap this one's.
+        chosen = jnp.concatenate([part.table_indices for part in parts])
+        first_rows = jnp.where(jnp.isin(indices, chosen), first_rows, stack.rows)
+        first_rows, indices = jax.lax.sort((first_rows, indices))
+    member = find_last(first_rows, rows)
+    return indices[member], rows - first_rows[member]
+
+
+class XlaBackend:
+    """Has the methods of `NativeBackend`."""
+
+    def __init__(self, for_export: bool) -> None:
+        self._for_export = for_export
+
+    def _checked(self, layout: Layout, parts: Sequence[Part]) -> list[Terms]:
+        """The parts' terms, which wait for any report of their faults."""
+        found = [Terms(layout, part) for part in parts]
+        if layout.bounds == "ignore" or not parts:
+            return found
+        if self._for_export:
+            problem = (
+                f"an exported program cannot report bad ids, as bounds={layout.bounds!r} asks."
+            )
+            fix = "Make the tables with bounds='ignore', and use Tables.check on the host."
+            if layout.bounds == "error":
+                raise ValueError(f"{problem} {fix}")
+            warnings.warn(f"{problem} They will read as zeros. {fix}", stacklevel=1)
+            return found
+        failed = xla_bounds_check.report(layout, found)
+        for terms in found:
+            terms.held &= ~failed
+        return found
+
+    def lookup(self, layout: Layout, stacks: Stacks, hyper: Any, parts: Sequence[Part]) -> Any:
+        outputs = []
+        for terms in self._checked(layout, parts):
+            if terms.is_empty:
+                outputs.append(jnp.zeros(terms.shape, jnp.float32))
+                continue
+            sums = {}
+            for stack in _stacks_of(layout, terms):
+                reads, rows = _read(stack, stacks[stack.key], hyper, terms)
+                sums[stack.key] = terms.sum_bags(jnp.where(reads, terms.factor[:, None] * rows, 0))
+            outputs.append(terms.to_output(sums))
+        return _token(outputs), [output.astype(layout.lookup_dtype) for output in outputs]
+
+    def weight_grad(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        hyper: Any,
+        parts: Sequence[Part],
+        cotangents: Sequence[Any],
+    ) -> Any:
+        grads = []
+        for part, cotangent in zip(parts, cotangents, strict=True):
+            terms = Terms(layout, part)
+            total = jnp.zeros(terms.ids.shape, jnp.float32)
+            for stack in [] if terms.is_empty else _stacks_of(layout, terms):
+                reads, rows = _read(stack, stacks[stack.key], hyper, terms)
+                products = rows * _clipped(hyper, terms, cotangent, stack.dim)
+                total += terms.scale * jnp.where(reads, products, 0).sum(axis=1)
+            grads.append(total.reshape(part.ids.shape))
+        return _token(grads), grads
+
+    def update(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        hyper: Any,
+        parts: Sequence[Part],
+        cotangents: Sequence[Any],
+        token: Any,
+    ) -> Any:
+        found = self._checked(layout, parts)
+        updated = dict(stacks)
+        for key, arrays in stacks.items():
+            stack = layout.stacks[key]
+            if (gradient := _gradient(stack, hyper, found, cotangents)) is None:
+                continue
+            rows, grads = gradient
+            old = {name: take(array, rows) for name, array in arrays.items()}
+            table, own_rows = _members(stack, parts, rows)
+            new = xla_update.step(stack, old, hyper[table], own_rows, grads)
+            updated[key] = self.put(layout, arrays, rows, new, token)
+        return xla_bounds_check.count(layout, found), updated
+
+    def count(
+        self, layout: Layout, step: Any, counters: Sequence[Any], faults: Any, taken: Any
+    ) -> tuple[Any, Sequence[Any]]:
+        return exact_counter.after_update(step, counters, faults, taken)
+
+    def put(
+        self, layout: Layout, arrays: Mapping[str, Any], rows: Any, new: Any, token: Any
+    ) -> dict[str, Any]:
+        # Never true, but XLA cannot tell: every write then waits for every read, with no copy.
+        waits = jnp.sum(token) + _token([x.astype(jnp.float32) for x in new.values()])[0]
+        rows = jnp.where(waits < 0, INT32_MAX, rows)
+        return {name: x.at[rows].set(new[name], mode="drop") for name, x in arrays.items()}
+
+    def norm(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        hyper: Any,
+        parts: Sequence[Part],
+        cotangents: Sequence[Any],
+    ) -> Any:
+        found = [Terms(layout, part) for part in parts]
+        total = jnp.zeros((), jnp.float32)
+        for key in stacks:
+            if gradient := _gradient(layout.stacks[key], hyper, found, cotangents):
+                total += jnp.square(gradient[1]).sum()
+        return total
+
+    def fill(self, layout: Layout, fills: Any, *, shape: tuple[int, ...]) -> Any:
+        rows = jnp.arange(shape[0], dtype=jnp.int32)
+        first_rows = jax.lax.bitcast_convert_type(fills[:, 0], jnp.int32)
+        own = fills[find_last(first_rows, rows)]
+        random = RowRandom(own[:, 2:3], own[:, 3:4], rows.astype(jnp.uint32)[:, None] - own[:, :1])
+        scale = jax.lax.bitcast_convert_type(own[:, 1:2], jnp.float32)
+        return scale * random.signed(jnp.arange(shape[1], dtype=jnp.uint32))
+
+    def zeros(self, layout: Layout, *, like: jax.ShapeDtypeStruct) -> Any:
+        return jnp.zeros(like.shape, like.dtype)

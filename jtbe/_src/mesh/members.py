@@ -1,0 +1,35 @@
+"""The tables of a stack that one device holds rows of."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jtbe._src.base.arrays import find_last
+from jtbe._src.layout.structure import Stack
+from jtbe._src.mesh import spmd
+
+
+class Members:
+    """The tables of a stack that this device has a share of, in the order of their rows."""
+
+    def __init__(self, stack: Stack) -> None:
+        self.owner = spmd.index(stack.placement.owner_axes)
+        owned: list[list[int]] = [[] for _ in range(stack.placement.owners)]
+        for i, table in enumerate(stack.tables):
+            owned[table.owner].append(i)
+        # An owner with fewer tables repeats its first, with no rows.
+        self.by_owner = np.zeros((len(owned), max(map(len, owned))), np.int32)
+        first_rows = np.full_like(self.by_owner, stack.local.rows)
+        for owner, places in enumerate(owned):
+            self.by_owner[owner] = places[0] if places else 0
+            self.by_owner[owner, : len(places)] = places
+            first_rows[owner, : len(places)] = [stack.tables[i].first_row for i in places]
+        self.places, self.first_rows = self.own(self.by_owner), self.own(first_rows)
+
+    def own(self, by_owner: np.ndarray) -> jax.Array:
+        return jnp.asarray(by_owner)[self.owner]
+
+    def find(self, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The place in the stack of each row's table, and the row's number in its shard."""
+        member = find_last(self.first_rows, rows)
+        return self.places[member], rows - self.first_rows[member]

@@ -1,0 +1,1 @@
+"""The NNX and Linen modules. No other package imports Flax."""

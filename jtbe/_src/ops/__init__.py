@@ -1,0 +1,1 @@
+"""The operations on `Tables`: `lookup`, `vjp`, `update`, `prefetch` and their gradients."""

@@ -1,0 +1,104 @@
+"""Lets jtbe's pytrees be arguments and results of a serialized `jax.export` program.
+
+JAX stores the arrays' types itself. The static part of each pytree is written here, as JSON.
+"""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jtbe._src.formats.row_formats import Format
+from jtbe._src.inputs.csr import Part
+from jtbe._src.inputs.jagged import Batch, Jagged
+from jtbe._src.layout.placements import Placement
+from jtbe._src.layout.specs import FeatureSpec
+from jtbe._src.layout.structure import Layout, Stack, Table
+from jtbe._src.ops.sparse_grad import SparseGrad
+from jtbe._src.optimizers.record import Optimizer
+from jtbe._src.tables.pytree import Tables
+
+# The dataclasses that a static part may hold. Loading a program builds no others.
+_CLASSES: dict[str, Any] = {
+    cls.__name__: cls for cls in (FeatureSpec, Format, Layout, Optimizer, Placement, Stack, Table)
+}
+_PASS_LEAVES = "Pass the tables as their leaves, from jax.tree.flatten, and unflatten them inside."
+
+
+def _require_storable(layout: Layout) -> None:
+    if layout.grid is not None:
+        raise ValueError(
+            f"tables {layout} are on a mesh, whose devices cannot be serialized. {_PASS_LEAVES}"
+        )
+    for table in layout.tables.values():
+        if callable(table.optimizer.learning_rate):
+            raise ValueError(
+                f"table {table.name!r} has a learning-rate schedule, and a function cannot be "
+                f"serialized. {_PASS_LEAVES}"
+            )
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, Layout):
+        _require_storable(value)
+    if type(value) in _CLASSES.values():
+        names = [field.name for field in dataclasses.fields(value)]
+        return {type(value).__name__: {name: _encode(getattr(value, name)) for name in names}}
+    if isinstance(value, Mapping):
+        return {"dict": {key: _encode(item) for key, item in value.items()}}
+    if isinstance(value, tuple):
+        return list(map(_encode, value))
+    if isinstance(value, np.dtype):
+        return {"dtype": value.name}
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _decode(stored: Any) -> Any:
+    if isinstance(stored, list):
+        return tuple(map(_decode, stored))
+    if not isinstance(stored, dict):
+        return stored
+    ((kind, content),) = stored.items()
+    if kind == "dtype":
+        return jnp.dtype(content)
+    items = {key: _decode(item) for key, item in content.items()}
+    if kind == "dict":
+        return items
+    cls = _CLASSES.get(kind)
+    if cls is None or items.keys() != {field.name for field in dataclasses.fields(cls)}:
+        raise ValueError(
+            "this program takes or returns tables as another version of jtbe describes them. Load "
+            "it with that version, or export it again."
+        )
+    return cls(**items)
+
+
+def _refuse_gradient(static: Any) -> NoReturn:
+    # Its seal has a dtype of its own, on which JAX would fail with a KeyError.
+    raise TypeError(
+        "a SparseGrad cannot enter or leave a serialized program. Call jtbe.update in the same "
+        "function, or return the arrays of grad.merged(table)."
+    )
+
+
+def register() -> None:
+    """Tells JAX how to serialize each of the pytrees. Their names are a stored format."""
+    for cls in (Jagged, Batch, Tables):
+        jax.export.register_pytree_node_serialization(
+            cls,
+            serialized_name=f"jtbe.{cls.__name__}",
+            serialize_auxdata=lambda static: json.dumps(_encode(static)).encode(),
+            deserialize_auxdata=lambda data: _decode(json.loads(data)),
+        )
+    # JAX meets a gradient's parts before the gradient itself.
+    for refused in (SparseGrad, Part):
+        jax.export.register_pytree_node_serialization(
+            refused,
+            serialized_name=f"jtbe.{refused.__name__}",
+            serialize_auxdata=_refuse_gradient,
+            deserialize_auxdata=_refuse_gradient,
+        )

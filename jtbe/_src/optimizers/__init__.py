@@ -1,0 +1,1 @@
+"""The record that describes an optimizer, and the built-in optimizers."""

@@ -1,0 +1,1 @@
+"""Read-only tables for serving, behind `jtbe.quant`."""

@@ -1,0 +1,1 @@
+"""The `Tables` pytree, and the functions that make and summarize one."""

@@ -1,0 +1,101 @@
+"""What tables hold, and what a batch asks of them."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from jtbe._src.base.logs import logger
+from jtbe._src.base.text_table import render
+from jtbe._src.inputs import bounds_check
+from jtbe._src.inputs.csr import Inputs
+from jtbe._src.layout.structure import Layout, Table, layout_of, total_bytes
+
+
+class Summary(dict[str, dict[str, Any]]):
+    """A dict of figures by table, which prints as a table."""
+
+    def __str__(self) -> str:
+        first = next(iter(self.values()))
+        totals = {
+            key: sum(row[key] for row in self.values()) if key in _ADDED else "" for key in first
+        }
+        rows = [[name, *row.values()] for name, row in self.items()]
+        return render(["table", *first], [*rows, ["total", *totals.values()]])
+
+
+_ADDED = ("rows", "weight_bytes", "slot_bytes", "cache_bytes", "ids", "distinct_ids", "bad_ids")
+
+
+def _describe(layout: Layout, table: Table) -> dict[str, Any]:
+    stack = layout.stacks[table.stack].alone(table)
+    figures = {
+        "rows": table.rows,
+        "dim": table.dim,
+        "dtype": str(stack.format),
+        "optimizer": "optax" if layout.is_plain_array else stack.kind,
+        "weight_bytes": total_bytes(stack.weights().values()),
+        "slot_bytes": total_bytes(stack.slots().values()),
+    }
+    if any(own.memory != "device" for own in layout.stacks.values()):
+        shared = layout.stacks[table.stack]
+        share = table.rows / sum(other.rows for other in shared.tables)
+        figures["memory"] = shared.memory
+        figures["cache_bytes"] = round(share * shared.lines * shared.local.line_bytes)
+    return figures
+
+
+def _use(table: Table, pieces: list[Any], bags: int) -> dict[str, Any]:
+    ids = np.concatenate([np.zeros(0, np.int32), *pieces])
+    ids = ids[ids != -1]
+    rows, counts = np.unique(ids[(ids >= 0) & (ids < table.rows)], return_counts=True)
+    return {
+        "ids": ids.size,
+        "distinct_ids": rows.size,
+        "bad_ids": ids.size - int(counts.sum()),
+        "mean_bag_length": ids.size / bags if bags else None,
+        "hottest_row": int(rows[counts.argmax()]) if rows.size else None,
+        "hottest_count": int(counts.max(initial=0)),
+    }
+
+
+def _summary(layout: Layout) -> Summary:
+    return Summary({name: _describe(layout, table) for name, table in layout.tables.items()})
+
+
+def summary(tables: Any, inputs: Inputs | None = None) -> Summary:
+    """Returns a dict of figures for each table, which prints as a table.
+
+    They are `rows`, `dim`, `dtype`, `optimizer`, `weight_bytes` (with any scales) and `slot_bytes`.
+    If any table is in host memory, there are also `memory` and, for one device, `cache_bytes`.
+    Host inputs add `ids` (without padding), `distinct_ids`, `bad_ids`, `mean_bag_length`,
+    `hottest_row` and `hottest_count`, over all the features that read the table.
+
+    Args:
+      tables: `Tables`, or an embedding module.
+
+    Example:
+      >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
+      >>> item = jtbe.summary(tables, {"item": [[3, 7], [7, -1]]})["item"]
+      >>> item["weight_bytes"], item["mean_bag_length"], item["hottest_row"]
+      (3200, 1.5, 7)
+    """
+    layout = layout_of(tables)
+    result = _summary(layout)
+    if inputs is None:
+        return result
+    ids: dict[str, list[Any]] = {name: [] for name in layout.tables}
+    bags = dict.fromkeys(layout.tables, 0)
+    for part in bounds_check.host_parts(layout, inputs, "summary"):
+        for feature, live, count in bounds_check.live_positions(part):
+            name = layout.features[feature].table
+            ids[name].append(np.ravel(np.asarray(part.ids)[live]))
+            bags[name] += count
+    for name, table in layout.tables.items():
+        result[name] |= _use(table, ids[name], bags[name])
+    return result
+
+
+def log(layout: Layout) -> None:
+    if logger.isEnabledFor(logging.INFO):
+        logger.info("New tables:\n%s", _summary(layout))

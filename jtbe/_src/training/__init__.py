@@ -1,0 +1,1 @@
+"""Differentiates a loss that looks up tables, and applies its gradients with optax."""
