@@ -61,10 +61,12 @@ def add(counter: jax.Array, count: Any) -> jax.Array:
 
 
 def after_update(
-    step: jax.Array, counters: Sequence[jax.Array], faults: jax.Array, taken: Any
+    step: jax.Array, counters: Sequence[jax.Array], bounds_errors: jax.Array, taken: Any
 ) -> tuple[jax.Array, list[jax.Array]]:
     """Counts a step, and its `faults` `[tables, kinds]` in each kind's counter, if `taken` is 1."""
-    return add(step, taken), [add(old, faults[:, i] * taken) for i, old in enumerate(counters)]
+    return add(step, taken), [
+        add(old, bounds_errors[:, i] * taken) for i, old in enumerate(counters)
+    ]
 
 
 def words(counter: jax.Array) -> tuple[jax.Array, jax.Array]:

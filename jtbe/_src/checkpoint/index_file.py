@@ -139,7 +139,10 @@ def _fields(layout: Layout, contents: dict[str, Any]) -> dict[str, Any]:
         for kind in counter_kinds(layout)
     }
     fields = state_dicts.restore_scalars(layout, contents)
-    return spmd.replicated(layout.grid, {"counters": jax.tree.map(jnp.array, counters)}) | fields
+    return (
+        spmd.replicated(layout.mesh_config, {"counters": jax.tree.map(jnp.array, counters)})
+        | fields
+    )
 
 
 def read(folder: Folder, layout: Layout) -> Index:

@@ -39,7 +39,7 @@ def _explained(problem: str) -> Iterator[None]:
 
 def _spans_hosts(layout: Layout) -> bool:
     """Whether the hosts share the tables. If not, each has a copy of its own."""
-    return layout.grid is not None and layout.grid.mesh.is_multi_process
+    return layout.mesh_config is not None and layout.mesh_config.mesh.is_multi_process
 
 
 def _write_table(
@@ -178,7 +178,7 @@ def _read_table(
         # Raised at once, since JAX requires that hosts give it equal values to replicate.
         with all_hosts.together(), _explained(problem):
             remap = read_rows(["remap"], slice(0, table.rows))["remap"]
-        arrays["remap"] = spmd.replicated(layout.grid, jnp.array(remap))
+        arrays["remap"] = spmd.replicated(layout.mesh_config, jnp.array(remap))
     return arrays
 
 
@@ -188,7 +188,9 @@ def read(folder: Folder, like: Tables) -> Tables:
     layout = like.layout
     index = index_file.read(folder, layout)
     has_seed = isinstance(like.seed, jax.Array) and not like.seed.is_deleted()
-    seed = spmd.replicated(layout.grid, jnp.copy(like.seed) if has_seed else exact_counter.zeros())
+    seed = spmd.replicated(
+        layout.mesh_config, jnp.copy(like.seed) if has_seed else exact_counter.zeros()
+    )
     fields: dict[str, Any] = {"max_counter": None, "seed": seed} | index.fields
     failures, stacks = Failures(), {}
     for key, stack in layout.stacks.items():

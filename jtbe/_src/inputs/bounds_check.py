@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jtbe._src.base.logs import logger
-from jtbe._src.inputs.csr import Inputs, Part, to_parts
+from jtbe._src.inputs.csr import IdBatch, Inputs, to_id_batches
 from jtbe._src.layout.structure import Layout
 
 # In the order of FaultKind in ffi/common/descriptors.h.
@@ -36,53 +36,57 @@ def describe(layout: Layout, kind: str, feature: str, value: int) -> str:
     )
 
 
-def host_parts(layout: Layout, inputs: Inputs, caller: str) -> tuple[Part, ...]:
+def host_id_batches(layout: Layout, inputs: Inputs, caller: str) -> tuple[IdBatch, ...]:
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(inputs)):
         raise TypeError(
             f"{caller} needs the values on the host. Call it before jax.jit, not inside."
         )
-    return to_parts(layout, inputs)
+    return to_id_batches(layout, inputs)
 
 
-def live_positions(part: Part) -> Iterator[tuple[str, Any, int]]:
+def live_positions(id_batch: IdBatch) -> Iterator[tuple[str, Any, int]]:
     """Each feature with an index of its positions and its count of bags. Checks the offsets."""
-    if part.offsets is None:
-        yield part.features[0], ..., math.prod(part.ids.shape[: -1 if part.ids.ndim > 1 else None])
+    if id_batch.offsets is None:
+        yield (
+            id_batch.features[0],
+            ...,
+            math.prod(id_batch.ids.shape[: -1 if id_batch.ids.ndim > 1 else None]),
+        )
         return
-    capacity = part.ids.shape[-1]
-    offsets, firsts = np.asarray(part.offsets), part.edges
+    capacity = id_batch.ids.shape[-1]
+    offsets, firsts = np.asarray(id_batch.offsets), id_batch.edges
     for shard in np.ndindex(offsets.shape[:-1]):
         edges = offsets[shard]
         wrong = (edges < np.maximum.accumulate(edges).clip(0)) | (edges > capacity)
         if wrong.any():
             index = int(wrong.argmax())
-            feature = part.features[max(bisect.bisect_left(firsts, index) - 1, 0)]
+            feature = id_batch.features[max(bisect.bisect_left(firsts, index) - 1, 0)]
             raise ValueError(
                 f"feature {feature!r}: offset {edges[index]} at index {index} is out of order or "
                 f"out of range. Offsets must not fall, and must lie between 0 and {capacity:,}."
             )
-        for i, feature in enumerate(part.features):
+        for i, feature in enumerate(id_batch.features):
             first, end = firsts[i : i + 2]
             yield feature, (*shard, slice(edges[first], edges[end])), end - first
 
 
-def _warn_of_ids_in_no_bag(part: Part) -> None:
+def _warn_of_ids_in_no_bag(id_batch: IdBatch) -> None:
     """Spare capacity may hold anything, but real ids there usually mean that an offset is lost."""
-    if part.offsets is None:
+    if id_batch.offsets is None:
         return
-    is_real, offsets = np.asarray(part.ids) != -1, np.asarray(part.offsets)
+    is_real, offsets = np.asarray(id_batch.ids) != -1, np.asarray(id_batch.offsets)
     positions = np.arange(is_real.shape[-1])
     # With no counts in a message, Python shows it once and not for every batch.
     if (is_real & (positions < offsets[..., :1])).any():
         warnings.warn(
-            f"feature {part.features[0]!r} has ids before the first offset, which no bag reads. If "
+            f"feature {id_batch.features[0]!r} has ids before the first offset, which no bag reads. If "
             "the offsets are a cumulative sum of lengths, put 0 in front. If those ids are meant "
             "to be left out, set them to -1.",
             stacklevel=6,
         )
     if (is_real & (positions >= offsets[..., -1:])).any():
         warnings.warn(
-            f"feature {part.features[-1]!r} has ids past the last offset, which no bag reads. If "
+            f"feature {id_batch.features[-1]!r} has ids past the last offset, which no bag reads. If "
             "the offsets are only the bags' starts, as torch.nn.EmbeddingBag takes them, append "
             "len(values). If those ids are spare capacity, set them to -1.",
             stacklevel=6,
@@ -90,17 +94,21 @@ def _warn_of_ids_in_no_bag(part: Part) -> None:
 
 
 def check(layout: Layout, inputs: Inputs) -> None:
-    for part in host_parts(layout, inputs, "check"):
-        for feature, live, _ in live_positions(part):
+    for id_batch in host_id_batches(layout, inputs, "check"):
+        for feature, live, _ in live_positions(id_batch):
             table = layout.table_of(feature)
-            ids = np.asarray(part.ids)[live]
+            ids = np.asarray(id_batch.ids)[live]
             bad = ids[(ids < -1) | (ids >= table.rows)]
             if bad.size:
                 raise ValueError(describe(layout, "bad_ids", feature, bad[0]))
-            weights = np.ones_like(ids) if part.weights is None else np.asarray(part.weights)[live]
+            weights = (
+                np.ones_like(ids)
+                if id_batch.weights is None
+                else np.asarray(id_batch.weights)[live]
+            )
             if not np.isfinite(weights[ids != -1]).all():
                 raise ValueError(
                     f"the weights of {feature!r} hold NaN or infinity, which would spread to "
                     f"{table}. Replace them."
                 )
-        _warn_of_ids_in_no_bag(part)
+        _warn_of_ids_in_no_bag(id_batch)

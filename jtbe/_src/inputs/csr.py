@@ -49,7 +49,7 @@ def blocks(batch_sizes: Sequence[Sequence[int]], dims: Sequence[int]) -> list[Bl
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Part:
+class IdBatch:
     """A Batch, or one entry of a dict.
 
     Any leading axes are shards, so a part stays valid when `vmap` or `scan` stacks it.
@@ -134,7 +134,7 @@ def as_int32(value: Any, what: str, noun: str = "id") -> Any:
     if isinstance(array, jax.Array) and array.dtype == np.int32:
         return array
     if not isinstance(array, jax.core.Tracer):
-        return host_arrays.narrow(np.asarray(array), what, noun)
+        return host_arrays.to_int32(np.asarray(array), what, noun)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{what}: {noun}s must be integers, not {array.dtype}.")
     if not np.can_cast(array.dtype, np.int32):
@@ -158,7 +158,9 @@ def _weights(value: Any, ids: Any, what: str) -> Any:
     return weights.astype(np.float32)
 
 
-def _ragged_part(bags: Jagged | Batch, features: tuple[str, ...], pooled: bool, what: str) -> Part:
+def _ragged_id_batch(
+    bags: Jagged | Batch, features: tuple[str, ...], pooled: bool, what: str
+) -> IdBatch:
     ids = as_int32(bags.values, what)
     offsets = as_int32(bags.offsets, what, "offset")
     if ids.ndim not in (1, 2) or offsets.ndim != ids.ndim or offsets.shape[:-1] != ids.shape[:-1]:
@@ -176,10 +178,10 @@ def _ragged_part(bags: Jagged | Batch, features: tuple[str, ...], pooled: bool, 
             "features * batch size + 1, the first being 0."
         )
     weights = _weights(bags.weights, ids, what)
-    return Part(ids, offsets, weights, features, pooled, sizes, -2 if ids.ndim == 2 else 0)
+    return IdBatch(ids, offsets, weights, features, pooled, sizes, -2 if ids.ndim == 2 else 0)
 
 
-def _batch_part(layout: Layout, batch: Batch) -> Part:
+def _batch_id_batch(layout: Layout, batch: Batch) -> IdBatch:
     features = tuple(layout.features if batch.features is None else batch.features)
     if not features:
         raise ValueError("the Batch names no features. Name some, or pass features=None for all.")
@@ -200,26 +202,26 @@ def _batch_part(layout: Layout, batch: Batch) -> Part:
                 f"(dim {dim}) cannot share an output. Use two Batches, or pass a dict."
             )
     what = f"feature {features[0]!r}" if len(features) == 1 else "the Batch"
-    return _ragged_part(batch, features, bool(pooled), what)
+    return _ragged_id_batch(batch, features, bool(pooled), what)
 
 
-def _entry_part(layout: Layout, feature: str, value: Any) -> Part:
+def _entry_id_batch(layout: Layout, feature: str, value: Any) -> IdBatch:
     what = f"feature {feature!r}"
     pooled = layout.features[feature].pooling is not None
     if frames.is_sparse(value):
         value = Jagged.from_lists(value)
     if isinstance(value, Jagged):
-        return _ragged_part(value, (feature,), pooled, what)
+        return _ragged_id_batch(value, (feature,), pooled, what)
     if isinstance(value, Batch):
         raise TypeError(f"{what} holds a Batch. Use a jtbe.Jagged, or pass the Batch by itself.")
     ids = as_int32(value, what)
-    return Part(ids, None, None, (feature,), pooled and ids.ndim > 1, example_axis=-ids.ndim)
+    return IdBatch(ids, None, None, (feature,), pooled and ids.ndim > 1, example_axis=-ids.ndim)
 
 
-def to_parts(layout: Layout, inputs: Inputs) -> tuple[Part, ...]:
+def to_id_batches(layout: Layout, inputs: Inputs) -> tuple[IdBatch, ...]:
     """Checks names, shapes and dtypes. A dict's parts come in order of name."""
     if isinstance(inputs, Batch):
-        return (_batch_part(layout, inputs),)
+        return (_batch_id_batch(layout, inputs),)
     if not isinstance(inputs, Mapping):
         raise TypeError(
             f"inputs must be a jtbe.Batch or a dict by feature, such as "
@@ -227,32 +229,35 @@ def to_parts(layout: Layout, inputs: Inputs) -> tuple[Part, ...]:
         )
     for feature in inputs:
         checks.known("feature", feature, layout.features)
-    return tuple(_entry_part(layout, feature, inputs[feature]) for feature in sorted(inputs))
+    return tuple(_entry_id_batch(layout, feature, inputs[feature]) for feature in sorted(inputs))
 
 
-def detached(parts: Sequence[Part]) -> tuple[Part, ...]:
+def detached(id_batches: Sequence[IdBatch]) -> tuple[IdBatch, ...]:
     """Returns the parts with copies of their host arrays, which a data loader may fill again."""
-    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.array(x), tuple(parts))
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.array(x), tuple(id_batches))
 
 
-def to_output(layout: Layout, inputs: Inputs, parts: Sequence[Part], arrays: Sequence[Any]) -> Any:
+def to_output(
+    layout: Layout, inputs: Inputs, id_batches: Sequence[IdBatch], arrays: Sequence[Any]
+) -> Any:
     """Gives the parts' outputs the form of the input."""
     shaped = [
-        array.reshape(part.public_shape(layout)) for part, array in zip(parts, arrays, strict=True)
+        array.reshape(id_batch.public_shape(layout))
+        for id_batch, array in zip(id_batches, arrays, strict=True)
     ]
     if isinstance(inputs, Batch):
         return shaped[0]
-    return {part.features[0]: array for part, array in zip(parts, shaped, strict=True)}
+    return {id_batch.features[0]: array for id_batch, array in zip(id_batches, shaped, strict=True)}
 
 
 def from_cotangent(
-    layout: Layout, inputs: Inputs, parts: Sequence[Part], cotangent: Any
+    layout: Layout, inputs: Inputs, id_batches: Sequence[IdBatch], cotangent: Any
 ) -> tuple[Any, ...]:
     """The inverse of `to_output`, with checks. None stands for an output that was not used."""
     if isinstance(inputs, Batch):
         given = {"the Batch": cotangent}
     else:
-        names = [part.features[0] for part in parts]
+        names = [id_batch.features[0] for id_batch in id_batches]
         if not isinstance(cotangent, Mapping) or set(cotangent) != set(names):
             found = list(cotangent) if isinstance(cotangent, Mapping) else type(cotangent).__name__
             raise ValueError(
@@ -261,19 +266,19 @@ def from_cotangent(
             )
         given = {f"feature {name!r}": cotangent[name] for name in names}
     result = []
-    for part, (what, value) in zip(parts, given.items(), strict=True):
+    for id_batch, (what, value) in zip(id_batches, given.items(), strict=True):
         if value is not None:
             value = _array(value, f"the cotangent of {what}")
             if not jnp.issubdtype(value.dtype, jnp.floating):
                 raise TypeError(f"the cotangent of {what} must be floats, not {value.dtype}.")
-            if value.shape != part.public_shape(layout):
+            if value.shape != id_batch.public_shape(layout):
                 raise ValueError(
                     f"the cotangent of {what} has shape {value.shape}, but its output has shape "
-                    f"{part.public_shape(layout)}."
+                    f"{id_batch.public_shape(layout)}."
                 )
             if value.dtype not in _KERNEL_DTYPES:
                 value = value.astype(np.float32)
-            value = value.reshape(part.output_shape(layout))
+            value = value.reshape(id_batch.output_shape(layout))
         result.append(value)
     return tuple(result)
 

@@ -25,7 +25,7 @@ def _require_integers(items: Iterable[Any], what: str, noun: str) -> None:
         raise TypeError(f"{what}: {noun}s must be integers, not {wrong[0]}.{_hint(noun, wrong[0])}")
 
 
-def narrow(array: np.ndarray, what: str, noun: str = "id") -> np.ndarray:
+def to_int32(array: np.ndarray, what: str, noun: str = "id") -> np.ndarray:
     """Returns an integer array as int32, refusing any value that the cast would change."""
     if array.size == 0:
         return np.zeros(array.shape, np.int32)
@@ -52,7 +52,7 @@ def _items(column: frames.Column, what: str, noun: str) -> np.ndarray:
         present = frames.whole(present.astype(min(floats, key=_precision)), f"{what}: {noun}")
     if noun != "id" and column.missing.any():
         raise ValueError(f"{what}: {noun} {column.missing.argmax()} is missing. Fill it in.")
-    return narrow(present, what, noun)
+    return to_int32(present, what, noun)
 
 
 def _precision(kind: type) -> int:
@@ -72,12 +72,12 @@ def integers(data: Any, what: str, noun: str) -> np.ndarray:
     if (frame := frames.by_column(data, lambda own: integers(own, what, noun))) is not None:
         return frame
     if not isinstance(data, list | tuple):
-        return narrow(np.asarray(data), what, noun)
+        return to_int32(np.asarray(data), what, noun)
     # Left to infer a dtype, NumPy turns [True, 2] into ints and [2**63, -1] into floats.
     objects = np.array(data, dtype=object)
     if objects.size and isinstance(objects.flat[0], list | tuple | np.ndarray):
         raise ValueError(f"{what}: the lists of {noun}s differ in length. Use from_lists.")
-    return narrow(objects, what, noun)
+    return to_int32(objects, what, noun)
 
 
 def _weights(data: Any, ids: np.ndarray, what: str) -> np.ndarray | None:

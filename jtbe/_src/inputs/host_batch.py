@@ -56,16 +56,16 @@ def global_batch(tables: Any, batch: Any, *, capacity: int | None = None) -> Any
     layout = layout_of(tables)
     if capacity is not None:
         capacity = checks.count(capacity, "capacity")
-    if (grid := layout.grid) is None:
+    if (mesh_config := layout.mesh_config) is None:
         return batch
-    sharding = jax.NamedSharding(grid.mesh, jax.P(grid.batch_axes))
-    total = grid.size(grid.batch_axes)
+    sharding = jax.NamedSharding(mesh_config.mesh, jax.P(mesh_config.batch_axes))
+    total = mesh_config.size(mesh_config.batch_axes)
     own = len(set(map(str, sharding.addressable_devices_indices_map((total,)).values())))
 
     def spread(value: Any, what: str) -> jax.Array:
         array = np.asarray(value)
         if array.dtype.kind in "iu" and array.dtype != jax.dtypes.canonicalize_dtype(array.dtype):
-            array = host_arrays.narrow(array, what, "value")
+            array = host_arrays.to_int32(array, what, "value")
         if not array.ndim or len(array) % own:
             raise ValueError(
                 f"{what} has shape {array.shape}, but its first axis must divide among this host's "

@@ -17,7 +17,7 @@ def checked(ids: Any, rows: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
 
     def int32(array: Any, noun: str) -> jax.Array:
         if not isinstance(array, jax.Array):
-            array = host_arrays.narrow(np.asarray(array), "to_padded", noun)
+            array = host_arrays.to_int32(np.asarray(array), "to_padded", noun)
         elif not jnp.issubdtype(array.dtype, jnp.integer):
             raise TypeError(f"to_padded: {noun}s must be integers, not {array.dtype}.")
         return jnp.asarray(array, jnp.int32)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jtbe._src.base.types import Stacks
 from jtbe._src.inputs import bounds_check
-from jtbe._src.inputs.csr import Part
+from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.kernels.ffi_backend import NativeBackend, like
 from jtbe._src.layout.structure import Layout
 
@@ -27,7 +27,7 @@ class _Counts(NamedTuple):
     segments: int
     tables: int
     stacks: int
-    parts: int
+    id_batches: int
     offsets: int
     entries: int
     widest_dim: int
@@ -85,16 +85,16 @@ class CudaBackend(NativeBackend):
         self._start_polling()
         return super().target(f"{op}_checked" if bounds == "error" else op, bounds)
 
-    def norm_terms(self, parts: Sequence[Part], cotangents: Sequence[Any]) -> int:
+    def norm_terms(self, id_batches: Sequence[IdBatch], cotangents: Sequence[Any]) -> int:
         """One for each entry that is sorted."""
-        pairs = zip(parts, cotangents, strict=True)
-        return sum(part.ids.size for part, y in pairs if y is not None and y.size)
+        pairs = zip(id_batches, cotangents, strict=True)
+        return sum(id_batch.ids.size for id_batch, y in pairs if y is not None and y.size)
 
     def zeros(self, layout: Layout, *, like: jax.ShapeDtypeStruct) -> Any:
         return jnp.zeros(like.shape, like.dtype)
 
     def count(
-        self, layout: Layout, step: Any, counters: Sequence[Any], faults: Any, taken: Any
+        self, layout: Layout, step: Any, counters: Sequence[Any], bounds_errors: Any, taken: Any
     ) -> tuple[Any, Sequence[Any]]:
         """In one kernel, where XLA would make a kernel and a copy of each counter."""
         arrays = [step, *counters]
@@ -102,7 +102,7 @@ class CudaBackend(NativeBackend):
         call = self.handler(
             "count", "ignore", list(map(like, arrays)), input_output_aliases=aliases
         )
-        step, *counters = call(faults, taken, *arrays)
+        step, *counters = call(bounds_errors, taken, *arrays)
         return step, counters
 
     def workspace_bytes(
@@ -110,7 +110,7 @@ class CudaBackend(NativeBackend):
         op: str,
         layout: Layout,
         stacks: Stacks,
-        parts: Sequence[Part],
+        id_batches: Sequence[IdBatch],
         cotangents: Sequence[Any],
         segments: int,
     ) -> int:
@@ -126,19 +126,21 @@ class CudaBackend(NativeBackend):
             segments=segments,
             tables=len(layout.tables) if sums_rows else 0,
             stacks=len(held) + sum(stack.sets > 0 for stack in held),
-            parts=len(parts),
-            offsets=sum(part.offsets.size for part in parts if part.offsets is not None),
-            entries=self.norm_terms(parts, cotangents) if sums_rows else 0,
+            id_batches=len(id_batches),
+            offsets=sum(
+                id_batch.offsets.size for id_batch in id_batches if id_batch.offsets is not None
+            ),
+            entries=self.norm_terms(id_batches, cotangents) if sums_rows else 0,
             widest_dim=max((stack.dim for stack in held), default=0),
         )
         total = self._module.workspace_bytes(counts)
         # All of a part's ids may belong to its costliest table.
-        for part, cotangent in zip(parts, cotangents, strict=True):
-            ids, dims = part.ids.size, set(part.dims(layout))
+        for id_batch, cotangent in zip(id_batches, cotangents, strict=True):
+            ids, dims = id_batch.ids.size, set(id_batch.dims(layout))
             if sums_rows and cotangent is not None:
                 total += max(self._module.partial_bytes(counts, ids, dim) for dim in dims)
-            elif not sums_rows and part.pooled:
-                total += self._module.long_bag_bytes(counts, ids, part.ids.shape[-1], max(dims))
+            elif not sums_rows and id_batch.pooled:
+                total += self._module.long_bag_bytes(counts, ids, id_batch.ids.shape[-1], max(dims))
         if sums_rows:
             # Each table rounds up to a whole chunk.
             for stack in held:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jtbe._src.formats import row_formats
-from jtbe._src.inputs.csr import Part, blocks
+from jtbe._src.inputs.csr import IdBatch, blocks
 from jtbe._src.layout.specs import POOLINGS
 from jtbe._src.layout.structure import Layout, Stack
 from jtbe._src.optimizers.record import RULES
@@ -22,54 +22,56 @@ _SEGMENT = np.dtype(
 )
 
 
-def _placements(layout: Layout, part: Part) -> Iterator[tuple[int, tuple[int, ...]]]:
+def _placements(layout: Layout, id_batch: IdBatch) -> Iterator[tuple[int, tuple[int, ...]]]:
     """The index of each segment's feature, and its fields from `shard` on."""
-    shape = part.output_shape(layout)
+    shape = id_batch.output_shape(layout)
     width = shape[-1]
-    if part.offsets is None:
-        bag_length = part.ids.shape[-1] if part.pooled else 1
+    if id_batch.offsets is None:
+        bag_length = id_batch.ids.shape[-1] if id_batch.pooled else 1
         yield 0, (0, 0, math.prod(shape[:-1]), bag_length, width, 0)
         return
-    dims, edges = part.dims(layout), part.edges
-    if part.pooled and part.batch_sizes is not None:
+    dims, edges = id_batch.dims(layout), id_batch.edges
+    if id_batch.pooled and id_batch.batch_sizes is not None:
         size = width
         # In the order of the ids, so that a row's gradient adds up as it would at one batch size.
-        found = sorted(blocks(part.batch_sizes, dims), key=lambda block: block.first_bag)
+        found = sorted(blocks(id_batch.batch_sizes, dims), key=lambda block: block.first_bag)
         places = [(b.feature, b.first_bag, b.bags, dims[b.feature], b.start) for b in found]
     else:
         size = shape[-2] * width
-        starts = np.cumsum([0, *dims]) * part.pooled
+        starts = np.cumsum([0, *dims]) * id_batch.pooled
         places = [
             (i, edges[i], edges[i + 1] - edges[i], width, starts[i]) for i in range(len(dims))
         ]
     # One segment must stay: it checks the only offset, and zeroes an unpooled output.
     places = [place for place in places if place[2] > 0] or places[:1]
-    for shard in range(math.prod(part.ids.shape[:-1])):
+    for shard in range(math.prod(id_batch.ids.shape[:-1])):
         for i, first_bag, bags, stride, start in places:
             yield i, (shard, first_bag, bags, 0, stride, shard * size + start)
 
 
-def segments(layout: Layout, parts: Sequence[Part]) -> tuple[Any, str]:
+def segments(layout: Layout, id_batches: Sequence[IdBatch]) -> tuple[Any, str]:
     """The segments, and the labels by which reports name them."""
     labels: dict[str, int] = {}
     rows, chosen = [], []
-    for index, part in enumerate(parts):
-        placements = list(_placements(layout, part))
+    for index, id_batch in enumerate(id_batches):
+        placements = list(_placements(layout, id_batch))
         for i, placement in placements:
-            feature = part.features[i]
-            pooling = POOLINGS.index(layout.features[feature].pooling if part.pooled else None)
+            feature = id_batch.features[i]
+            pooling = POOLINGS.index(layout.features[feature].pooling if id_batch.pooled else None)
             label = labels.setdefault(feature, len(labels))
             rows.append((index, layout.table_of(feature).index, label, pooling, *placement))
-        if part.tables is not None:
-            chosen.append(part.table_indices[np.array([i for i, _ in placements], np.int32)])
+        if id_batch.tables is not None:
+            chosen.append(id_batch.table_indices[np.array([i for i, _ in placements], np.int32)])
     # repr escapes the tabs and newlines of users' names.
     text = "".join(f"feature {name!r}\t{layout.table_of(name)}\n" for name in labels)
     array = np.array(rows, _SEGMENT).view(np.int32).reshape(-1, _SEGMENT.itemsize // 4)
     return jnp.asarray(array).at[:, 1].set(jnp.concatenate(chosen)) if chosen else array, text
 
 
-def stacks_read(layout: Layout, parts: Iterable[Part]) -> list[str]:
-    return sorted({layout.table_of(feature).stack for part in parts for feature in part.features})
+def stacks_read(layout: Layout, id_batches: Iterable[IdBatch]) -> list[str]:
+    return sorted(
+        {layout.table_of(feature).stack for id_batch in id_batches for feature in id_batch.features}
+    )
 
 
 def tables(layout: Layout, stacks: Collection[str]) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 from jtbe._src.base import exact_counter
 from jtbe._src.base.types import Stacks
 from jtbe._src.inputs import bounds_check
-from jtbe._src.inputs.csr import Part, as_float32
+from jtbe._src.inputs.csr import IdBatch, as_float32
 from jtbe._src.kernels import descriptors
 from jtbe._src.layout.structure import BOUNDS, Layout
 
@@ -51,7 +51,7 @@ class NativeBackend:
         op: str,
         layout: Layout,
         stacks: Stacks,
-        parts: Sequence[Part],
+        id_batches: Sequence[IdBatch],
         cotangents: Sequence[Any],
         segments: int,
     ) -> int:
@@ -65,22 +65,22 @@ class NativeBackend:
         bounds: str,
         extras: Sequence[Any],
         stacks: Stacks,
-        parts: Sequence[Part],
+        id_batches: Sequence[IdBatch],
         cotangents: Sequence[Any],
         results: Sequence[Any],
     ) -> Sequence[Any]:
         cotangents = _of_one_type(cotangents)
-        segments, labels = descriptors.segments(layout, parts)
+        segments, labels = descriptors.segments(layout, id_batches)
         operands = [segments, descriptors.tables(layout, stacks), *extras]
         state = [stacks[key][name] for key, name in _in_order(layout, stacks)]
         aliases = {len(operands) + i: 2 + i for i in range(len(state)) if op == "update"}
         operands += state
         flags = []
-        for part, cotangent in zip(parts, cotangents, strict=True):
-            optional = (part.offsets, part.weights, cotangent)
+        for id_batch, cotangent in zip(id_batches, cotangents, strict=True):
+            optional = (id_batch.offsets, id_batch.weights, cotangent)
             flags.append(sum(1 << i for i, array in enumerate(optional) if array is not None))
-            operands += [part.ids, *(array for array in optional if array is not None)]
-        size = self.workspace_bytes(op, layout, stacks, parts, cotangents, len(segments))
+            operands += [id_batch.ids, *(array for array in optional if array is not None)]
+        size = self.workspace_bytes(op, layout, stacks, id_batches, cotangents, len(segments))
         # Two axes, because one cannot pass 2**31 without x64.
         workspace = jax.ShapeDtypeStruct((-(-size // 256), 256), jnp.uint8)
         call = self.handler(
@@ -97,12 +97,12 @@ class NativeBackend:
         return first, rest
 
     def lookup(
-        self, layout: Layout, stacks: Stacks, hyper: Any, parts: Sequence[Part]
+        self, layout: Layout, stacks: Stacks, hyper: Any, id_batches: Sequence[IdBatch]
     ) -> Sequence[Any]:
-        outputs = [part.output_type(layout) for part in parts]
-        none = [None] * len(parts)
+        outputs = [id_batch.output_type(layout) for id_batch in id_batches]
+        none = [None] * len(id_batches)
         return self._call(
-            "lookup", layout, layout.bounds, [hyper], stacks, parts, none, [_TOKEN, *outputs]
+            "lookup", layout, layout.bounds, [hyper], stacks, id_batches, none, [_TOKEN, *outputs]
         )
 
     def weight_grad(
@@ -110,13 +110,16 @@ class NativeBackend:
         layout: Layout,
         stacks: Stacks,
         hyper: Any,
-        parts: Sequence[Part],
+        id_batches: Sequence[IdBatch],
         cotangents: Sequence[Any],
     ) -> Sequence[Any]:
-        results = [_TOKEN, *(jax.ShapeDtypeStruct(part.ids.shape, jnp.float32) for part in parts)]
+        results = [
+            _TOKEN,
+            *(jax.ShapeDtypeStruct(id_batch.ids.shape, jnp.float32) for id_batch in id_batches),
+        ]
         # The lookup has reported any bad input.
         return self._call(
-            "weight_grad", layout, "ignore", [hyper], stacks, parts, cotangents, results
+            "weight_grad", layout, "ignore", [hyper], stacks, id_batches, cotangents, results
         )
 
     def update(
@@ -124,7 +127,7 @@ class NativeBackend:
         layout: Layout,
         stacks: Stacks,
         hyper: Any,
-        parts: Sequence[Part],
+        id_batches: Sequence[IdBatch],
         cotangents: Sequence[Any],
         token: Any,
     ) -> Sequence[Any]:
@@ -133,15 +136,15 @@ class NativeBackend:
             jax.ShapeDtypeStruct((len(layout.tables), len(bounds_check.KINDS)), jnp.int32),
             *(like(stacks[key][name]) for key, name in names),
         ]
-        faults, arrays = self._call(
-            "update", layout, layout.bounds, [hyper, token], stacks, parts, cotangents, results
+        bounds_errors, arrays = self._call(
+            "update", layout, layout.bounds, [hyper, token], stacks, id_batches, cotangents, results
         )
         updated: dict[str, dict[str, Any]] = {key: {} for key in stacks}
         for (key, name), array in zip(names, arrays, strict=True):
             updated[key][name] = array
-        return faults, updated
+        return bounds_errors, updated
 
-    def norm_terms(self, parts: Sequence[Part], cotangents: Sequence[Any]) -> int:
+    def norm_terms(self, id_batches: Sequence[IdBatch], cotangents: Sequence[Any]) -> int:
         """How many numbers the norm's handler returns."""
         return 1
 
@@ -150,19 +153,19 @@ class NativeBackend:
         layout: Layout,
         stacks: Stacks,
         hyper: Any,
-        parts: Sequence[Part],
+        id_batches: Sequence[IdBatch],
         cotangents: Sequence[Any],
     ) -> Any:
-        terms = jax.ShapeDtypeStruct((self.norm_terms(parts, cotangents),), jnp.float32)
+        terms = jax.ShapeDtypeStruct((self.norm_terms(id_batches, cotangents),), jnp.float32)
         squares, _ = self._call(
-            "norm", layout, "ignore", [hyper], stacks, parts, cotangents, [terms]
+            "norm", layout, "ignore", [hyper], stacks, id_batches, cotangents, [terms]
         )
         return squares.sum()
 
     def count(
-        self, layout: Layout, step: Any, counters: Sequence[Any], faults: Any, taken: Any
+        self, layout: Layout, step: Any, counters: Sequence[Any], bounds_errors: Any, taken: Any
     ) -> tuple[Any, Sequence[Any]]:
-        return exact_counter.after_update(step, counters, faults, taken)
+        return exact_counter.after_update(step, counters, bounds_errors, taken)
 
     def put(
         self, layout: Layout, arrays: Mapping[str, Any], rows: Any, new: Any, token: Any

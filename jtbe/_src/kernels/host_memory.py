@@ -65,8 +65,8 @@ def check_limit(layout: Layout, is_traced: bool) -> None:
 def _is_for_gpu(layout: Layout) -> bool:
     if layout.backend in ("cpu", "cuda"):
         return layout.backend == "cuda"
-    if layout.grid is not None and isinstance(layout.grid.mesh, jax.sharding.Mesh):
-        return layout.grid.mesh.devices.flat[0].platform == "gpu"
+    if layout.mesh_config is not None and isinstance(layout.mesh_config.mesh, jax.sharding.Mesh):
+        return layout.mesh_config.mesh.devices.flat[0].platform == "gpu"
     # `jax.default_device` takes a device or the name of a platform.
     device = jax.default_device.value or jax.default_backend()
     return getattr(device, "platform", device) in ("gpu", "cuda")

@@ -24,13 +24,13 @@ def _is_zero(tangent: Any) -> bool:
 def _jvp(primals: Any, tangents: Any, *, layout: Layout, tree: Any) -> tuple[Any, Any]:
     """A lookup is linear in its tables, and in its per-id weights."""
     token, *outputs = primitives.lookup.primitive.bind(*primals, layout=layout, tree=tree)
-    stacks, hyper, parts = tree.unflatten(primals)
-    stack_dots, _, part_dots = tree.unflatten(tangents)
-    dots: list[Any] = [None] * len(parts)
+    stacks, hyper, id_batches = tree.unflatten(primals)
+    stack_dots, _, id_batch_dots = tree.unflatten(tangents)
+    dots: list[Any] = [None] * len(id_batches)
     tables_move = not all(map(_is_zero, jax.tree.leaves(stack_dots, is_leaf=_is_zero)))
     weighted = [
         i
-        for i, dot in enumerate(part_dots)
+        for i, dot in enumerate(id_batch_dots)
         if dot.weights is not None and not _is_zero(dot.weights)
     ]
     term_layout = _quiet(layout)
@@ -46,9 +46,9 @@ def _jvp(primals: Any, tangents: Any, *, layout: Layout, tree: Any) -> tuple[Any
         stack_dots = {
             k: {"weight": ad.instantiate_zeros(a["weight"])} for k, a in stack_dots.items()
         }
-        dots = list(primitives.lookup(term_layout, stack_dots, hyper, parts)[1])
+        dots = list(primitives.lookup(term_layout, stack_dots, hyper, id_batches)[1])
     for i in weighted:
-        moved = dataclasses.replace(parts[i], weights=part_dots[i].weights)
+        moved = dataclasses.replace(id_batches[i], weights=id_batch_dots[i].weights)
         (term,) = primitives.lookup(term_layout, stacks, hyper, [moved])[1]
         dots[i] = term if dots[i] is None else dots[i] + term
     results = [token, *outputs]
@@ -59,16 +59,16 @@ def _jvp(primals: Any, tangents: Any, *, layout: Layout, tree: Any) -> tuple[Any
 
 
 def _transpose(cotangents: Any, *operands: Any, layout: Layout, tree: Any) -> list[Any]:
-    stacks, hyper, parts = tree.unflatten(operands)
+    stacks, hyper, id_batches = tree.unflatten(operands)
     cotangents = [None if _is_zero(y) else y for y in cotangents[1:]]
     grads: dict[int, Any] = {}
-    if ad.is_undefined_primal(parts[0].weights):
-        (part,), (y,) = parts, cotangents
+    if ad.is_undefined_primal(id_batches[0].weights):
+        (id_batch,), (y,) = id_batches, cotangents
         if y is not None:
-            bare = dataclasses.replace(part, weights=None)
-            (grads[id(part.weights)],) = primitives.weight_grad(layout, stacks, hyper, [bare], [y])[
-                1
-            ]
+            bare = dataclasses.replace(id_batch, weights=None)
+            (grads[id(id_batch.weights)],) = primitives.weight_grad(
+                layout, stacks, hyper, [bare], [y]
+            )[1]
     else:
         zeros = {
             key: {"weight": primitives.zeros(layout, like=layout.stacks[key].arrays["weight"])}
@@ -76,7 +76,9 @@ def _transpose(cotangents: Any, *operands: Any, layout: Layout, tree: Any) -> li
         }
         unset = jnp.zeros((len(layout.tables), 2), jnp.float32)
         hyper = hyperparams.current(layout, exact_counter.zeros(), unset, None, None)
-        _, summed = primitives.update(layout, zeros, hyper, parts, cotangents, jnp.zeros(1, "f4"))
+        _, summed = primitives.update(
+            layout, zeros, hyper, id_batches, cotangents, jnp.zeros(1, "f4")
+        )
         grads = {id(stacks[key]["weight"]): summed[key]["weight"] for key in stacks}
     return [grads.get(id(x)) if ad.is_undefined_primal(x) else None for x in operands]
 

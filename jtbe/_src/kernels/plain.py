@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jtbe._src.formats import row_formats
-from jtbe._src.inputs.csr import Part
+from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.kernels import hyperparams, primitives
 from jtbe._src.layout import stacking
 from jtbe._src.layout.specs import FeatureSpec
@@ -18,14 +18,14 @@ def features(table: str) -> dict[str, FeatureSpec]:
     return {"bags": FeatureSpec(table), "rows": FeatureSpec(table, None)}
 
 
-def part(ids: Any, offsets: Any, weights: Any, pooled: bool) -> Part:
-    return Part(ids, offsets, weights, ("bags" if pooled else "rows",), pooled)
+def id_batch(ids: Any, offsets: Any, weights: Any, pooled: bool) -> IdBatch:
+    return IdBatch(ids, offsets, weights, ("bags" if pooled else "rows",), pooled)
 
 
 class Plain:
     def __init__(self, rows: int, dim: int, backend: str) -> None:
         entries = {"plain": stacking.Entry(rows, dim, row_formats.FLOAT32, ASCENT)}
-        self._layout = stacking.plan(entries, features("plain"), "ignore", backend)
+        self._layout = stacking.build_layout(entries, features("plain"), "ignore", backend)
         (self._key,) = self._layout.stacks
         self._shape = rows, dim
 
@@ -33,15 +33,15 @@ class Plain:
         hyper = hyperparams.replace(hyperparams.fixed(self._layout), rate=ASCENT.learning_rate)
         return self._layout, {self._key: {"weight": array}}, hyper
 
-    def lookup(self, array: jax.Array, parts: Sequence[Part]) -> Sequence[jax.Array]:
-        return primitives.lookup(*self._operands(array), parts)[1]
+    def lookup(self, array: jax.Array, id_batches: Sequence[IdBatch]) -> Sequence[jax.Array]:
+        return primitives.lookup(*self._operands(array), id_batches)[1]
 
     def weight_grad(
-        self, array: jax.Array, parts: Sequence[Part], cotangents: Sequence[Any]
+        self, array: jax.Array, id_batches: Sequence[IdBatch], cotangents: Sequence[Any]
     ) -> Sequence[jax.Array]:
-        return primitives.weight_grad(*self._operands(array), parts, cotangents)[1]
+        return primitives.weight_grad(*self._operands(array), id_batches, cotangents)[1]
 
-    def gradient(self, parts: Sequence[Part], cotangents: Sequence[Any]) -> jax.Array:
+    def gradient(self, id_batches: Sequence[IdBatch], cotangents: Sequence[Any]) -> jax.Array:
         zeros, token = jnp.zeros(self._shape, jnp.float32), jnp.zeros(1, jnp.float32)
-        _, stacks = primitives.update(*self._operands(zeros), parts, cotangents, token)
+        _, stacks = primitives.update(*self._operands(zeros), id_batches, cotangents, token)
         return stacks[self._key]["weight"]

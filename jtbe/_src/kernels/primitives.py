@@ -12,7 +12,7 @@ from jax.interpreters import batching, mlir
 
 from jtbe._src.base.types import Stacks
 from jtbe._src.inputs import bounds_check
-from jtbe._src.inputs.csr import MAX_IDS, Part
+from jtbe._src.inputs.csr import MAX_IDS, IdBatch
 from jtbe._src.kernels import backends, host_memory
 from jtbe._src.layout.structure import Layout
 
@@ -127,9 +127,9 @@ class _Kernel:
         return results, [None] + [0] * (len(results) - 1)
 
 
-def _check_size(parts: Sequence[Part]) -> None:
-    ids = sum(part.ids.size for part in parts)
-    bags = sum(part.offsets.size for part in parts if part.offsets is not None)
+def _check_size(id_batches: Sequence[IdBatch]) -> None:
+    ids = sum(id_batch.ids.size for id_batch in id_batches)
+    bags = sum(id_batch.offsets.size for id_batch in id_batches if id_batch.offsets is not None)
     # Sizes are symbolic in some exports.
     if isinstance(ids + bags, int) and max(ids, bags) > MAX_IDS:
         raise ValueError(
@@ -139,18 +139,22 @@ def _check_size(parts: Sequence[Part]) -> None:
 
 
 @_Kernel
-def lookup(layout: Layout, stacks: Stacks, hyper: Any, parts: Sequence[Part]) -> Any:
+def lookup(layout: Layout, stacks: Stacks, hyper: Any, id_batches: Sequence[IdBatch]) -> Any:
     """A token, and each part's output. An update that takes the token runs after this read."""
-    _check_size(parts)
-    return float32(1), tuple(part.output_type(layout) for part in parts)
+    _check_size(id_batches)
+    return float32(1), tuple(id_batch.output_type(layout) for id_batch in id_batches)
 
 
 @_Kernel
 def weight_grad(
-    layout: Layout, stacks: Stacks, hyper: Any, parts: Sequence[Part], cotangents: Sequence[Any]
+    layout: Layout,
+    stacks: Stacks,
+    hyper: Any,
+    id_batches: Sequence[IdBatch],
+    cotangents: Sequence[Any],
 ) -> Any:
     """A token, and the gradient of each part's per-id weights."""
-    return float32(1), tuple(float32(*part.ids.shape) for part in parts)
+    return float32(1), tuple(float32(*id_batch.ids.shape) for id_batch in id_batches)
 
 
 @_Kernel
@@ -158,26 +162,32 @@ def update(
     layout: Layout,
     stacks: Stacks,
     hyper: Any,
-    parts: Sequence[Part],
+    id_batches: Sequence[IdBatch],
     cotangents: Sequence[Any],
     token: Any,
 ) -> Any:
     """Counts of faults by table, and the new stacks. A part with no cotangent is only checked."""
-    _check_size(parts)
+    _check_size(id_batches)
     return jax.ShapeDtypeStruct((len(layout.tables), len(bounds_check.KINDS)), jnp.int32), stacks
 
 
 @_Kernel
 def norm(
-    layout: Layout, stacks: Stacks, hyper: Any, parts: Sequence[Part], cotangents: Sequence[Any]
+    layout: Layout,
+    stacks: Stacks,
+    hyper: Any,
+    id_batches: Sequence[IdBatch],
+    cotangents: Sequence[Any],
 ) -> Any:
     """The squared norm of the gradient of these stacks, which hold no arrays."""
-    _check_size(parts)
+    _check_size(id_batches)
     return float32()
 
 
 @_Kernel
-def count(layout: Layout, step: Any, counters: Sequence[Any], faults: Any, taken: Any) -> Any:
+def count(
+    layout: Layout, step: Any, counters: Sequence[Any], bounds_errors: Any, taken: Any
+) -> Any:
     """The counters after an update, as `_counter.after_update` gives them."""
     return step, counters
 

@@ -12,30 +12,30 @@ from jtbe._src.base.arrays import find_last, take
 from jtbe._src.base.checks import INT32_MAX
 from jtbe._src.base.row_random import RowRandom
 from jtbe._src.base.types import Stacks
-from jtbe._src.inputs.coo import Terms, sum_rows
-from jtbe._src.inputs.csr import Part
+from jtbe._src.inputs.coo import CooIds, sum_rows
+from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.kernels import hyperparams, xla_bounds_check, xla_update
 from jtbe._src.layout.structure import Layout, Stack
 from jtbe._src.optimizers import jnp_rules
 
 
 def _read(
-    stack: Stack, arrays: Mapping[str, Any], hyper: Any, terms: Terms
+    stack: Stack, arrays: Mapping[str, Any], hyper: Any, coo: CooIds
 ) -> tuple[jax.Array, jax.Array]:
     """Whether each position reads a row of the stack, as a column, and that row or zeros."""
-    reads, rows = terms.stored_rows(stack, arrays)
+    reads, rows = coo.stored_rows(stack, arrays)
     found = {name: take(array, rows) for name, array in arrays.items() if name != "remap"}
     values = stack.format.decode(found, stack.dim)
     if stack.decays:
-        h = hyperparams.unpack(hyper[terms.table_index])
+        h = hyperparams.unpack(hyper[coo.table_index])
         values *= jnp_rules.missed_decay(h, found["prev_iter"][:, None])
     return reads[:, None], values
 
 
-def _clipped(hyper: Any, terms: Terms, cotangent: Any, dim: int) -> jax.Array:
+def _clipped(hyper: Any, coo: CooIds, cotangent: Any, dim: int) -> jax.Array:
     limit = hyperparams.unpack(hyper).max_gradient
-    limit = jnp.where(limit > 0, limit, jnp.inf)[terms.table_index]
-    return jnp.clip(terms.cotangents(cotangent, dim), -limit, limit)
+    limit = jnp.where(limit > 0, limit, jnp.inf)[coo.table_index]
+    return jnp.clip(coo.cotangents(cotangent, dim), -limit, limit)
 
 
 def _token(results: Sequence[jax.Array]) -> jax.Array:
@@ -44,35 +44,37 @@ def _token(results: Sequence[jax.Array]) -> jax.Array:
     return found.any(keepdims=True).astype(jnp.float32)
 
 
-def _stacks_of(layout: Layout, terms: Terms) -> list[Stack]:
-    return [layout.stacks[key] for key in sorted({table.stack for table in terms.tables})]
+def _stacks_of(layout: Layout, coo: CooIds) -> list[Stack]:
+    return [layout.stacks[key] for key in sorted({table.stack for table in coo.tables})]
 
 
 def _gradient(
-    stack: Stack, hyper: Any, parts: Sequence[Terms], cotangents: Sequence[Any]
+    stack: Stack, hyper: Any, id_batches: Sequence[CooIds], cotangents: Sequence[Any]
 ) -> tuple[jax.Array, jax.Array] | None:
     """The distinct rows that have one, padded with rows past the end, and their gradients."""
     rows, values = [], []
-    for terms, cotangent in zip(parts, cotangents, strict=True):
-        if cotangent is None or terms.is_empty or all(t.stack != stack.key for t in terms.tables):
+    for coo, cotangent in zip(id_batches, cotangents, strict=True):
+        if cotangent is None or coo.is_empty or all(t.stack != stack.key for t in coo.tables):
             continue
-        reads, own = terms.in_stack(stack.key)
+        reads, own = coo.in_stack(stack.key)
         rows.append(jnp.where(reads, own, stack.rows))
-        clipped = _clipped(hyper, terms, cotangent, stack.dim)
-        values.append(jnp.where(reads[:, None], terms.factor[:, None] * clipped, 0))
+        clipped = _clipped(hyper, coo, cotangent, stack.dim)
+        values.append(jnp.where(reads[:, None], coo.factor[:, None] * clipped, 0))
     if not rows:
         return None
     size = jax.core.min_dim(stack.rows, sum(own.size for own in rows))
     return sum_rows(jnp.concatenate(rows), jnp.concatenate(values), stack.rows, size)
 
 
-def _members(stack: Stack, parts: Sequence[Part], rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _members(
+    stack: Stack, id_batches: Sequence[IdBatch], rows: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """The index of each row's table, and the row's number in that."""
     indices = jnp.array([table.index for table in stack.tables], jnp.int32)
     first_rows = jnp.array([table.first_row for table in stack.tables], jnp.int32)
-    if parts[0].tables is not None:
+    if id_batches[0].tables is not None:
         # Other devices' tables overlap this one's.
-        chosen = jnp.concatenate([part.table_indices for part in parts])
+        chosen = jnp.concatenate([id_batch.table_indices for id_batch in id_batches])
         first_rows = jnp.where(jnp.isin(indices, chosen), first_rows, stack.rows)
         first_rows, indices = jax.lax.sort((first_rows, indices))
     member = find_last(first_rows, rows)
@@ -85,10 +87,10 @@ class XlaBackend:
     def __init__(self, for_export: bool) -> None:
         self._for_export = for_export
 
-    def _checked(self, layout: Layout, parts: Sequence[Part]) -> list[Terms]:
+    def _checked(self, layout: Layout, id_batches: Sequence[IdBatch]) -> list[CooIds]:
         """The parts' terms, which wait for any report of their faults."""
-        found = [Terms(layout, part) for part in parts]
-        if layout.bounds == "ignore" or not parts:
+        found = [CooIds(layout, id_batch) for id_batch in id_batches]
+        if layout.bounds == "ignore" or not id_batches:
             return found
         if self._for_export:
             problem = (
@@ -100,21 +102,23 @@ class XlaBackend:
             warnings.warn(f"{problem} They will read as zeros. {fix}", stacklevel=1)
             return found
         failed = xla_bounds_check.report(layout, found)
-        for terms in found:
-            terms.held &= ~failed
+        for coo in found:
+            coo.held &= ~failed
         return found
 
-    def lookup(self, layout: Layout, stacks: Stacks, hyper: Any, parts: Sequence[Part]) -> Any:
+    def lookup(
+        self, layout: Layout, stacks: Stacks, hyper: Any, id_batches: Sequence[IdBatch]
+    ) -> Any:
         outputs = []
-        for terms in self._checked(layout, parts):
-            if terms.is_empty:
-                outputs.append(jnp.zeros(terms.shape, jnp.float32))
+        for coo in self._checked(layout, id_batches):
+            if coo.is_empty:
+                outputs.append(jnp.zeros(coo.shape, jnp.float32))
                 continue
             sums = {}
-            for stack in _stacks_of(layout, terms):
-                reads, rows = _read(stack, stacks[stack.key], hyper, terms)
-                sums[stack.key] = terms.sum_bags(jnp.where(reads, terms.factor[:, None] * rows, 0))
-            outputs.append(terms.to_output(sums))
+            for stack in _stacks_of(layout, coo):
+                reads, rows = _read(stack, stacks[stack.key], hyper, coo)
+                sums[stack.key] = coo.sum_bags(jnp.where(reads, coo.factor[:, None] * rows, 0))
+            outputs.append(coo.to_output(sums))
         return _token(outputs), [output.astype(layout.lookup_dtype) for output in outputs]
 
     def weight_grad(
@@ -122,18 +126,18 @@ class XlaBackend:
         layout: Layout,
         stacks: Stacks,
         hyper: Any,
-        parts: Sequence[Part],
+        id_batches: Sequence[IdBatch],
         cotangents: Sequence[Any],
     ) -> Any:
         grads = []
-        for part, cotangent in zip(parts, cotangents, strict=True):
-            terms = Terms(layout, part)
-            total = jnp.zeros(terms.ids.shape, jnp.float32)
-            for stack in [] if terms.is_empty else _stacks_of(layout, terms):
-                reads, rows = _read(stack, stacks[stack.key], hyper, terms)
-                products = rows * _clipped(hyper, terms, cotangent, stack.dim)
-                total += terms.scale * jnp.where(reads, products, 0).sum(axis=1)
-            grads.append(total.reshape(part.ids.shape))
+        for id_batch, cotangent in zip(id_batches, cotangents, strict=True):
+            coo = CooIds(layout, id_batch)
+            total = jnp.zeros(coo.ids.shape, jnp.float32)
+            for stack in [] if coo.is_empty else _stacks_of(layout, coo):
+                reads, rows = _read(stack, stacks[stack.key], hyper, coo)
+                products = rows * _clipped(hyper, coo, cotangent, stack.dim)
+                total += coo.scale * jnp.where(reads, products, 0).sum(axis=1)
+            grads.append(total.reshape(id_batch.ids.shape))
         return _token(grads), grads
 
     def update(
@@ -141,11 +145,11 @@ class XlaBackend:
         layout: Layout,
         stacks: Stacks,
         hyper: Any,
-        parts: Sequence[Part],
+        id_batches: Sequence[IdBatch],
         cotangents: Sequence[Any],
         token: Any,
     ) -> Any:
-        found = self._checked(layout, parts)
+        found = self._checked(layout, id_batches)
         updated = dict(stacks)
         for key, arrays in stacks.items():
             stack = layout.stacks[key]
@@ -153,15 +157,15 @@ class XlaBackend:
                 continue
             rows, grads = gradient
             old = {name: take(array, rows) for name, array in arrays.items()}
-            table, own_rows = _members(stack, parts, rows)
+            table, own_rows = _members(stack, id_batches, rows)
             new = xla_update.step(stack, old, hyper[table], own_rows, grads)
             updated[key] = self.put(layout, arrays, rows, new, token)
         return xla_bounds_check.count(layout, found), updated
 
     def count(
-        self, layout: Layout, step: Any, counters: Sequence[Any], faults: Any, taken: Any
+        self, layout: Layout, step: Any, counters: Sequence[Any], bounds_errors: Any, taken: Any
     ) -> tuple[Any, Sequence[Any]]:
-        return exact_counter.after_update(step, counters, faults, taken)
+        return exact_counter.after_update(step, counters, bounds_errors, taken)
 
     def put(
         self, layout: Layout, arrays: Mapping[str, Any], rows: Any, new: Any, token: Any
@@ -176,10 +180,10 @@ class XlaBackend:
         layout: Layout,
         stacks: Stacks,
         hyper: Any,
-        parts: Sequence[Part],
+        id_batches: Sequence[IdBatch],
         cotangents: Sequence[Any],
     ) -> Any:
-        found = [Terms(layout, part) for part in parts]
+        found = [CooIds(layout, id_batch) for id_batch in id_batches]
         total = jnp.zeros((), jnp.float32)
         for key in stacks:
             if gradient := _gradient(layout.stacks[key], hyper, found, cotangents):

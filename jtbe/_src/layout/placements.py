@@ -81,16 +81,16 @@ class Placement:
     column_shards: int = 1
 
     @property
-    def holder_axes(self) -> Axes:
+    def local_shard_axes(self) -> Axes:
         return self.owner_axes + self.row_axes
 
     @property
     def axes(self) -> Axes:
         """Those over which one copy is spread. The mesh's others hold replicas."""
-        return self.holder_axes + self.column_axes
+        return self.local_shard_axes + self.column_axes
 
     @property
-    def holders(self) -> int:
+    def local_shards(self) -> int:
         return self.owners * self.row_shards
 
     def local_rows(self, rows: int) -> int:
@@ -117,7 +117,7 @@ WHOLE = Placement()
 
 
 @dataclasses.dataclass(frozen=True)
-class Grid:
+class MeshConfig:
     """A collection's mesh, and how its batches lie on that."""
 
     mesh: Any
@@ -150,7 +150,9 @@ def _require_axes(mesh: Any, axes: Sequence[str], what: str) -> None:
             raise ValueError(f"{what} names mesh axis {axis!r} twice. Use each axis once.")
 
 
-def grid(mesh: Any, batch_axes: Any, exchange_dtype: Any = jnp.float32) -> Grid | None:
+def make_mesh_config(
+    mesh: Any, batch_axes: Any, exchange_dtype: Any = jnp.float32
+) -> MeshConfig | None:
     dtype = checks.dtype(exchange_dtype, "exchange_dtype", ("float32", "bfloat16"))
     if mesh is None:
         given = {"batch_axes": (batch_axes, None), "exchange_dtype": (dtype.name, "float32")}
@@ -160,10 +162,10 @@ def grid(mesh: Any, batch_axes: Any, exchange_dtype: Any = jnp.float32) -> Grid 
         raise TypeError(f"mesh must come from jax.make_mesh or jax.sharding.Mesh, not be {mesh!r}.")
     axes = tuple(mesh.axis_names) if batch_axes is None else _axes(batch_axes, "batch_axes")
     _require_axes(mesh, axes, "batch_axes")
-    return Grid(mesh, axes, dtype)
+    return MeshConfig(mesh, axes, dtype)
 
 
-def resolve(name: str, sharding: Any, on: Grid | None) -> tuple[Placement, int | None]:
+def resolve(name: str, sharding: Any, on: MeshConfig | None) -> tuple[Placement, int | None]:
     """A table's placement, and its owner if that is given."""
     groups = axes_of(sharding)
     if not any(groups):

@@ -15,7 +15,7 @@ from jtbe._src.base import checks
 from jtbe._src.base.checks import INT32_MAX
 from jtbe._src.formats.row_formats import Format
 from jtbe._src.layout import placements
-from jtbe._src.layout.placements import Grid, Placement
+from jtbe._src.layout.placements import MeshConfig, Placement
 from jtbe._src.layout.specs import Cache, FeatureSpec, TableSpec
 from jtbe._src.layout.structure import BOUNDS, WAYS, Layout, Stack, Table
 from jtbe._src.optimizers import record
@@ -187,14 +187,14 @@ def make_stack(
     return dataclasses.replace(stack, sets=_sets(stack, given))
 
 
-def plan(
+def build_layout(
     given: Mapping[str, Entry],
     features: Mapping[str, FeatureSpec | str] | None,
     bounds: str,
     backend: str,
     output_dtype: Any = jnp.float32,
     read_only: bool = False,
-    grid: Grid | None = None,
+    mesh_config: MeshConfig | None = None,
 ) -> Layout:
     """Stacks a collection's tables."""
     checks.known("bounds", bounds, BOUNDS)
@@ -209,7 +209,7 @@ def plan(
     groups: dict[tuple[str, Placement, str | None], list[str]] = {}
     owners = {}
     for name in index:
-        placement, owners[name] = placements.resolve(name, given[name].sharding, grid)
+        placement, owners[name] = placements.resolve(name, given[name].sharding, mesh_config)
         alone = given[name].alone or given[name].kept_rows is not None
         key = stack_prefix(given[name]), placement, name if alone else None
         groups.setdefault(key, []).append(name)
@@ -227,5 +227,5 @@ def plan(
         backend,
         output_dtype,
         read_only,
-        grid,
+        mesh_config,
     )

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from jtbe._src.base import checks
 from jtbe._src.formats.row_formats import Format
-from jtbe._src.layout.placements import WHOLE, Grid, Placement
+from jtbe._src.layout.placements import WHOLE, MeshConfig, Placement
 from jtbe._src.layout.specs import FeatureSpec
 from jtbe._src.optimizers import record
 from jtbe._src.optimizers.record import Optimizer, Rule, Slot
@@ -175,13 +175,16 @@ class Stack:
         arrays = self.line_arrays() | (self._cache() if self.sets else {})
         for name, like in self.local.arrays.items() if self.placement.axes else ():
             shards = self.placement.column_shards if self.has_columns(name) else 1
-            shape = like.shape[0] * self.placement.holders, *(n * shards for n in like.shape[1:])
+            shape = (
+                like.shape[0] * self.placement.local_shards,
+                *(n * shards for n in like.shape[1:]),
+            )
             arrays[name] = jax.ShapeDtypeStruct(shape, like.dtype)
         return arrays
 
     def spec(self, name: str) -> jax.P:
         """How that array lies on the mesh. A remap is replicated."""
-        rows = self.placement.holder_axes if name != "remap" else ()
+        rows = self.placement.local_shard_axes if name != "remap" else ()
         columns = self.placement.column_axes if self.has_columns(name) else ()
         return jax.P(rows or None, columns) if columns else jax.P(*[rows] * bool(rows))
 
@@ -198,7 +201,7 @@ class Layout:
     backend: str
     output_dtype: Any
     read_only: bool
-    grid: Grid | None = None
+    mesh_config: MeshConfig | None = None
 
     def table(self, name: str) -> Table:
         checks.known("table", name, self.tables)
@@ -248,7 +251,7 @@ class Layout:
 
     @functools.cached_property
     def _identity(self) -> tuple[Any, ...]:
-        options = self.bounds, self.backend, self.output_dtype, self.read_only, self.grid
+        options = self.bounds, self.backend, self.output_dtype, self.read_only, self.mesh_config
         placements = tuple((stack.placement, stack.sets) for stack in self.stacks.values())
         return tuple(self.tables.values()), tuple(self.features.items()), placements, options
 

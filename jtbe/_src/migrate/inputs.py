@@ -64,7 +64,7 @@ def _by_example(features: Sequence[str], bags: Sequence[Bags], inverse_indices: 
         raise TypeError("inverse_indices must be True, False or a pair (keys, indices).")
     keys = list(map(str, inverse_indices[0]))
     matrix = host_array(inverse_indices[1], "inverse_indices")
-    matrix = host_arrays.narrow(matrix, "inverse_indices", "position")
+    matrix = host_arrays.to_int32(matrix, "inverse_indices", "position")
     if matrix.ndim != 2 or len(matrix) != len(keys):
         raise ValueError(
             f"inverse_indices must have shape [{len(keys)} keys, batch size], not {matrix.shape}."
@@ -161,7 +161,7 @@ def from_kjt(
     by_key = variable_batch.by_feature(whole, keys, sizes, None)
     chosen = [_key_of(feature, keys, "ids") for feature in features]
     bags = [
-        dataclasses.replace(own, values=host_arrays.narrow(values[own.values], own.what))
+        dataclasses.replace(own, values=host_arrays.to_int32(values[own.values], own.what))
         for own in map(by_key.__getitem__, chosen)
     ]
     if inverse_indices is not None:

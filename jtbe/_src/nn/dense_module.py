@@ -10,7 +10,7 @@ from flax import nnx
 
 from jtbe._src.base import transfers
 from jtbe._src.inputs import csr
-from jtbe._src.inputs.csr import Inputs, Part
+from jtbe._src.inputs.csr import IdBatch, Inputs
 from jtbe._src.kernels import hyperparams, primitives
 from jtbe._src.layout import stacking
 from jtbe._src.layout.placements import axes_of
@@ -23,14 +23,16 @@ from jtbe._src.tables import initialization
 
 @functools.partial(jax.jit, static_argnums=0)
 @jax.named_scope("jtbe.lookup")
-def _read(layout: Layout, weights: Mapping[str, Any], parts: Sequence[Part]) -> Sequence[Any]:
+def _read(
+    layout: Layout, weights: Mapping[str, Any], id_batches: Sequence[IdBatch]
+) -> Sequence[Any]:
     stacks = {layout.tables[name].stack: {"weight": weight} for name, weight in weights.items()}
 
-    def local(stacks: Any, parts: Sequence[Part]) -> Sequence[Any]:
-        return primitives.lookup(layout, stacks, hyperparams.fixed(layout), parts)[1]
+    def local(stacks: Any, id_batches: Sequence[IdBatch]) -> Sequence[Any]:
+        return primitives.lookup(layout, stacks, hyperparams.fixed(layout), id_batches)[1]
 
-    specs = spmd.part_specs(layout.grid, parts)
-    return spmd.run(layout.grid, local, (stacks, parts), (jax.P(), specs), specs)
+    specs = spmd.id_batch_specs(layout.mesh_config, id_batches)
+    return spmd.run(layout.mesh_config, local, (stacks, id_batches), (jax.P(), specs), specs)
 
 
 class DenseEmbeddingBag(nnx.Module):
@@ -61,7 +63,7 @@ class DenseEmbeddingBag(nnx.Module):
         batch_axes: Any = None,
         rngs: nnx.Rngs,
     ) -> None:
-        grid = initialization.check_placement(backend, mesh, batch_axes, jnp.float32)
+        mesh_config = initialization.check_placement(backend, mesh, batch_axes, jnp.float32)
         entries = {n: e._replace(alone=True) for n, e in stacking.entries(tables, ASCENT).items()}
         for name, spec in tables.items():
             if (
@@ -75,7 +77,9 @@ class DenseEmbeddingBag(nnx.Module):
                     "optimizer, sharding or host memory, since optax trains it. For those, use "
                     "jtbe.EmbeddingBag."
                 )
-        layout = stacking.plan(entries, features, bounds, backend, output_dtype, grid=grid)
+        layout = stacking.build_layout(
+            entries, features, bounds, backend, output_dtype, mesh_config=mesh_config
+        )
         self._layout = layout
         stacks = initialization.initial_stacks(rngs.params(), layout, tables)
         # This attribute's name is a stored format: Orbax saves it.
@@ -88,11 +92,13 @@ class DenseEmbeddingBag(nnx.Module):
 
     def __call__(self, inputs: Inputs) -> Any:
         layout = self._layout
-        parts = csr.to_parts(layout, inputs)
-        if not parts:
+        id_batches = csr.to_id_batches(layout, inputs)
+        if not id_batches:
             return {}
         weights = {}
-        for table in {layout.table_of(feature) for part in parts for feature in part.features}:
+        for table in {
+            layout.table_of(feature) for id_batch in id_batches for feature in id_batch.features
+        }:
             weight = self.weights[table.name][...]
             if weight.shape != (table.rows, table.dim):
                 raise ValueError(
@@ -100,4 +106,4 @@ class DenseEmbeddingBag(nnx.Module):
                     f"{weight.shape}."
                 )
             weights[table.name] = weight.astype(jnp.float32)
-        return csr.to_output(layout, inputs, parts, _read(layout, weights, parts))
+        return csr.to_output(layout, inputs, id_batches, _read(layout, weights, id_batches))

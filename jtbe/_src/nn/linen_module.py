@@ -40,7 +40,7 @@ def _settings(layout: Layout, trains: bool) -> dict[str, Any]:
             found[f"dtype or rounding of table {name!r}"] = stack.format, table.stochastic
             found[f"sharding of table {name!r}"] = stack.placement, table.owner
             found[f"memory or cache of table {name!r}"] = stack.memory, stack.policy, stack.sets
-            found["mesh, batch_axes or exchange_dtype"] = layout.grid
+            found["mesh, batch_axes or exchange_dtype"] = layout.mesh_config
     return found | (
         {"output_dtype": layout.output_dtype, "bounds": layout.bounds} if trains else {}
     )
@@ -85,9 +85,9 @@ class EmbeddingBag(flax.linen.Module):
     @property
     def _layout(self) -> Layout:
         entries = stacking.entries(self.tables, self.optimizer)
-        grid = placements.grid(self.mesh, self.batch_axes, self.exchange_dtype)
+        mesh_config = placements.make_mesh_config(self.mesh, self.batch_axes, self.exchange_dtype)
         options = self.bounds, self.backend, self.output_dtype
-        return stacking.plan(entries, self.features, *options, grid=grid)
+        return stacking.build_layout(entries, self.features, *options, mesh_config=mesh_config)
 
     @flax.linen.nowrap
     @transfers.explicit()

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jtbe._src.formats.row_formats import Format
-from jtbe._src.inputs.csr import Part
+from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.inputs.jagged import Batch, Jagged
 from jtbe._src.layout.placements import Placement
 from jtbe._src.layout.specs import FeatureSpec
@@ -30,7 +30,7 @@ _PASS_LEAVES = "Pass the tables as their leaves, from jax.tree.flatten, and unfl
 
 
 def _require_storable(layout: Layout) -> None:
-    if layout.grid is not None:
+    if layout.mesh_config is not None:
         raise ValueError(
             f"tables {layout} are on a mesh, whose devices cannot be serialized. {_PASS_LEAVES}"
         )
@@ -95,7 +95,7 @@ def register() -> None:
             deserialize_auxdata=lambda data: _decode(json.loads(data)),
         )
     # JAX meets a gradient's parts before the gradient itself.
-    for refused in (SparseGrad, Part):
+    for refused in (SparseGrad, IdBatch):
         jax.export.register_pytree_node_serialization(
             refused,
             serialized_name=f"jtbe.{refused.__name__}",

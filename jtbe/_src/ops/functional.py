@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jtbe._src.inputs import csr
-from jtbe._src.inputs.csr import Inputs, Part
+from jtbe._src.inputs.csr import IdBatch, Inputs
 from jtbe._src.layout.structure import Layout
 from jtbe._src.mesh import spmd
 from jtbe._src.ops import dispatch, int8_output, lookup_vjp, placeholder, sparse_grad
@@ -22,31 +22,33 @@ def _require_floats(tables: Tables) -> None:
         )
 
 
-def to_parts(layout: Layout, inputs: Inputs) -> tuple[Part, ...]:
-    parts = csr.to_parts(layout, inputs)
-    return spmd.like_parts(layout, parts, parts)
+def to_id_batches(layout: Layout, inputs: Inputs) -> tuple[IdBatch, ...]:
+    id_batches = csr.to_id_batches(layout, inputs)
+    return spmd.like_id_batches(layout, id_batches, id_batches)
 
 
-def _to_output(layout: Layout, inputs: Inputs, parts: Sequence[Part], arrays: Any) -> Any:
-    arrays = [spmd.by_example(layout.grid, *pair) for pair in zip(parts, arrays, strict=True)]
-    return csr.to_output(layout, inputs, parts, arrays)
+def _to_output(layout: Layout, inputs: Inputs, id_batches: Sequence[IdBatch], arrays: Any) -> Any:
+    arrays = [
+        spmd.by_example(layout.mesh_config, *pair) for pair in zip(id_batches, arrays, strict=True)
+    ]
+    return csr.to_output(layout, inputs, id_batches, arrays)
 
 
 def guarded_lookup(tables: Tables, inputs: Inputs, sentinel: Any) -> Any:
     """A lookup that refuses a gradient which reaches `sentinel` but not the tables."""
     if not (is_in_loss := is_stand_in(tables)):
         require_tables(tables)
-    parts = to_parts(tables.layout, inputs)
-    if not parts:
+    id_batches = to_id_batches(tables.layout, inputs)
+    if not id_batches:
         return {}
     if is_in_loss:
         _require_floats(tables)
-        outputs = placeholder.mark(tables, parts, sentinel)
+        outputs = placeholder.mark(tables, id_batches, sentinel)
     elif tables.layout.output_dtype == jnp.uint8:
-        outputs = int8_output.read(tables, parts)
+        outputs = int8_output.read(tables, id_batches)
     else:
-        outputs = lookup_vjp.read(None, tables, parts, None, sentinel)
-    return _to_output(tables.layout, inputs, parts, outputs)
+        outputs = lookup_vjp.read(None, tables, id_batches, None, sentinel)
+    return _to_output(tables.layout, inputs, id_batches, outputs)
 
 
 def lookup(tables: Tables, inputs: Inputs) -> Any:
@@ -88,14 +90,14 @@ def vjp(tables: Tables, inputs: Inputs) -> tuple[Any, Callable[[Any], SparseGrad
     require_outside_loss(tables, "vjp")
     _require_floats(tables)
     layout = tables.layout
-    parts = csr.detached(to_parts(layout, inputs))
-    token, outputs = dispatch.read(tables, parts)
+    id_batches = csr.detached(to_id_batches(layout, inputs))
+    token, outputs = dispatch.read(tables, id_batches)
 
     def pullback(cotangent: Any) -> SparseGrad:
-        cotangents = csr.from_cotangent(layout, inputs, parts, cotangent)
-        return sparse_grad.make(layout, parts, cotangents, token)
+        cotangents = csr.from_cotangent(layout, inputs, id_batches, cotangent)
+        return sparse_grad.make(layout, id_batches, cotangents, token)
 
-    return _to_output(layout, inputs, parts, outputs), pullback
+    return _to_output(layout, inputs, id_batches, outputs), pullback
 
 
 def update(tables: Tables, grad: SparseGrad, *, skip: Any = None) -> Tables:

@@ -11,8 +11,8 @@ import numpy as np
 from jtbe._src.formats import packing
 from jtbe._src.formats.row_formats import Format, from_bytes
 from jtbe._src.inputs import csr
-from jtbe._src.inputs.coo import Terms
-from jtbe._src.inputs.csr import Part
+from jtbe._src.inputs.coo import CooIds
+from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.kernels import hyperparams, primitives
 from jtbe._src.layout.structure import Layout
 from jtbe._src.ops import dispatch
@@ -22,12 +22,14 @@ from jtbe._src.tables.pytree import Tables
 _ROW = Format("packed_int8")
 
 
-def _pooled(layout: Layout, part: Part, sums: jax.Array) -> jax.Array:
-    dims = part.dims(layout)
-    if part.batch_sizes is None:
+def _pooled(layout: Layout, id_batch: IdBatch, sums: jax.Array) -> jax.Array:
+    dims = id_batch.dims(layout)
+    if id_batch.batch_sizes is None:
         runs = [(dim, len(list(same))) for dim, same in itertools.groupby(dims)]
     else:
-        runs = [(dims[block.feature], block.bags) for block in csr.blocks(part.batch_sizes, dims)]
+        runs = [
+            (dims[block.feature], block.bags) for block in csr.blocks(id_batch.batch_sizes, dims)
+        ]
     pieces = jax.lax.split(sums, [dim * count for dim, count in runs], axis=sums.ndim - 1)
     lead, encoded = sums.shape[:-1], []
     for (dim, count), piece in zip(runs, pieces, strict=True):
@@ -36,41 +38,45 @@ def _pooled(layout: Layout, part: Part, sums: jax.Array) -> jax.Array:
     return jnp.concatenate(encoded, axis=-1)
 
 
-def _copied_stacks(layout: Layout, part: Part) -> tuple[list[str], bool]:
+def _copied_stacks(layout: Layout, id_batch: IdBatch) -> tuple[list[str], bool]:
     """Those whose stored rows are the part's output, and whether that is all of it."""
-    keys = sorted({layout.table_of(feature).stack for feature in part.features})
-    copies = not part.pooled and part.weights is None
+    keys = sorted({layout.table_of(feature).stack for feature in id_batch.features})
+    copies = not id_batch.pooled and id_batch.weights is None
     copied = [key for key in keys if copies and layout.stacks[key].format == _ROW]
     return copied, copied == keys
 
 
-def _with_copies(tables: Tables, part: Part, keys: list[str], rows: Any, faults: Any) -> jax.Array:
-    width = _ROW.packed_bytes(part.dims(tables.layout)[0])
-    if tables.layout.grid is not None:
+def _with_copies(
+    tables: Tables, id_batch: IdBatch, keys: list[str], rows: Any, bounds_errors: Any
+) -> jax.Array:
+    width = _ROW.packed_bytes(id_batch.dims(tables.layout)[0])
+    if tables.layout.mesh_config is not None:
         reads, codes = sharded_kernels.codes(
-            tables.layout, {key: tables.stacks[key] for key in keys}, part
+            tables.layout, {key: tables.stacks[key] for key in keys}, id_batch
         )
         return jnp.where(reads, codes[..., :width], np.uint8(0) if rows is None else rows)
-    terms = Terms(tables.layout, part)
+    coo = CooIds(tables.layout, id_batch)
     rows = jnp.zeros((), jnp.uint8) if rows is None else rows.reshape(-1, width)
     for key in keys:
         arrays = tables.stacks[key]
-        reads, index = terms.stored_rows(tables.layout.stacks[key], arrays)
+        reads, index = coo.stored_rows(tables.layout.stacks[key], arrays)
         # Always true, but it keeps the check of the ids in the program.
-        reads &= faults.min() >= 0
+        reads &= bounds_errors.min() >= 0
         rows = jnp.where(reads[:, None], arrays["weight"].at[index, :width].get(mode="clip"), rows)
-    return rows.reshape(*terms.shape[:-1], width)
+    return rows.reshape(*coo.shape[:-1], width)
 
 
 @jax.jit
-def read(tables: Tables, parts: Sequence[Part]) -> list[jax.Array]:
+def read(tables: Tables, id_batches: Sequence[IdBatch]) -> list[jax.Array]:
     layout = tables.layout
-    copied = [_copied_stacks(layout, part) for part in parts]
-    computed = [part for part, (_, whole) in zip(parts, copied, strict=True) if not whole]
-    checked = [part for part, (_, whole) in zip(parts, copied, strict=True) if whole]
+    copied = [_copied_stacks(layout, id_batch) for id_batch in id_batches]
+    computed = [
+        id_batch for id_batch, (_, whole) in zip(id_batches, copied, strict=True) if not whole
+    ]
+    checked = [id_batch for id_batch, (_, whole) in zip(id_batches, copied, strict=True) if whole]
     floats = iter(jax.lax.stop_gradient(dispatch.read(tables, computed)[1]) if computed else ())
-    faults = np.zeros(1, np.int32)
-    if checked and layout.grid is None:
+    bounds_errors = np.zeros(1, np.int32)
+    if checked and layout.mesh_config is None:
         operands: Any = (
             {},
             hyperparams.fixed(layout),
@@ -78,18 +84,18 @@ def read(tables: Tables, parts: Sequence[Part]) -> list[jax.Array]:
             [None] * len(checked),
             np.zeros(1, np.float32),
         )
-        faults, _ = primitives.update(layout, *operands)
+        bounds_errors, _ = primitives.update(layout, *operands)
 
     outputs: list[Any] = []
-    for part, (keys, whole) in zip(parts, copied, strict=True):
-        if part.pooled:
-            outputs.append(_pooled(layout, part, next(floats)))
+    for id_batch, (keys, whole) in zip(id_batches, copied, strict=True):
+        if id_batch.pooled:
+            outputs.append(_pooled(layout, id_batch, next(floats)))
             continue
         rows = None
         if not whole:
             values = jnp.clip(next(floats), -packing.FLOAT16_MAX, packing.FLOAT16_MAX)
             rows = packing.int8_rows(values, pooled=False)
-        outputs.append(_with_copies(tables, part, keys, rows, faults) if keys else rows)
+        outputs.append(_with_copies(tables, id_batch, keys, rows, bounds_errors) if keys else rows)
     return outputs
 
 

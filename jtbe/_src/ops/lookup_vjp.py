@@ -13,7 +13,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jtbe._src.base.logs import logger
-from jtbe._src.inputs.csr import Part
+from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.ops import dispatch
 from jtbe._src.tables.pytree import Tables, require_tables
 
@@ -24,12 +24,12 @@ STALE = (
 )
 
 # Set while jtbe.value_and_grad differentiates. No commit follows, so no lookup may take a step.
-only_taps = contextvars.ContextVar("only_taps", default=False)
+only_perturbations = contextvars.ContextVar("only_taps", default=False)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Tap:
+class Perturbation:
     """Zeros that a lookup ignores, and whose cotangents carry its own out of differentiation."""
 
     outputs: tuple[Any, ...]
@@ -42,12 +42,16 @@ class _Perturbed:
     tables: bool
     weights: tuple[bool, ...]
     sentinel: bool
-    tap: bool
+    perturbation: bool
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def read(
-    used: set[int] | None, tables: Tables, parts: Sequence[Part], tap: Tap | None, sentinel: Any
+    used: set[int] | None,
+    tables: Tables,
+    id_batches: Sequence[IdBatch],
+    perturbation: Perturbation | None,
+    sentinel: Any,
 ) -> tuple[Any, ...]:
     """Returns each part's output.
 
@@ -55,7 +59,7 @@ def read(
       used: receives the index of each part that the loss depends on, if there is a tap.
       sentinel: a dense parameter of the module that owns the tables, or None.
     """
-    return dispatch.read(tables, parts)[1]
+    return dispatch.read(tables, id_batches)[1]
 
 
 def _any_perturbed(tree: Any) -> bool:
@@ -66,22 +70,24 @@ def _is_float(leaf: Any) -> bool:
     return jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
-def _forward(used: Any, tables: Any, parts: Any, tap: Any, sentinel: Any) -> tuple[Any, Any]:
+def _forward(
+    used: Any, tables: Any, id_batches: Any, perturbation: Any, sentinel: Any
+) -> tuple[Any, Any]:
     perturbed = _Perturbed(
         tables=_any_perturbed(tables),
-        weights=tuple(_any_perturbed(part.weights) for part in parts),
+        weights=tuple(_any_perturbed(id_batch.weights) for id_batch in id_batches),
         sentinel=_any_perturbed(sentinel),
-        tap=_any_perturbed(tap),
+        perturbation=_any_perturbed(perturbation),
     )
-    tables, parts = custom_vjp_primal_tree_values((tables, parts))
-    token, outputs = dispatch.read(tables, parts)
+    tables, id_batches = custom_vjp_primal_tree_values((tables, id_batches))
+    token, outputs = dispatch.read(tables, id_batches)
     # A residual that leaves a cond or a scan can be copied, so keep the tables only if needed.
     needed = perturbed.tables or any(perturbed.weights)
-    return outputs, (perturbed, token, (tables, parts) if needed else (None, None))
+    return outputs, (perturbed, token, (tables, id_batches) if needed else (None, None))
 
 
 def _backward(used: Any, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
-    perturbed, token, (tables, parts) = residuals
+    perturbed, token, (tables, id_batches) = residuals
     cotangents = tuple(None if isinstance(y, SymbolicZero) else y for y in cotangents)
     live = [i for i, y in enumerate(cotangents) if y is not None]
     if perturbed.sentinel and live and not perturbed.tables:
@@ -91,34 +97,34 @@ def _backward(used: Any, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
             "collection in its first argument. To train the rest of the model only, give the "
             "tables jtbe.optim.frozen() or stop_gradient their output."
         )
-    if perturbed.tables and only_taps.get():
+    if perturbed.tables and only_perturbations.get():
         raise ValueError(
             f"the loss builds tables {tables.layout} from its dense parameters, which would get "
             "no true gradient. Index those arrays directly, or use jtbe.DenseEmbeddingBag."
         )
 
-    part_grads = None
+    id_batch_grads = None
     if weighted := [i for i in live if perturbed.weights[i]]:
         last_read, grads = dispatch.weight_grads(
-            tables, [parts[i] for i in weighted], [cotangents[i] for i in weighted]
+            tables, [id_batches[i] for i in weighted], [cotangents[i] for i in weighted]
         )
         token = token + last_read
         by_index = dict(zip(weighted, grads, strict=True))
-        part_grads = tuple(
-            dataclasses.replace(part, ids=None, offsets=None, weights=by_index.get(i))
-            for i, part in enumerate(parts)
+        id_batch_grads = tuple(
+            dataclasses.replace(id_batch, ids=None, offsets=None, weights=by_index.get(i))
+            for i, id_batch in enumerate(id_batches)
         )
 
     updated = None
     if perturbed.tables:
-        updated = dispatch.step(tables, parts, cotangents, token)
+        updated = dispatch.step(tables, id_batches, cotangents, token)
         _issue(tables, updated)
         updated = jax.tree.map(lambda leaf: leaf if _is_float(leaf) else None, updated)
-    tap = None
-    if perturbed.tap:
+    perturbation = None
+    if perturbed.perturbation:
         used.update(live)
-        tap = Tap(cotangents, token)
-    return updated, part_grads, tap, None
+        perturbation = Perturbation(cotangents, token)
+    return updated, id_batch_grads, perturbation, None
 
 
 read.defvjp(_forward, _backward, symbolic_zeros=True)

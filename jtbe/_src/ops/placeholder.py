@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jtbe._src.inputs.csr import Part
+from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.kernels import descriptors, primitives
 from jtbe._src.layout.structure import Layout
 from jtbe._src.tables.pytree import Tables
@@ -25,38 +25,40 @@ class Source(NamedTuple):
 
 
 # Its operands are the leaves of (the stand-in of each stack's weight, the sentinel, the parts).
-site_p = core.Primitive("jtbe_site")
-site_p.multiple_results = True
+lookup_call_p = core.Primitive("jtbe_site")
+lookup_call_p.multiple_results = True
 
 # An identity that marks a derivative by the tables or by a sentinel, which the loss itself takes.
 derivative_p = core.Primitive("jtbe_derivative")
 
 
-def mark(stand_in: Tables, parts: Sequence[Part], sentinel: Any) -> Sequence[Any]:
+def mark(stand_in: Tables, id_batches: Sequence[IdBatch], sentinel: Any) -> Sequence[Any]:
     """Leaves a site in the traced loss, and returns each part's output."""
     layout = stand_in.layout
-    weights = [stand_in.stacks[key]["weight"] for key in descriptors.stacks_read(layout, parts)]
-    leaves, tree = jax.tree.flatten((weights, sentinel, parts))
-    return site_p.bind(*leaves, layout=layout, tree=tree, source=None)
+    weights = [
+        stand_in.stacks[key]["weight"] for key in descriptors.stacks_read(layout, id_batches)
+    ]
+    leaves, tree = jax.tree.flatten((weights, sentinel, id_batches))
+    return lookup_call_p.bind(*leaves, layout=layout, tree=tree, source=None)
 
 
-@site_p.def_abstract_eval
+@lookup_call_p.def_abstract_eval
 def _outputs(*avals: Any, layout: Layout, tree: Any, source: Source | None) -> list[Any]:
     outputs = []
-    _, _, parts = tree.unflatten(avals)
-    for part in parts:
+    _, _, id_batches = tree.unflatten(avals)
+    for id_batch in id_batches:
         # It lies on a mesh as its ids do.
-        shape, sharding = part.output_shape(layout), part.ids.sharding
-        spec = [*sharding.spec[: part.ids.ndim - part.pooled], None, None][: len(shape)]
+        shape, sharding = id_batch.output_shape(layout), id_batch.ids.sharding
+        spec = [*sharding.spec[: id_batch.ids.ndim - id_batch.pooled], None, None][: len(shape)]
         sharding = sharding.update(spec=jax.P(*spec))
         like = {"dtype": layout.lookup_dtype, "weak_type": False, "sharding": sharding}
-        outputs.append(part.ids.update(shape=shape, **like))
+        outputs.append(id_batch.ids.update(shape=shape, **like))
     return outputs
 
 
 def _batch(leaves: Any, axes: Any, **params: Any) -> tuple[Any, list[int]]:
     size = primitives.batch_size(leaves, axes)
-    outputs = site_p.bind(*primitives.batch_first(leaves, axes, size), **params)
+    outputs = lookup_call_p.bind(*primitives.batch_first(leaves, axes, size), **params)
     return outputs, [0] * len(outputs)
 
 
@@ -70,13 +72,13 @@ def _escaped(*args: Any, **params: Any) -> NoReturn:
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
     """Gives zeros with a mark. The loss may go on as long as it never uses them."""
     given = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
-    of_tables, of_sentinel, of_parts = map(jax.tree.leaves, params["tree"].unflatten(given))
-    if of_parts:
+    of_tables, of_sentinel, of_id_batches = map(jax.tree.leaves, params["tree"].unflatten(given))
+    if of_id_batches:
         raise ValueError(
             "the loss of jtbe.value_and_grad cannot itself differentiate a lookup's per-id "
             "weights. Do the lookup first, and differentiate what follows it."
         )
-    outputs = site_p.bind(*primals, **params)
+    outputs = lookup_call_p.bind(*primals, **params)
     if not (of_tables or of_sentinel):
         return outputs, [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in outputs]
     first, *others = (tangent.sum(dtype=jnp.float32) for tangent in of_tables or of_sentinel)
@@ -86,10 +88,10 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
     return outputs, [jnp.zeros_like(y) * marked.astype(y.dtype) for y in outputs]
 
 
-batching.primitive_batchers[site_p] = _batch
-ad.primitive_jvps[site_p] = _jvp
-site_p.def_impl(_escaped)
-mlir.register_lowering(site_p, _escaped)
+batching.primitive_batchers[lookup_call_p] = _batch
+ad.primitive_jvps[lookup_call_p] = _jvp
+lookup_call_p.def_impl(_escaped)
+mlir.register_lowering(lookup_call_p, _escaped)
 
 derivative_p.def_impl(lambda x, **params: x)
 derivative_p.def_abstract_eval(lambda x, **params: x)

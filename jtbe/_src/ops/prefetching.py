@@ -42,11 +42,13 @@ def prefetch(
     ahead = min(checks.count(ahead, "ahead"), ragged.INT32_MAX)
     size = checks.count(ids_per_pass, "ids_per_pass", minimum=1)
     layout = tables.layout
-    parts = tuple(dataclasses.replace(p, weights=None) for p in functional.to_parts(layout, inputs))
-    keys = [key for key in descriptors.stacks_read(layout, parts) if layout.stacks[key].sets]
+    id_batches = tuple(
+        dataclasses.replace(p, weights=None) for p in functional.to_id_batches(layout, inputs)
+    )
+    keys = [key for key in descriptors.stacks_read(layout, id_batches) if layout.stacks[key].sets]
     if not keys:
         return tables
-    operands = {key: tables.stacks[key] for key in keys}, tables.counters, parts
+    operands = {key: tables.stacks[key] for key in keys}, tables.counters, id_batches
     stacks, counters = cache_passes.prefetch(layout, size, ahead, *operands)
     return dataclasses.replace(
         tables, stacks={**tables.stacks, **stacks}, counters={**tables.counters, **counters}

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend.random import define_prng_impl
 
 from jtbe._src.inputs import coo
-from jtbe._src.inputs.csr import Part, as_float32
+from jtbe._src.inputs.csr import IdBatch, as_float32
 from jtbe._src.layout.structure import Layout
 from jtbe._src.mesh import spmd
 from jtbe._src.ops import dispatch
@@ -33,12 +33,14 @@ _SEAL = define_prng_impl(
 )
 
 
-def _recast_weights(parts: Sequence[Part], dtype: Any) -> tuple[Part, ...]:
+def _recast_weights(id_batches: Sequence[IdBatch], dtype: Any) -> tuple[IdBatch, ...]:
     return tuple(
-        part
-        if part.weights is None
-        else dataclasses.replace(part, weights=jax.lax.bitcast_convert_type(part.weights, dtype))
-        for part in parts
+        id_batch
+        if id_batch.weights is None
+        else dataclasses.replace(
+            id_batch, weights=jax.lax.bitcast_convert_type(id_batch.weights, dtype)
+        )
+        for id_batch in id_batches
     )
 
 
@@ -52,7 +54,7 @@ class SparseGrad:
     """
 
     # Per-id weights are held as their bits, so that scaling every float leaf scales a term once.
-    sealed_parts: tuple[Part, ...]
+    sealed_parts: tuple[IdBatch, ...]
     cotangents: tuple[Any, ...]
     token: Any  # From the lookups, which the update must wait for or XLA would copy the tables.
     seal: Any
@@ -62,7 +64,7 @@ class SparseGrad:
     __array_ufunc__ = None
 
     @property
-    def parts(self) -> tuple[Part, ...]:
+    def parts(self) -> tuple[IdBatch, ...]:
         return _recast_weights(self.sealed_parts, jnp.float32)
 
     @property
@@ -100,13 +102,15 @@ class SparseGrad:
           ([3, 7, -1], [[1.0], [2.0], [0.0]])
         """
         terms = self.parts, self.cotangents
-        if spmd.is_manual(self.layout.grid):
+        if spmd.is_manual(self.layout.mesh_config):
             raise ValueError("merged needs every device's ids. Call it outside the shard_map.")
-        terms = spmd.typed(self.layout.grid, jax.P(), terms)
+        terms = spmd.typed(self.layout.mesh_config, jax.P(), terms)
         return coo.merged(self.layout, self.layout.table(table), *terms)
 
     def __repr__(self) -> str:
-        features = sorted({feature for part in self.sealed_parts for feature in part.features})
+        features = sorted(
+            {feature for id_batch in self.sealed_parts for feature in id_batch.features}
+        )
         return f"SparseGrad(features={features})"
 
     def __add__(self, other: "SparseGrad") -> "SparseGrad":
@@ -140,11 +144,11 @@ class SparseGrad:
 
 
 def make(
-    layout: Layout, parts: Sequence[Part], cotangents: Sequence[Any], token: Any
+    layout: Layout, id_batches: Sequence[IdBatch], cotangents: Sequence[Any], token: Any
 ) -> SparseGrad:
     seal = jax.random.wrap_key_data(jnp.zeros(1, jnp.uint32), impl=_SEAL)
     grad = SparseGrad(
-        _recast_weights(parts, jnp.int32), as_float32(cotangents), token, seal, layout
+        _recast_weights(id_batches, jnp.int32), as_float32(cotangents), token, seal, layout
     )
     return grad._widened_from(cotangents)
 

@@ -43,24 +43,24 @@ def split_batch(tables: Any, batch: Batch, output: Any) -> list[dict[str, Any]]:
     layout = layout_of(tables)
     if not isinstance(batch, Batch):
         raise TypeError(f"split_batch takes a jtbe.Batch, not a {type(batch).__name__}.")
-    (part,) = csr.to_parts(layout, batch)
-    if not part.pooled:
-        raise ValueError(f"feature {part.features[0]!r} is unpooled. Use Batch.to_padded.")
-    if len(set(part.features)) < len(part.features):
-        raise ValueError(f"the Batch names a feature twice: {list(part.features)}. Rename one.")
-    if jnp.shape(output) != part.public_shape(layout):
+    (id_batch,) = csr.to_id_batches(layout, batch)
+    if not id_batch.pooled:
+        raise ValueError(f"feature {id_batch.features[0]!r} is unpooled. Use Batch.to_padded.")
+    if len(set(id_batch.features)) < len(id_batch.features):
+        raise ValueError(f"the Batch names a feature twice: {list(id_batch.features)}. Rename one.")
+    if jnp.shape(output) != id_batch.public_shape(layout):
         raise ValueError(
-            f"this Batch's output has shape {part.public_shape(layout)}, not {jnp.shape(output)}."
+            f"this Batch's output has shape {id_batch.public_shape(layout)}, not {jnp.shape(output)}."
         )
 
-    if not spmd.is_manual(layout.grid):
-        output = spmd.typed(layout.grid, jax.P(), output)
-    dims, shards = part.widths(layout), math.prod(part.ids.shape[:-1])
-    sizes = part.batch_sizes or [[part.edges[1]]] * len(dims)
+    if not spmd.is_manual(layout.mesh_config):
+        output = spmd.typed(layout.mesh_config, jax.P(), output)
+    dims, shards = id_batch.widths(layout), math.prod(id_batch.ids.shape[:-1])
+    sizes = id_batch.batch_sizes or [[id_batch.edges[1]]] * len(dims)
     by_rank = zip(*sizes, strict=True)
     shapes = tuple(tuple(zip(own, dims, strict=True)) for own in by_rank) * shards
     ranks = _split(jnp.asarray(output), shapes)
-    return [dict(zip(part.features, pieces, strict=True)) for pieces in ranks]
+    return [dict(zip(id_batch.features, pieces, strict=True)) for pieces in ranks]
 
 
 def _split(output: jax.Array, shapes: _Shapes) -> list[list[jax.Array]]:

@@ -91,7 +91,7 @@ class PackedTable:
                 f"must have shape [rows, {self._row_bytes()} or more], not {data.shape}."
             )
         if self.remap is not None:
-            remap = host_arrays.narrow(np.asarray(self.remap), "remap", "row")
+            remap = host_arrays.to_int32(np.asarray(self.remap), "remap", "row")
             if remap.ndim != 1:
                 raise ValueError(f"remap must have one entry an id, not shape {remap.shape}.")
             for i in np.flatnonzero((remap < -1) | (remap >= len(data)))[:1]:
@@ -203,7 +203,7 @@ def from_packed(
     The other arguments are those of `jtbe.init`. `output_dtype=jnp.uint8` asks for the output that
     `decode` reads. `sharding` is as in `TableSpec`: one for all the tables, or a dict by table.
     """
-    grid = initialization.check_placement(backend, mesh, batch_axes, exchange_dtype)
+    mesh_config = initialization.check_placement(backend, mesh, batch_axes, exchange_dtype)
     entries = {}
     for name, table in stacking.named(tables, "table", '{"item": quant.pack(...)}').items():
         if not isinstance(table, PackedTable):
@@ -216,8 +216,8 @@ def from_packed(
         # With every id pruned, a row of zeros stays: Orbax refuses empty arrays.
         kept = None if table.remap is None else max(len(table.data), 1)
         entries[name] = Entry(ids, table.dim, table._format(), optim.frozen(), False, kept)
-    layout = stacking.plan(
-        _sharded(entries, sharding), features, bounds, backend, output_dtype, True, grid
+    layout = stacking.build_layout(
+        _sharded(entries, sharding), features, bounds, backend, output_dtype, True, mesh_config
     )
 
     def rows_of(name: str, block: slice) -> np.ndarray:
@@ -282,11 +282,11 @@ def quantize(
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tables)):
         raise TypeError("quantize encodes on the host. Call it outside jax.jit.")
     old = tables.layout
-    kept = old.grid if mesh is None else None
+    kept = old.mesh_config if mesh is None else None
     if kept is not None:
         mesh, batch_axes = kept.mesh, kept.batch_axes if batch_axes is None else batch_axes
     exchange_dtype = exchange_dtype or (kept.exchange_dtype if kept else jnp.float32)
-    grid = initialization.check_placement(
+    mesh_config = initialization.check_placement(
         backend := backend or old.backend, mesh, batch_axes, exchange_dtype
     )
     names = dict(format) if isinstance(format, Mapping) else dict.fromkeys(old.tables, format)
@@ -309,7 +309,9 @@ def quantize(
     output_dtype = old.output_dtype if output_dtype is None else output_dtype
     options = bounds or old.bounds, backend, output_dtype
     entries = _sharded(entries, {} if sharding is None else sharding)
-    layout = stacking.plan(entries, old.features, *options, read_only=True, grid=grid)
+    layout = stacking.build_layout(
+        entries, old.features, *options, read_only=True, mesh_config=mesh_config
+    )
 
     def rows_of(name: str, block: slice) -> np.ndarray:
         values = _decayed_weights(tables, name, block)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jtbe._src.layout.placements import Grid, Placement, balance
+from jtbe._src.layout.placements import MeshConfig, Placement, balance
 from jtbe._src.layout.structure import Stack, total_bytes
 from jtbe._src.sharded.routing import SLACK, sends_rows
 
@@ -59,16 +59,18 @@ def bytes_held(stack: Stack) -> tuple[int, int]:
     return total_bytes(arrays.values()) - host, host
 
 
-def of_stack(grid: Grid, stack: Stack, uses: Sequence[Sequence[Use]]) -> Cost:
+def of_stack(mesh_config: MeshConfig, stack: Stack, uses: Sequence[Sequence[Use]]) -> Cost:
     """`uses` has those of each of its tables."""
     placement, local = stack.placement, stack.local
-    batch, trains = grid.size(grid.batch_axes), stack.rule.trains
-    replicas = grid.size(axis for axis in grid.batch_axes if axis not in placement.axes)
+    batch, trains = mesh_config.size(mesh_config.batch_axes), stack.rule.trains
+    replicas = mesh_config.size(
+        axis for axis in mesh_config.batch_axes if axis not in placement.axes
+    )
     memory, host = bytes_held(stack)
     read, written = (
         total_bytes(x.values()) / local.rows for x in (local.weights(), local.row_arrays())
     )
-    vector = local.dim * grid.exchange_dtype.itemsize
+    vector = local.dim * mesh_config.exchange_dtype.itemsize
 
     # By owner. Every device's buffers are as large as the busiest's.
     load, by_bag, by_row, stepped = np.zeros((4, placement.owners))
@@ -86,11 +88,11 @@ def of_stack(grid: Grid, stack: Stack, uses: Sequence[Sequence[Use]]) -> Cost:
         touched = min(sum(use.ids for use in own), table.rows) / placement.row_shards
         load[table.owner] += trains * touched * 2 * written
         stepped[table.owner] += trains * slack * touched
-    group = grid.size(placement.axes)
-    senders = grid.size(axis for axis in placement.axes if axis in grid.batch_axes)
+    group = mesh_config.size(placement.axes)
+    senders = mesh_config.size(axis for axis in placement.axes if axis in mesh_config.batch_axes)
     messages = group - 1 + trains * (senders * replicas - 1)
     traffic = messages * (by_bag.max() + by_row.max())
     if not stack.rule.is_elementwise:
         # Column shards add up a number or two for each row.
         traffic += 2 * 4 * stepped.max() * (1 - 1 / placement.column_shards)
-    return Cost(memory, load[grid.indices(placement.owner_axes)], traffic, host)
+    return Cost(memory, load[mesh_config.indices(placement.owner_axes)], traffic, host)

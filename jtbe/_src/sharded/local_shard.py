@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jtbe._src.formats.column_shards import Columns
-from jtbe._src.inputs.csr import Part
+from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.kernels import hyperparams, plain, primitives, xla_update
 from jtbe._src.layout.structure import Layout, Stack
 from jtbe._src.mesh import spmd
@@ -33,9 +33,13 @@ class Received(NamedTuple):
     cotangent: Any = None  # [senders, n or bags, dim]
 
 
-class Holder:
+class LocalShard:
     def __init__(self, layout: Layout, stack: Stack, hyper: Any) -> None:
-        self.placement, self._dim, self._grid = stack.placement, stack.dim, layout.grid
+        self.placement, self._dim, self._mesh_config = (
+            stack.placement,
+            stack.dim,
+            layout.mesh_config,
+        )
         tables = [dataclasses.replace(t, index=i) for i, t in enumerate(stack.local.tables)]
         self.stack = dataclasses.replace(stack.local, tables=tuple(tables))
         self.members = Members(stack)
@@ -47,7 +51,7 @@ class Holder:
             bounds="ignore",
             # The holders' sums are added up, and only then rounded.
             output_dtype=jnp.dtype(jnp.float32),
-            grid=None,
+            mesh_config=None,
         )
         # The senders have clipped their cotangents.
         self._hyper = hyperparams.replace(
@@ -57,27 +61,29 @@ class Holder:
             last_shard=self.placement.row_shards - 1,
         )
 
-    def _part(self, received: Received) -> Part:
+    def _id_batch(self, received: Received) -> IdBatch:
         rows, end = received.rows, self.stack.rows
         ids = jnp.where(rows < end, self.members.find(rows)[1], -1)
         if received.offsets is not None:
             sizes, tables = tuple((n,) for n in received.runs), self.members.own(received.tables)
             features = ("bags",) * len(sizes)
-            return Part(ids, received.offsets, received.weights, features, True, sizes, 0, tables)
+            return IdBatch(
+                ids, received.offsets, received.weights, features, True, sizes, 0, tables
+            )
         edges = jnp.append(self.members.first_rows, jnp.int32(end))
         offsets = jax.vmap(lambda own: jnp.searchsorted(own, edges, method="scan_unrolled"))(rows)
         features = ("rows",) * len(self.members.places)
-        return Part(
+        return IdBatch(
             ids, offsets.astype(jnp.int32), None, features, False, tables=self.members.places
         )
 
     def _operands(self, arrays: Mapping[str, Any], received: Sequence[Received]) -> tuple[Any, ...]:
         own = {name: array for name, array in arrays.items() if name != "remap"}
-        parts = list(map(self._part, received))
-        operands = self._layout, {self.stack.key: own}, self._hyper, parts
+        id_batches = list(map(self._id_batch, received))
+        operands = self._layout, {self.stack.key: own}, self._hyper, id_batches
         if received[0].cotangent is None:
             return operands
-        pairs = zip(received, parts, strict=True)
+        pairs = zip(received, id_batches, strict=True)
         return *operands, [r.cotangent.reshape(p.output_shape(self._layout)) for r, p in pairs]
 
     def lookup(self, arrays: Arrays, received: Received) -> tuple[Any, jax.Array]:
@@ -105,7 +111,7 @@ class Holder:
     def _update_together(self, arrays: Arrays, received: Sequence[Received], token: Any) -> Arrays:
         """A step in which the column shards add up each row's statistics, so not in one kernel."""
         stack, axes = self.stack, self.placement.column_axes
-        assert self._grid is not None
+        assert self._mesh_config is not None
         (ordered,), rank, ranks = routing.distinct(jnp.concat([r.rows.ravel() for r in received]))
         bound = min(len(ordered), stack.rows)
         chunk = min(bound, sum(r.likely for r in received))
@@ -115,11 +121,11 @@ class Holder:
         sums = plain.Plain(chunk, stack.dim, self._layout.backend)
 
         def step(start: Any, arrays: Arrays) -> Arrays:
-            parts = []
+            id_batches = []
             for r, piece in zip(received, pieces, strict=True):
                 ids = jnp.where(r.rows < stack.rows, piece.reshape(r.rows.shape) - start, -1)
-                parts.append(plain.part(ids, r.offsets, r.weights, r.offsets is not None))
-            grads = sums.gradient(parts, [r.cotangent for r in received])
+                id_batches.append(plain.id_batch(ids, r.offsets, r.weights, r.offsets is not None))
+            grads = sums.gradient(id_batches, [r.cotangent for r in received])
             own = jax.lax.dynamic_slice_in_dim(rows, start, chunk)
             old = residency.get(self._layout, stack, arrays, own)
             table, numbers = self.members.find(own)
@@ -127,4 +133,4 @@ class Holder:
             return residency.put(self._layout, stack, arrays, own, new, token)
 
         count = (rows < stack.rows).sum(dtype=jnp.int32)
-        return spmd.in_chunks(self._grid, count, chunk, bound, step, arrays)
+        return spmd.in_chunks(self._mesh_config, count, chunk, bound, step, arrays)

@@ -16,7 +16,7 @@ from jtbe._src.base.logs import logger
 from jtbe._src.base.text_table import render
 from jtbe._src.kernels import host_memory
 from jtbe._src.layout import placements, stacking
-from jtbe._src.layout.placements import Grid, Placement
+from jtbe._src.layout.placements import MeshConfig, Placement
 from jtbe._src.layout.specs import FeatureSpec, TableSpec
 from jtbe._src.layout.stacking import Entry
 from jtbe._src.optimizers.record import Optimizer
@@ -70,20 +70,20 @@ class Plan:
         )
 
 
-def _candidates(grid: Grid) -> Iterator[Placement]:
+def _candidates(mesh_config: MeshConfig) -> Iterator[Placement]:
     """The mesh's first axes choose an owner or hold replicas; the next split rows, then columns."""
-    axes = tuple(axis for axis in grid.axes if grid.mesh.shape[axis] > 1)
+    axes = tuple(axis for axis in mesh_config.axes if mesh_config.mesh.shape[axis] > 1)
     for i, j in itertools.combinations_with_replacement(range(len(axes) + 1), 2):
         for owners in dict.fromkeys([(), axes[:i]]):
             groups = owners, axes[i:j], axes[j:]
-            yield Placement(*groups, *map(grid.size, groups))
+            yield Placement(*groups, *map(mesh_config.size, groups))
 
 
 class _Search:
     def __init__(
-        self, grid: Grid, entries: Mapping[str, Entry], uses: Mapping[str, list[Use]]
+        self, mesh_config: MeshConfig, entries: Mapping[str, Entry], uses: Mapping[str, list[Use]]
     ) -> None:
-        self._grid, self._entries, self._uses = grid, entries, uses
+        self._mesh_config, self._entries, self._uses = mesh_config, entries, uses
         self.kinds = {name: stacking.stack_prefix(entry) for name, entry in entries.items()}
         self._group = functools.cache(self._price)
 
@@ -99,7 +99,7 @@ class _Search:
         def of_stack(group: Sequence[str]) -> Cost:
             placed = {name: owners[name] for name in group}
             stack = stacking.make_stack(self._entries, dict.fromkeys(group, 0), placement, placed)
-            return costs.of_stack(self._grid, stack, [self._uses[name] for name in group])
+            return costs.of_stack(self._mesh_config, stack, [self._uses[name] for name in group])
 
         try:
             return of_stack(names), owners
@@ -138,7 +138,7 @@ class _Search:
             time = cost.load.max() + _LINK_COST * cost.traffic
             return budget.excess(cost.memory, cost.host), round(time), cost.memory
 
-        least, candidates = score(choice), list(dict.fromkeys(_candidates(self._grid)))
+        least, candidates = score(choice), list(dict.fromkeys(_candidates(self._mesh_config)))
         for _ in range(4):
             before = least
             for names, placement in itertools.product(self._moves(free), candidates):
@@ -201,12 +201,16 @@ def plan(
     Raises:
       ValueError: if nothing fits. It says by how much.
     """
-    grid = placements.grid(mesh, batch_axes, exchange_dtype)
-    grid = grid or Grid(jax.sharding.AbstractMesh((1,), ("device",)), (), jnp.dtype("float32"))
+    mesh_config = placements.make_mesh_config(mesh, batch_axes, exchange_dtype)
+    mesh_config = mesh_config or MeshConfig(
+        jax.sharding.AbstractMesh((1,), ("device",)), (), jnp.dtype("float32")
+    )
     entries: Mapping[str, Entry] = dict(sorted(stacking.entries(tables, optimizer).items()))
     # With no caches, since those may fit only the placements that are yet to be chosen.
     uncached = {name: entry._replace(cache=None) for name, entry in entries.items()}
-    declared = stacking.plan(uncached, features, "warn", "auto", grid=grid).features
+    declared = stacking.build_layout(
+        uncached, features, "warn", "auto", mesh_config=mesh_config
+    ).features
     batch_size = checks.count(batch_size, "batch_size", minimum=1)
     budget = Budget(
         checks.number(memory_budget, "memory_budget", positive=True),
@@ -220,12 +224,12 @@ def plan(
         uses[spec.table].append(Use(spec.pooling is not None, batch_size, batch_size * length))
 
     free = [name for name, entry in entries.items() if entry.sharding is None]
-    start = {name: placements.resolve(name, e.sharding, grid) for name, e in entries.items()}
-    by_rows = max(_candidates(grid), key=lambda placement: placement.row_shards)
+    start = {name: placements.resolve(name, e.sharding, mesh_config) for name, e in entries.items()}
+    by_rows = max(_candidates(mesh_config), key=lambda placement: placement.row_shards)
     start |= dict.fromkeys(free, (by_rows, None))
     if host_budget is not None:
         entries = offload.offloaded(entries, uses, start, budget)
-    search = _Search(grid, entries, uses)
+    search = _Search(mesh_config, entries, uses)
     choice = search.best(start, free, budget)
     cost, owners = search.price(choice)
     _require_fit(cost, budget, entries)

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe._src.inputs.coo import Terms
+from jtbe._src.inputs.coo import CooIds
 from jtbe._src.layout.structure import Stack, Table
 from jtbe._src.mesh import spmd
-from jtbe._src.mesh.collectives import Link
+from jtbe._src.mesh.collectives import AllToAll
 
 _T = TypeVar("_T")
 
@@ -24,37 +24,39 @@ def sends_rows(pooled: bool, bags: float, ids: float, rows: int, row_shards: int
     return not pooled or SLACK * min(ids, rows) < bags * row_shards
 
 
-def load_of(terms: Terms) -> list[tuple[int, float]]:
+def load_of(coo: CooIds) -> list[tuple[int, float]]:
     """Each feature's bags, and a guess at its ids: shapes do not show how a Batch's divide."""
-    part = terms.part
-    if part.offsets is None:
-        return [(terms.bags, part.ids.size)]
-    bags = np.diff(part.edges) * math.prod(part.ids.shape[:-1])
-    return [(int(n), part.ids.size * n / max(bags.sum(), 1)) for n in bags]
+    id_batch = coo.id_batch
+    if id_batch.offsets is None:
+        return [(coo.bags, id_batch.ids.size)]
+    bags = np.diff(id_batch.edges) * math.prod(id_batch.ids.shape[:-1])
+    return [(int(n), id_batch.ids.size * n / max(bags.sum(), 1)) for n in bags]
 
 
 class Request(NamedTuple):
     """The features of one part that go by one exchange."""
 
-    part: int
-    terms: Terms
+    id_batch: int
+    coo: CooIds
     chosen: Sequence[bool]
 
     def features(self) -> list[tuple[Table, int, float]]:
         """The table, bags and likely ids of each."""
-        found = zip(self.terms.tables, load_of(self.terms), self.chosen, strict=True)
+        found = zip(self.coo.tables, load_of(self.coo), self.chosen, strict=True)
         return [(table, *load) for table, load, chosen in found if chosen]
 
     def locate(self, stack: Stack, arrays: Mapping[str, Any]) -> tuple[jax.Array, jax.Array]:
         """Each position's holder and its row there. Both are past the end if it reads none."""
-        terms, placement = self.terms, stack.placement
-        reads, ids = terms.held & terms.by_feature(self.chosen, bool), terms.ids
+        coo, placement = self.coo, stack.placement
+        reads, ids = coo.held & coo.by_feature(self.chosen, bool), coo.ids
         if stack.kept_rows is not None:
             ids = arrays["remap"].at[ids].get(mode="clip")
             reads &= (ids >= 0) & (ids < stack.kept_rows)
-        where = terms.by_table(lambda t: t.owner), terms.by_table(lambda t: t.first_row)
-        holder, row = placement.locate(*where, ids)
-        return jnp.where(reads, holder, placement.holders), jnp.where(reads, row, stack.local.rows)
+        where = coo.by_table(lambda t: t.owner), coo.by_table(lambda t: t.first_row)
+        local_shard, row = placement.locate(*where, ids)
+        return jnp.where(reads, local_shard, placement.local_shards), jnp.where(
+            reads, row, stack.local.rows
+        )
 
 
 def capacities(stack: Stack, requests: Sequence[Request], distinct: bool) -> tuple[int, int]:
@@ -64,7 +66,7 @@ def capacities(stack: Stack, requests: Sequence[Request], distinct: bool) -> tup
     most = np.zeros(placement.owners, np.int64)
     for request in requests:
         features = request.features()
-        most[list({table.owner for table, _, _ in features})] += request.terms.ids.size
+        most[list({table.owner for table, _, _ in features})] += request.coo.ids.size
         for table, _, ids in features:
             likely[table] = likely.get(table, 0) + ids
     shares, heights = np.zeros(placement.owners), np.zeros_like(most)
@@ -88,10 +90,17 @@ def distinct(*keys: jax.Array) -> tuple[list[jax.Array], jax.Array, jax.Array]:
 class Queue:
     """Entries in order of holder, which travel in rounds of a fixed size."""
 
-    def __init__(self, link: Link, holders: jax.Array, chunk: int, bound: int) -> None:
-        self.link, self.chunk, self.bound, self.size = link, chunk, bound, len(holders)
-        every = jnp.arange(link.placement.holders + 1, dtype=jnp.int32)
-        edges = jnp.searchsorted(holders, every, method="scan_unrolled").astype(jnp.int32)
+    def __init__(
+        self, all_to_all: AllToAll, local_shards: jax.Array, chunk: int, bound: int
+    ) -> None:
+        self.all_to_all, self.chunk, self.bound, self.size = (
+            all_to_all,
+            chunk,
+            bound,
+            len(local_shards),
+        )
+        every = jnp.arange(all_to_all.placement.local_shards + 1, dtype=jnp.int32)
+        edges = jnp.searchsorted(local_shards, every, method="scan_unrolled").astype(jnp.int32)
         self.starts, self.counts = edges[:-1], jnp.diff(edges)
 
     def window(self, sent: Any, length: int | None = None) -> jax.Array:
@@ -101,4 +110,6 @@ class Queue:
 
     def in_rounds(self, body: Callable[[Any, _T], _T], x: _T) -> _T:
         """Calls `body(sent, x)` until every device's queue is through."""
-        return spmd.in_chunks(self.link.grid, self.counts.max(), self.chunk, self.bound, body, x)
+        return spmd.in_chunks(
+            self.all_to_all.mesh_config, self.counts.max(), self.chunk, self.bound, body, x
+        )

@@ -29,7 +29,7 @@ class ShardedRows:
         return {name: self._arrays[name] for name in (self._arrays if self._stack.sets else names)}
 
     def _flat(self, ids: Any) -> jax.Array:
-        return jnp.ravel(spmd.typed(self._layout.grid, jax.P(), ids))
+        return jnp.ravel(spmd.typed(self._layout.mesh_config, jax.P(), ids))
 
     def get(self, ids: Any) -> jax.Array:
         table = self._table
@@ -48,10 +48,10 @@ class ShardedRows:
 
     def set(self, ids: Any, values: Any) -> Arrays:
         if ids is not None:
-            values = spmd.typed(self._layout.grid, jax.P(), values)
+            values = spmd.typed(self._layout.mesh_config, jax.P(), values)
             return self._put(self._weights, ids, values.reshape(-1, self._table.dim))
         if isinstance(values, jax.Array):
-            values = spmd.typed(self._layout.grid, jax.P(), values)
+            values = spmd.typed(self._layout.mesh_config, jax.P(), values)
         copies = jax.tree.map(jnp.copy, self._written(self._weights))
         return stored_rows.fill(self._layout, self._table, copies, stored_rows.slicer(values))
 
@@ -85,7 +85,7 @@ class _PlainRows(device_rows.TableRows):
 
 
 def rows_of(layout: Layout, table: Table, stacks: Any) -> device_rows.TableRows | ShardedRows:
-    is_plain = layout.grid is None and layout.stacks[table.stack].memory == "device"
+    is_plain = layout.mesh_config is None and layout.stacks[table.stack].memory == "device"
     kind = _PlainRows if is_plain else ShardedRows
     return kind(layout, table, stacks[table.stack])
 

@@ -11,7 +11,7 @@ import numpy as np
 from jtbe._src.base import transfers
 from jtbe._src.formats import row_formats
 from jtbe._src.formats.row_formats import Format
-from jtbe._src.inputs.csr import Part
+from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.kernels import hyperparams, primitives
 from jtbe._src.layout import stacking
 from jtbe._src.layout.structure import Layout, Stack, Table
@@ -38,10 +38,16 @@ def write(store: Store, arrays: Arrays, rows: Any, values: Any) -> Arrays:
         return {"weight": arrays["weight"].at[rows].set(values, mode="drop")}
     # By the update's kernel, because XLA's scatter makes a wider copy of a narrow array.
     entry = stacking.Entry(len(arrays["weight"]), store.dim, store.format, ASSIGN)
-    layout = stacking.plan({"rows": entry}, None, "ignore", store.backend)
+    layout = stacking.build_layout({"rows": entry}, None, "ignore", store.backend)
     (key,) = layout.stacks
-    part = Part(rows, None, None, ("rows",), pooled=False)
-    operands = {key: arrays}, hyperparams.fixed(layout), [part], [values], np.zeros(1, np.float32)
+    id_batch = IdBatch(rows, None, None, ("rows",), pooled=False)
+    operands = (
+        {key: arrays},
+        hyperparams.fixed(layout),
+        [id_batch],
+        [values],
+        np.zeros(1, np.float32),
+    )
     return primitives.update(layout, *operands)[1][key]
 
 

@@ -136,9 +136,9 @@ def require_keys(
     missing = [key for key in required if key not in given]
     unknown = [key for key in given if key not in required and key not in optional]
     if missing or unknown:
-        faults = [f"lacks {missing}"] * bool(missing) + [f"has unknown {unknown}"] * bool(unknown)
+        problems = [f"lacks {missing}"] * bool(missing) + [f"has unknown {unknown}"] * bool(unknown)
         raise ValueError(
-            f"{what} {' and '.join(faults)}. It must come from the same tables and optimizers. "
+            f"{what} {' and '.join(problems)}. It must come from the same tables and optimizers. "
             "To load weights alone, use with_weight."
         )
 
@@ -178,7 +178,7 @@ def restore_scalars(layout: Layout, state: Mapping[str, Any]) -> dict[str, Any]:
     if "max_counter" in state:
         largest = checks.number(item(state["max_counter"]), "max_counter", positive=True)
         fields["max_counter"] = jnp.float32(largest)
-    return spmd.replicated(layout.grid, fields)
+    return spmd.replicated(layout.mesh_config, fields)
 
 
 def require_same_kind(stack: Stack, table: Table, given: Mapping[str, Any], what: str) -> None:

@@ -32,9 +32,11 @@ class Where(NamedTuple):
 
     def own_rows(self, stack: Stack, ids: Any) -> jax.Array:
         """Each id's row of this device's array, or the one past the end."""
-        holder, row = stack.placement.locate(self.owner, self.first_row, ids)
+        local_shard, row = stack.placement.locate(self.owner, self.first_row, ids)
         is_own = (
-            (ids >= 0) & (ids < self.rows) & (holder == spmd.index(stack.placement.holder_axes))
+            (ids >= 0)
+            & (ids < self.rows)
+            & (local_shard == spmd.index(stack.placement.local_shard_axes))
         )
         return jnp.where(is_own, row, stack.local.rows).astype(jnp.int32)
 
@@ -77,7 +79,7 @@ def run(
     """Calls `function(arrays, *rest)` on each device. By default it returns the new arrays."""
     specs = spmd.stack_specs(layout, {key: arrays})[key]
     operands = (arrays, *rest), (specs, *[jax.P()] * len(rest))
-    return spmd.run(layout.grid, function, *operands, specs if out is None else out)
+    return spmd.run(layout.mesh_config, function, *operands, specs if out is None else out)
 
 
 def put_own(layout: Layout, stack: Stack, arrays: Arrays, rows: Any, whole: Any) -> Arrays:
@@ -96,7 +98,7 @@ def get(layout: Layout, key: str, arrays: Arrays, where: Where, ids: Any) -> Arr
     stack = layout.stacks[key]
 
     def gather(bits: jax.Array) -> jax.Array:
-        bits = collectives.reduce(jax.lax.psum, bits, stack.placement.holder_axes)
+        bits = collectives.reduce(jax.lax.psum, bits, stack.placement.local_shard_axes)
         return collectives.all_gather(bits[:, None], stack.placement.column_axes, axis=1)
 
     def local(arrays: Arrays, where: Where, ids: Any) -> Arrays:
@@ -174,7 +176,7 @@ def fill(
                 put_in_place(layout, stack.key, result, where, ids, rows)
             )
     if remap is not None:
-        result["remap"] = spmd.replicated(layout.grid, jnp.array(remap))
+        result["remap"] = spmd.replicated(layout.mesh_config, jnp.array(remap))
     return result
 
 
@@ -186,7 +188,7 @@ def slicer(rows: Any) -> Callable[[slice], Any]:
 def zeros(layout: Layout, key: str) -> Arrays:
     """A stack's arrays, each made on its devices."""
     stack = layout.stacks[key]
-    likes = {**stack.arrays, **(stack.local.arrays if layout.grid else {})}
+    likes = {**stack.arrays, **(stack.local.arrays if layout.mesh_config else {})}
 
     def local() -> Arrays:
         return {
@@ -196,7 +198,7 @@ def zeros(layout: Layout, key: str) -> Arrays:
             for name, like in likes.items()
         }
 
-    return spmd.run(layout.grid, local, (), (), {name: stack.spec(name) for name in likes})
+    return spmd.run(layout.mesh_config, local, (), (), {name: stack.spec(name) for name in likes})
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

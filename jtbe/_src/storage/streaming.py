@@ -30,7 +30,7 @@ def _transpose(stack: Stack, x: jax.Array) -> jax.Array:
 
 
 def _each_device(layout: Layout) -> jax.P:
-    return jax.P(layout.grid.axes) if layout.grid else jax.P()
+    return jax.P(layout.mesh_config.axes) if layout.mesh_config else jax.P()
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -39,7 +39,7 @@ def _collect(layout: Layout, key: str, size: int, arrays: Arrays, where: Where, 
     shards = stack.placement.row_shards, stack.placement.column_shards
 
     def local(arrays: Arrays, where: Where, firsts: Any) -> Arrays:
-        device = spmd.index(layout.grid.axes if layout.grid else ())
+        device = spmd.index(layout.mesh_config.axes if layout.mesh_config else ())
         rows, block = _own_rows(stack, where, firsts[device], size), {}
         for name, array in residency.get(layout, stack.local, arrays, rows).items():
             rest = array.shape[1:]
@@ -68,7 +68,7 @@ def _deal(
 
     specs = spmd.stack_specs(layout, {key: arrays})[key]
     every = specs, jax.P(), jax.P(), _each_device(layout)
-    return spmd.run(layout.grid, local, (arrays, where, first, blocks), every, specs)
+    return spmd.run(layout.mesh_config, local, (arrays, where, first, blocks), every, specs)
 
 
 class Blocks:
@@ -78,10 +78,12 @@ class Blocks:
         self._layout, self._stack = layout, layout.stacks[table.stack]
         self._where, placement = Where.of(self._stack, table), self._stack.placement
         self._names = list(self._stack.local.row_arrays())
-        every = layout.grid.axes if layout.grid else ()
+        every = layout.mesh_config.axes if layout.mesh_config else ()
 
         def index(axes: Any) -> np.ndarray:
-            return layout.grid.indices(axes).ravel() if layout.grid else np.zeros(1, int)
+            return (
+                layout.mesh_config.indices(axes).ravel() if layout.mesh_config else np.zeros(1, int)
+            )
 
         self._holds = index(placement.owner_axes) == table.owner
         self._member = index(placement.row_axes + placement.column_axes)
@@ -138,9 +140,9 @@ class Blocks:
                 rows[:count] = source(span.start, span.stop)[name]
             return rows
 
-        if (grid := self._layout.grid) is None:
+        if (mesh_config := self._layout.mesh_config) is None:
             return {name: block(name, (slice(0),)) for name in self._names}
-        sharding = jax.NamedSharding(grid.mesh, _each_device(self._layout))
+        sharding = jax.NamedSharding(mesh_config.mesh, _each_device(self._layout))
         return {
             name: jax.make_array_from_callback(
                 (len(self._holds) * self.size, *likes[name].shape[1:]),

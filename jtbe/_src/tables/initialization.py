@@ -13,7 +13,7 @@ from jtbe._src.base import exact_counter, row_random, transfers
 from jtbe._src.formats import row_formats
 from jtbe._src.kernels import backends, host_memory, primitives
 from jtbe._src.layout import placements, stacking
-from jtbe._src.layout.placements import Grid
+from jtbe._src.layout.placements import MeshConfig
 from jtbe._src.layout.specs import FeatureSpec, TableSpec
 from jtbe._src.layout.structure import Layout, Stack
 from jtbe._src.mesh import spmd
@@ -93,7 +93,7 @@ def _uniform_share(layout: Layout, stack: Stack, arrays: Any, seeds: jax.Array) 
 @functools.partial(jax.jit, static_argnums=0)
 def _fill(layout: Layout, seeds: jax.Array) -> dict[str, Any]:
     def make(stack: Stack) -> dict[str, Any]:
-        if layout.grid is None and stack.memory == "device":
+        if layout.mesh_config is None and stack.memory == "device":
             return _uniform(layout, stack, seeds) | zeros(layout, stack.slots())
         local = functools.partial(_uniform_share, layout, stack)
         return stored_rows.run(
@@ -174,15 +174,17 @@ def assemble(layout: Layout, stacks: Mapping[str, Any], seed: Any) -> Tables:
         "max_counter": None if layout.refresh_every is None else jnp.ones((), jnp.float32),
     }
     summaries.log(layout)
-    return Tables(stacks, layout=layout, **spmd.replicated(layout.grid, fields))
+    return Tables(stacks, layout=layout, **spmd.replicated(layout.mesh_config, fields))
 
 
-def check_placement(backend: str, mesh: Any, batch_axes: Any, exchange_dtype: Any) -> Grid | None:
+def check_placement(
+    backend: str, mesh: Any, batch_axes: Any, exchange_dtype: Any
+) -> MeshConfig | None:
     backends.check(backend)
-    grid = placements.grid(mesh, batch_axes, exchange_dtype)
-    if spmd.is_manual(grid):
+    mesh_config = placements.make_mesh_config(mesh, batch_axes, exchange_dtype)
+    if spmd.is_manual(mesh_config):
         raise ValueError("tables on a mesh cannot be made inside a shard_map. Make them outside.")
-    return grid
+    return mesh_config
 
 
 @transfers.explicit()
@@ -223,10 +225,12 @@ def init(
       >>> jtbe.init(0, specs, optimizer=jtbe.optim.rowwise_adagrad(0.05))
       Tables({'item': 1,000 x 16 rowwise_adagrad})
     """
-    grid = check_placement(backend, mesh, batch_axes, exchange_dtype)
+    mesh_config = check_placement(backend, mesh, batch_axes, exchange_dtype)
     key = _as_key(key)
     entries = stacking.entries(tables, optimizer)
-    layout = stacking.plan(entries, features, bounds, backend, output_dtype, grid=grid)
+    layout = stacking.build_layout(
+        entries, features, bounds, backend, output_dtype, mesh_config=mesh_config
+    )
     # Two of a counter's digits, so that a state dict's seed is an int64.
     seed = jnp.append(jax.random.bits(key, (2,), jnp.uint32) >> 8, 0).astype(jnp.float32)
     return assemble(layout, initial_stacks(key, layout, tables), seed)

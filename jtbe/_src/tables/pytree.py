@@ -92,7 +92,7 @@ class Tables:
         )
 
     def _with_small(self, **fields: Any) -> "Tables":
-        return dataclasses.replace(self, **spmd.replicated(self.layout.grid, fields))
+        return dataclasses.replace(self, **spmd.replicated(self.layout.mesh_config, fields))
 
     def _with_arrays(self, table: Table, arrays: Mapping[str, Any]) -> "Tables":
         stacks = {**self.stacks, table.stack: {**self.stacks[table.stack], **arrays}}
@@ -344,7 +344,7 @@ def require_tables(tables: Any) -> None:
             f"these tables, {tables.layout}, stand in for the real ones in the loss of "
             "jtbe.value_and_grad, where they can only be looked up. Use the real ones, outside it."
         )
-    is_share = spmd.is_manual(tables.layout.grid)
+    is_share = spmd.is_manual(tables.layout.mesh_config)
     for key, stack in tables.layout.stacks.items():
         for name, like in (stack.local if is_share else stack).arrays.items():
             array = tables.stacks[key][name]

@@ -86,10 +86,10 @@ def summary(tables: Any, inputs: Inputs | None = None) -> Summary:
         return result
     ids: dict[str, list[Any]] = {name: [] for name in layout.tables}
     bags = dict.fromkeys(layout.tables, 0)
-    for part in bounds_check.host_parts(layout, inputs, "summary"):
-        for feature, live, count in bounds_check.live_positions(part):
+    for id_batch in bounds_check.host_id_batches(layout, inputs, "summary"):
+        for feature, live, count in bounds_check.live_positions(id_batch):
             name = layout.features[feature].table
-            ids[name].append(np.ravel(np.asarray(part.ids)[live]))
+            ids[name].append(np.ravel(np.asarray(id_batch.ids)[live]))
             bags[name] += count
     for name, table in layout.tables.items():
         result[name] |= _use(table, ids[name], bags[name])

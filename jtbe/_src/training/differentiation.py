@@ -108,32 +108,39 @@ def differentiate(
     for collection in tables:
         require_tables(collection)
     program, stand_ins, output_tree = _trace(loss, params, tables)
-    sites = replaying.find(program)
-    read = {site.collection for site in sites}
+    lookup_calls = replaying.find(program)
+    read = {lookup_call.collection for lookup_call in lookup_calls}
     if unread := [collection for i, collection in enumerate(tables) if i not in read]:
         _ClosedOver(unread).run(program, [None] * len(program.in_avals))
-    used: list[set[int]] = [set() for _ in sites]
+    used: list[set[int]] = [set() for _ in lookup_calls]
 
-    def tapped(params: Any, taps: Any) -> tuple[Any, Any]:
-        probes = [Probe(tables[site.collection], used[i], taps[i]) for i, site in enumerate(sites)]
+    def tapped(params: Any, perturbations: Any) -> tuple[Any, Any]:
+        probes = [
+            Probe(tables[lookup_call.collection], used[i], perturbations[i])
+            for i, lookup_call in enumerate(lookup_calls)
+        ]
         outputs, found = replaying.replay(program, [*jax.tree.leaves(params), *stand_ins], probes)
         value, aux, _ = output_tree.unflatten(outputs)
         return value, (aux, found)
 
-    with _set(lookup_vjp.only_taps):
+    with _set(lookup_vjp.only_perturbations):
         gradient = jax.value_and_grad(tapped, (0, 1), has_aux=True)
-        (value, (aux, found)), (grads, taps) = gradient(params, [site.tap() for site in sites])
+        (value, (aux, found)), (grads, perturbations) = gradient(
+            params, [lookup_call.perturbation() for lookup_call in lookup_calls]
+        )
 
     # The update must wait for every read, or XLA would copy the tables to keep the old values.
-    token = _after(dense_params((value, aux, grads)), [tap.token for tap in taps])
+    token = _after(
+        dense_params((value, aux, grads)), [perturbation.token for perturbation in perturbations]
+    )
     sparse = []
     for index, collection in enumerate(tables):
-        own = [i for i, site in enumerate(sites) if site.collection == index]
-        parts = csr.detached([part for i in own for part in found[i]])
+        own = [i for i, lookup_call in enumerate(lookup_calls) if lookup_call.collection == index]
+        id_batches = csr.detached([id_batch for i in own for id_batch in found[i]])
         cotangents = [
-            y if j in used[i] else None for i in own for j, y in enumerate(taps[i].outputs)
+            y if j in used[i] else None for i in own for j, y in enumerate(perturbations[i].outputs)
         ]
-        sparse.append(sparse_grad.make(collection.layout, parts, cotangents, token))
+        sparse.append(sparse_grad.make(collection.layout, id_batches, cotangents, token))
     return value, aux, grads, sparse
 
 

@@ -181,7 +181,7 @@ class _StandIns(_Parameters):
         return results
 
     def apply(self, eqn: Any, facts: list[Fact]) -> Rewritten:
-        if eqn.primitive is placeholder.site_p:
+        if eqn.primitive is placeholder.lookup_call_p:
             return [self._with_source(eqn, facts)], [None] * len(eqn.outvars)
         results = self.outputs(eqn, facts)
         if eqn.primitive.name == "stop_gradient" and isinstance(facts[0], _Parameter):
@@ -201,15 +201,15 @@ class _StandIns(_Parameters):
         return [*eqns, eqn.replace(invars=operands)] if eqns else [eqn]
 
     def _with_source(self, eqn: Any, facts: list[Fact]) -> Any:
-        weights, _, parts = eqn.params["tree"].unflatten(range(len(facts)))
-        for index in jax.tree.leaves(parts):
+        weights, _, id_batches = eqn.params["tree"].unflatten(range(len(facts)))
+        for index in jax.tree.leaves(id_batches):
             self.use(facts[index])
         first, *others = (self._looked_up(facts[index], eqn) for index in weights)
         source = self._source(first)
         if any(self._source(other) != source for other in others):
             raise ValueError(
                 f"the loss stops or casts only some of the tables that it looks up together, for "
-                f"features {[f for part in parts for f in part.features]}. Treat the whole Tables "
+                f"features {[f for id_batch in id_batches for f in id_batch.features]}. Treat the whole Tables "
                 "alike, and apply that to the output of those features."
             )
         return eqn.replace(params={**eqn.params, "source": source})
@@ -261,7 +261,7 @@ class _Sentinels(_Parameters):
     def apply(self, eqn: Any, facts: list[Fact]) -> Rewritten:
         if eqn.primitive is placeholder.derivative_p and not eqn.params["of_tables"]:
             self._warn("differentiates", eqn.params["layout"])
-        if eqn.primitive is not placeholder.site_p:
+        if eqn.primitive is not placeholder.lookup_call_p:
             return [eqn], self.outputs(eqn, facts)
         _, index, _ = eqn.params["tree"].unflatten(range(len(facts)))
         fact, source = None if index is None else facts[index], eqn.params["source"]
