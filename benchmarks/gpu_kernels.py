@@ -30,7 +30,7 @@ from variants import print_table
 from worker import measure, rotating, run_check
 from workloads import BATCHES, WORKLOADS, Workload
 
-from jtbe import _backends
+from jtbe._src.kernels import backend_registry
 
 SHAPES = ("h100", "dlrm8k", "many", "one_bag")
 # The values to try beside each default in ffi/cuda/tuning.h.
@@ -215,7 +215,7 @@ def sweep(chosen: list[Workload], backend: str) -> None:
     small = dataclasses.replace(many, name="many, small batch", batch=max(1, many.batch // 16))
     shapes = [Shape(workload, backend) for workload in [*chosen, small]]
     replays = {shape: Replay(shape) for shape in shapes}
-    _, kernels = _backends.BACKENDS[backend]
+    _, kernels = backend_registry.BACKENDS[backend]
 
     def timed(**parameters: int) -> list[float]:
         with kernels.tuned(**parameters):

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import jtbe
-from jtbe._src.kernels import backends
+from jtbe._src.kernels import backend_registry
 
 _RATE, _EPS = 0.1, 0.01
 # A vector path, a scalar one and a wide one.
@@ -73,8 +73,10 @@ def _check(name: str, device: Any) -> bool:
 def main() -> int:
     versions = [f"{name} {importlib.metadata.version(name)}" for name in ("jax", "jaxlib", "flax")]
     print(f"jtbe {jtbe.__version__}, Python {platform.python_version()}, {', '.join(versions)}")
-    print(f"CPU kernels: {', '.join(backends.cpu_module.instruction_sets())} (the first is used)")
-    print(f"CUDA kernels: {backends.cuda_build or 'none'}")
+    print(
+        f"CPU kernels: {', '.join(backend_registry.cpu_module.instruction_sets())} (the first is used)"
+    )
+    print(f"CUDA kernels: {backend_registry.cuda_build or 'none'}")
     try:
         print(f"devices: {', '.join(f'{d} ({d.device_kind})' for d in jax.local_devices())}")
     except RuntimeError as failure:
@@ -82,14 +84,14 @@ def main() -> int:
         return 1
 
     passed = []
-    platforms = {name: served for name, (served, _) in backends.BACKENDS.items()}
+    platforms = {name: served for name, (served, _) in backend_registry.BACKENDS.items()}
     for name, served in {**platforms, "xla": jax.default_backend()}.items():
         if devices := _devices(served):
             passed.append(_check(name, devices[0]))
         else:
             print(f"backend {name}: not run, since JAX has no {served} device")
-    if backends.cuda_problem and _devices("cuda"):
-        print(f"backend cuda: FAILED: {backends.cuda_problem}")
+    if backend_registry.cuda_problem and _devices("cuda"):
+        print(f"backend cuda: FAILED: {backend_registry.cuda_problem}")
         passed.append(False)
     return 0 if passed and all(passed) else 1
 

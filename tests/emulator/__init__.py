@@ -13,8 +13,8 @@ import sys
 
 import jax
 
-from jtbe import _backends
-from jtbe._cuda_backend import CudaBackend
+from jtbe._src.kernels import backend_registry
+from jtbe._src.kernels.cuda_backend import CudaBackend
 
 HERE = pathlib.Path(__file__).parent
 ROOT = HERE.parent.parent
@@ -118,7 +118,7 @@ class Emulator:
         for parameter, value in SCALED_DOWN.items():
             self.tune(parameter, value)
         self.backend = CudaBackend(name, self, "cpu")
-        _backends.BACKENDS[name] = ("cpu", self.backend)
+        backend_registry.BACKENDS[name] = ("cpu", self.backend)
 
     def handlers(self):
         result = {}

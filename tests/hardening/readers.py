@@ -12,27 +12,24 @@ import jax
 import numpy as np
 
 import jtbe
-from jtbe import (
-    _checks,
-    _host_inputs,
-    _packing,
-    _state_dict,
-    _stored,
-    _stored_arrays,
-    _stored_index,
-    quant,
-)
+from jtbe import quant
+from jtbe._src.base import checks
+from jtbe._src.checkpoint import array_files, index_file, table_io
+from jtbe._src.formats import packing
+from jtbe._src.inputs import host_arrays
+from jtbe._src.quant import serving
+from jtbe._src.storage import state_dicts
 
 # One by one, since Atheris's import hook misses an editable install.
 for module in (
-    _checks,
-    _packing,
-    _host_inputs,
-    _state_dict,
-    _stored,
-    _stored_arrays,
-    _stored_index,
-    quant,
+    checks,
+    packing,
+    host_arrays,
+    state_dicts,
+    table_io,
+    array_files,
+    index_file,
+    serving,
 ):
     for scope in (module, *filter(inspect.isclass, vars(module).values())):
         for value in vars(scope).values():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jtbe import Batch, Jagged
-from jtbe._host_inputs import narrow
+from jtbe._src.inputs.host_arrays import to_int32
 
 EXAMPLES, WIDTH = 6, 5
 
@@ -187,7 +187,7 @@ def test_ids_never_narrow(build):
 
 def test_narrow_suggests_hashing_only_for_ids():
     with pytest.raises(ValueError, match=r"^x: offset 4294967303 does not fit in int32\.$"):
-        narrow(np.array([2**32 + 7]), "x", "offset")
+        to_int32(np.array([2**32 + 7]), "x", "offset")
 
 
 TWO = {"a": [[1], [2]], "b": [[3], [4, 5, 6]]}

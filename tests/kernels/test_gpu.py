@@ -11,7 +11,8 @@ import pytest
 
 import emulator
 import jtbe
-from jtbe import _backends, _host_memory, _hyper, _kernels, _parts
+from jtbe._src.inputs import csr
+from jtbe._src.kernels import backend_registry, host_memory, hyperparams, primitives
 from support import scenarios
 from support.cases import Case, assert_same_state, constant_tables, step_with
 
@@ -24,7 +25,7 @@ def test_every_kernel_in_one_small_run(backend):
     # The emulator's launch parameters lead a small input down the paths of a large one.
     scaled_down = contextlib.nullcontext()
     if backend == "cuda":
-        scaled_down = _backends.BACKENDS[backend][1].tuned(**emulator.SCALED_DOWN)
+        scaled_down = backend_registry.BACKENDS[backend][1].tuned(**emulator.SCALED_DOWN)
     with scaled_down:
         run_every_kernel(backend)
         if backend == "cuda":
@@ -56,7 +57,7 @@ def test_a_lookup_and_a_move_reach_host_memory(backend, monkeypatch):
     """These two compile on JAX 0.11 as well, which cannot train a host table on a GPU."""
     if backend == "cuda" and jax.__version_info__ < (0, 11):
         pytest.skip("on a GPU, JAX 0.10 aborts on host memory")
-    monkeypatch.setattr(_host_memory, "check_backend", lambda *args: None)
+    monkeypatch.setattr(host_memory, "check_backend", lambda *args: None)
     rows = np.arange(4096 * 8, dtype=np.float32).reshape(-1, 8)
     layout = constant_tables(rows, jtbe.optim.frozen(), backend).layout
     (key,), ids = layout.stacks, np.arange(4095, 0, -61, dtype=np.int32)
@@ -65,10 +66,12 @@ def test_a_lookup_and_a_move_reach_host_memory(backend, monkeypatch):
 
     @jax.jit
     def read(pinned):
-        parts = _parts.to_parts(layout, {"t": ids})
-        _, (out,) = _kernels.lookup(layout, {key: {"weight": pinned}}, _hyper.fixed(layout), parts)
+        parts = csr.to_id_batches(layout, {"t": ids})
+        _, (out,) = primitives.lookup(
+            layout, {key: {"weight": pinned}}, hyperparams.fixed(layout), parts
+        )
         target, places = {"weight": jnp.zeros_like(out)}, np.arange(len(ids), dtype=np.int32)
-        return out, _kernels.move(layout, target, places, {"weight": pinned}, ids)["weight"]
+        return out, primitives.move(layout, target, places, {"weight": pinned}, ids)["weight"]
 
     assert "copy-start" not in read.lower(pinned).compile().as_text()
     np.testing.assert_array_equal(read(pinned), [rows[ids], rows[ids]])

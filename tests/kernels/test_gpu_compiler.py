@@ -14,13 +14,14 @@ from compiled import collectives, device_bytes, h100s, shaped_on, with_host_memo
 from flax import nnx
 
 import jtbe
-from jtbe import _backends, _in_place
+from jtbe._src.kernels import backend_registry
+from jtbe._src.training import in_place
 from support.cases import step_with
 from support.memory import fresh_bytes
 
 HAS_PLUGIN = any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))
 pytestmark = pytest.mark.skipif(
-    not (HAS_PLUGIN and _backends.cuda_build) and not os.environ.get("JTBE_REQUIRE_CUDA"),
+    not (HAS_PLUGIN and backend_registry.cuda_build) and not os.environ.get("JTBE_REQUIRE_CUDA"),
     reason="needs jtbe's CUDA kernels and jax[cuda13-local]",
 )
 
@@ -92,13 +93,13 @@ def test_a_donated_step_copies_no_table(gpu):
     model, optimizer = abstract_training()
     stacks = model.embed.tables.layout.stacks
     compiled = compile_for(gpu, DONATED, model, optimizer, BAGS)
-    _in_place.check_compiled(compiled.as_text(), stacks)
+    in_place.check_compiled(compiled.as_text(), stacks)
     assert fresh_bytes(compiled) < TABLE_BYTES / 100
 
     control = compile_for(gpu, nnx.jit(train_step), model, optimizer, BAGS)
     assert fresh_bytes(control) >= TABLE_BYTES
     with pytest.raises(AssertionError, match="copies table 'item'"):
-        _in_place.check_compiled(control.as_text(), stacks)
+        in_place.check_compiled(control.as_text(), stacks)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "int8"])
@@ -167,7 +168,7 @@ def test_the_calls_enter_a_command_buffer_unless_they_wait(gpu, bounds, captured
 def test_mlperf_dlrm_fits_hosts_of_eight(hosts):
     compiled, tables, plan = sharded_dlrm.compile_step(hosts)
     assert sum(spec.rows for spec in plan.tables.values()) > 204_000_000
-    _in_place.check_compiled(compiled.as_text(), tables.layout.stacks)
+    in_place.check_compiled(compiled.as_text(), tables.layout.stacks)
     assert plan.bytes.max() < device_bytes(compiled) < 80e9
     moved = sum(size for line, size in collectives(compiled) if "/jtbe." in line)
     assert moved == pytest.approx(plan.traffic.max(), rel=0.25)

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import jtbe
-from jtbe import _counter, _descriptors, _kernels, _native
+from jtbe._src.base import exact_counter
+from jtbe._src.kernels import descriptors, ffi_backend, primitives
 from support.cases import constant_tables, step_with
 
 pytestmark = pytest.mark.native
@@ -42,18 +43,18 @@ def edited(array, index, value):
     ],
 )
 def test_a_segment_cannot_leave_its_buffers(tables, monkeypatch, column, value):
-    def segments(*args, real=_descriptors.segments):
+    def segments(*args, real=descriptors.segments):
         rows, labels = real(*args)
         return edited(rows, (0, column), value), labels
 
-    monkeypatch.setattr(_descriptors, "segments", segments)
+    monkeypatch.setattr(descriptors, "segments", segments)
     assert_refused(tables)
 
 
 @pytest.mark.parametrize(("column", "value"), [(0, 1), (1, 1), (1, -1), (2, 3), (2, -1)])
 def test_a_table_cannot_leave_its_stack(tables, monkeypatch, column, value):
-    real = _descriptors.tables
-    monkeypatch.setattr(_descriptors, "tables", lambda *a: edited(real(*a), (0, column), value))
+    real = descriptors.tables
+    monkeypatch.setattr(descriptors, "tables", lambda *a: edited(real(*a), (0, column), value))
     assert_refused(tables)
 
 
@@ -94,7 +95,7 @@ def test_operands_must_agree(tables, monkeypatch, edit):
 
         return call
 
-    monkeypatch.setattr(_native.jax.ffi, "ffi_call", ffi_call)
+    monkeypatch.setattr(ffi_backend.jax.ffi, "ffi_call", ffi_call)
     assert_refused(tables)
 
 
@@ -106,11 +107,11 @@ def test_counters_carry(backend, digits):
     counter = np.float32(digits)
     faults = np.int32([[0, 2**31 - 1], [1, 2**24]] * 150)
     counters = [np.tile(counter, (len(faults), 1))] * 2
-    start = _counter.decode(counter)
+    start = exact_counter.decode(counter)
     for taken in (0, 1):
-        step, kinds = _kernels.count(layout, counter, counters, faults, np.int32(taken))
-        assert _counter.decode(step) == start + taken
-        added = [list(_counter.decode(kind) - start) for kind in kinds]
+        step, kinds = primitives.count(layout, counter, counters, faults, np.int32(taken))
+        assert exact_counter.decode(step) == start + taken
+        added = [list(exact_counter.decode(kind) - start) for kind in kinds]
         assert added == (faults.T * taken).tolist()
         assert np.max(kinds) < 2**24
 

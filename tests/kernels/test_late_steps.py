@@ -6,7 +6,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jtbe
-from jtbe import _counter, optim
+from jtbe import optim
+from jtbe._src.base import exact_counter
 from support import reference
 from support.cases import OPTIMIZERS, assert_close, constant_tables, step_with
 
@@ -65,6 +66,6 @@ def test_an_ensemble_goes_on_when_a_rows_own_count_is_full(backend):
 
 def test_a_counters_remainder_is_exact():
     divisors = [1, 2, 3, 1000, 2**24 + 1, 2**31 - 1]
-    remainder = jax.jit(lambda counter: _counter.remainder(counter, divisors))
+    remainder = jax.jit(lambda counter: exact_counter.remainder(counter, divisors))
     for value in [0, 2**32 - 1, 2**63, *np.random.default_rng(0).integers(2**63, size=20).tolist()]:
-        assert remainder(_counter.encode(value)).tolist() == [value % d for d in divisors]
+        assert remainder(exact_counter.encode(value)).tolist() == [value % d for d in divisors]

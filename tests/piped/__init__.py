@@ -13,8 +13,9 @@ import threading
 import jax
 import numpy as np
 
-from jtbe import _backends, _faults
-from jtbe._native import NativeBackend
+from jtbe._src.inputs import bounds_check
+from jtbe._src.kernels import backend_registry
+from jtbe._src.kernels.ffi_backend import NativeBackend
 from piped.build import BUILDS, program
 
 __all__ = ["BUILDS", "load", "program"]
@@ -77,7 +78,7 @@ class Piped(NativeBackend):
                 self._server.stdin.flush()
                 error, warnings, *found = (self._read() for _ in range(2 + len(likes)))
             for message in warnings.decode().splitlines():
-                _faults.warn(message)
+                bounds_check.warn(message)
             if error:
                 raise ValueError(error.decode())
             pairs = zip(found, likes, strict=True)
@@ -90,5 +91,5 @@ class Piped(NativeBackend):
 
 @functools.cache
 def load(name):
-    _backends.BACKENDS[name] = "cpu", Piped(name)
-    return _backends.BACKENDS[name][1]
+    backend_registry.BACKENDS[name] = "cpu", Piped(name)
+    return backend_registry.BACKENDS[name][1]

@@ -9,7 +9,8 @@ import pytest
 import emulator
 import jtbe
 from jtbe import __main__ as cli
-from jtbe import _backends, _install
+from jtbe._src.base import install
+from jtbe._src.kernels import backend_registry
 from support.paths import ROOT
 from support.processes import python
 
@@ -24,7 +25,9 @@ def test_the_self_check_passes():
 @pytest.mark.tools
 def test_the_self_check_runs_each_backend_and_can_fail(monkeypatch, capsys):
     names = ["cpu"] + [emulator.load().name for _ in range(emulator.available())]
-    monkeypatch.setattr(_backends, "BACKENDS", {name: _backends.BACKENDS[name] for name in names})
+    monkeypatch.setattr(
+        backend_registry, "BACKENDS", {name: backend_registry.BACKENDS[name] for name in names}
+    )
     assert cli.main() == 0
     assert capsys.readouterr().out.count(": ok on") == len([*names, "xla"])
     real = jtbe.optim.rowwise_adagrad
@@ -76,7 +79,7 @@ def test_the_versions_checked_are_those_declared():
     declared = [
         d.split(",")[0].split(">=") for d in project["project"]["dependencies"] if ">=" in d
     ]
-    assert dict(declared) == _install.NEEDED
+    assert dict(declared) == install.NEEDED
     assert project["project"]["version"] == jtbe.__version__
 
 

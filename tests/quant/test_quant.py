@@ -12,7 +12,8 @@ from flax import nnx
 from numpy.testing import assert_array_equal
 
 import jtbe
-from jtbe import Batch, FeatureSpec, Jagged, _packing, optim, quant
+from jtbe import Batch, FeatureSpec, Jagged, optim, quant
+from jtbe._src.formats import packing
 from support import backends, quick
 from support.cases import Case, assert_close, assert_same_state, constant_tables, step_with
 from support.exporting import exported
@@ -251,8 +252,8 @@ def test_int8_output_does_not_depend_on_how_xla_divides(monkeypatch):
     real = type(jnp.ones(1)).__truediv__
     monkeypatch.setattr(type(jnp.ones(1)), "__truediv__", lambda a, b: real(a, b) * (1 + 2**-22))
     assert (jnp.ones(1) / 1 > 1).all()
-    expected = _packing.int8_rows(rows, pooled=True)
-    assert_array_equal(_packing.int8_rows(jnp.asarray(rows), pooled=True), expected)
+    expected = packing.int8_rows(rows, pooled=True)
+    assert_array_equal(packing.int8_rows(jnp.asarray(rows), pooled=True), expected)
 
 
 def test_pooled_int8_output_with_mixed_dims(backend):

@@ -6,7 +6,8 @@ import jax
 
 import emulator
 import piped
-from jtbe import _backends, _cpu
+from jtbe import _cpu
+from jtbe._src.kernels import backend_registry
 
 # Unless paths are given, these builds of the CPU kernels run only the tests that have this marker.
 REQUIRED_MARKERS = {
@@ -56,6 +57,6 @@ def using(name):
 
 def flush_warnings():
     """A GPU's warnings are polled for, and a test cannot wait."""
-    for _, backend in _backends.BACKENDS.values():
+    for _, backend in backend_registry.BACKENDS.values():
         if hasattr(backend, "log_warnings"):
             backend.log_warnings()

@@ -15,7 +15,7 @@ from flax.serialization import msgpack_serialize
 from jax import P
 
 import jtbe
-from jtbe import _stored_arrays
+from jtbe._src.checkpoint import array_files
 from support.cases import step_with
 
 step = jax.jit(step_with, donate_argnums=0)
@@ -41,14 +41,14 @@ def train(tables, steps):
 
 
 def die_at_the_second_table():
-    original = _stored_arrays.create
+    original = array_files.create
 
     def create(folder, identity, table, *args):
         if table.index:
             os.kill(os.getpid(), signal.SIGKILL)
         return original(folder, identity, table, *args)
 
-    _stored_arrays.create = create
+    array_files.create = create
 
 
 def raises_on_both_hosts(folder, tables, host):
@@ -57,7 +57,10 @@ def raises_on_both_hosts(folder, tables, host):
     with pytest.raises(FileExistsError, match="Save to a new path"):
         save(f"{folder}/2", tables)
     no_room = OSError("No space left")
-    for failing, name in [("1", "jtbe._stored_arrays.write"), ("0", "jtbe._drafts._sync")]:
+    for failing, name in [
+        ("1", "jtbe._src.checkpoint.array_files.write"),
+        ("0", "jtbe._src.checkpoint.drafts._sync"),
+    ]:
         patch = mock.patch(name, side_effect=no_room) if host == failing else nullcontext()
         with patch, pytest.raises(ValueError, match=r"could not be written.*No space left"):
             save(f"{folder}/failed", tables)
@@ -67,7 +70,9 @@ def raises_on_both_hosts(folder, tables, host):
         restore(f"{folder}/{'absent' if host == '1' else 2}", tables)
     with pytest.raises(ValueError, match="not the same on every host"):
         restore(f"{folder}/{3 if host == '1' else 2}", tables)
-    damage = mock.patch("jtbe._stored_arrays.checksum") if host == "1" else nullcontext()
+    damage = (
+        mock.patch("jtbe._src.checkpoint.array_files.checksum") if host == "1" else nullcontext()
+    )
     with damage, pytest.raises(ValueError, match="table 'b' is damaged"):
         restore(f"{folder}/2", tables)
 

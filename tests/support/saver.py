@@ -10,7 +10,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 import jtbe
-from jtbe import _stored, checkpoint
+from jtbe import checkpoint
+from jtbe._src.checkpoint import table_io
 
 SPECS = {"a": jtbe.TableSpec(50, 4), "b": jtbe.TableSpec(5000, 4)}
 LIKE = jtbe.init(0, SPECS, optimizer=jtbe.optim.sgd(0.1))
@@ -75,8 +76,8 @@ def limit_files(size):
 
 
 if __name__ == "__main__":
-    _stored._write_table = stopping(_stored._write_table, "table")
-    _stored._require_every_file = stopping(_stored._require_every_file, "check")
+    table_io._write_table = stopping(table_io._write_table, "table")
+    table_io._require_every_file = stopping(table_io._require_every_file, "check")
     for line in sys.stdin:
         name, *args = json.loads(line)
         try:

@@ -13,7 +13,8 @@ from flax import nnx
 from jax import P
 
 import jtbe
-from jtbe import _homes, _host_memory
+from jtbe._src.kernels import host_memory
+from jtbe._src.storage import residency
 from support import meshes, quick
 from support.cases import (
     OPTIMIZERS,
@@ -72,9 +73,9 @@ def test_init_names_the_limit_on_a_gpus_host_memory(monkeypatch, caplog):
 @pytest.mark.parametrize("python", [(3, 11, 7), (3, 12, 1)])
 def test_the_advice_on_an_old_jax_can_be_followed(monkeypatch, python):
     monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
-    monkeypatch.setattr(_host_memory, "sys", types.SimpleNamespace(version_info=python))
+    monkeypatch.setattr(host_memory, "sys", types.SimpleNamespace(version_info=python))
     with pytest.raises(RuntimeError, match=r"jax\[cuda13\]==0\.12\.1") as raised:
-        _host_memory.check_backend("auto", ["cuda"])
+        host_memory.check_backend("auto", ["cuda"])
     assert ("Python 3.12" in str(raised.value)) == (python < (3, 12))
 
 
@@ -185,7 +186,7 @@ def test_no_reader_sees_a_stale_row(backend, tmp_path):
 
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 def test_host_tables_start_as_others_do(dtype, monkeypatch):
-    monkeypatch.setattr(_homes, "_BLOCK_ROWS", 7)
+    monkeypatch.setattr(residency, "_BLOCK_ROWS", 7)
 
     def made(**spec):
         starts = {"a": None, "b": jax.nn.initializers.normal()}

@@ -13,7 +13,8 @@ from jax.nn import initializers
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jtbe
-from jtbe import _initializers, _stacking
+from jtbe._src.layout import stacking
+from jtbe._src.tables import initializers as table_initializers
 from support import meshes
 
 BLOCK, ROWS, DIM = 32, 75, 8
@@ -23,7 +24,7 @@ normal = initializers.normal(0.1)
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(_initializers, "BLOCK_ELEMENTS", BLOCK * DIM)
+    monkeypatch.setattr(table_initializers, "BLOCK_ELEMENTS", BLOCK * DIM)
 
 
 def make(initializer, rows=ROWS, dim=DIM, key=0, mesh=None, **spec):
@@ -124,10 +125,10 @@ SCALED = {
 def block_for(initializer):
     """Returns the rows of a call that is not the last. Finding out compiles nothing."""
     specs = {"t": jtbe.TableSpec(ROWS, DIM)}
-    layout = _stacking.plan(_stacking.entries(specs, jtbe.optim.sgd(1)), None, "warn", "auto")
+    layout = stacking.build_layout(stacking.entries(specs, jtbe.optim.sgd(1)), None, "warn", "auto")
     (stack,) = layout.stacks.values()
-    plan = _initializers.plan(initializer, random.key(0), stack, layout.tables["t"])
-    return plan.block if isinstance(plan, _initializers.Calls) else None
+    plan = table_initializers.plan(initializer, random.key(0), stack, layout.tables["t"])
+    return plan.block if isinstance(plan, table_initializers.Calls) else None
 
 
 @pytest.mark.filterwarnings("error")

@@ -10,7 +10,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jtbe
-from jtbe import TableSpec, _counter, optim
+from jtbe import TableSpec, optim
+from jtbe._src.base import exact_counter
 from support.cases import assert_same_state, step_with
 
 SPECS = {
@@ -175,7 +176,7 @@ def test_a_rate_can_be_set_for_one_table(tables):
 @pytest.mark.parametrize("start", [2**24 - 1, 2**31 - 1, 2**48 - 1, 2**62])
 def test_counters_are_exact_without_x64(start):
     tables = jtbe.init(0, {"t": TableSpec(2, 1)}, optimizer=optim.adam(1), bounds="ignore")
-    counters = {**tables.counters, "bad_ids": _counter.encode(start)[None]}
+    counters = {**tables.counters, "bad_ids": exact_counter.encode(start)[None]}
     tables = dataclasses.replace(tables.with_step(start), counters=counters)
     stepped = step_with(tables, {"t": np.array([0, 5, 5])})
     assert stepped.state_dict()["step"] == start + 1

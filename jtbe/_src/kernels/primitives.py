@@ -13,7 +13,7 @@ from jax.interpreters import batching, mlir
 from jtbe._src.base.types import Stacks
 from jtbe._src.inputs import bounds_check
 from jtbe._src.inputs.csr import MAX_IDS, IdBatch
-from jtbe._src.kernels import backends, host_memory
+from jtbe._src.kernels import backend_registry, host_memory
 from jtbe._src.layout.structure import Layout
 
 
@@ -94,7 +94,9 @@ class _Kernel:
         if any(_memory_of(x) == jax.memory.Space.Host for x in ctx.avals_in):
             host_memory.check_backend(layout.backend, platforms)
         host_memory.check_program(layout, context.module)
-        backend = backends.select(layout.backend, platforms, context.lowering_parameters.for_export)
+        backend = backend_registry.select(
+            layout.backend, platforms, context.lowering_parameters.for_export
+        )
         method = getattr(backend, self._name)
 
         def run(*leaves: Any) -> list[Any]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jtbe._src.base import exact_counter, row_random, transfers
 from jtbe._src.formats import row_formats
-from jtbe._src.kernels import backends, host_memory, primitives
+from jtbe._src.kernels import backend_registry, host_memory, primitives
 from jtbe._src.layout import placements, stacking
 from jtbe._src.layout.placements import MeshConfig
 from jtbe._src.layout.specs import FeatureSpec, TableSpec
@@ -180,7 +180,7 @@ def assemble(layout: Layout, stacks: Mapping[str, Any], seed: Any) -> Tables:
 def check_placement(
     backend: str, mesh: Any, batch_axes: Any, exchange_dtype: Any
 ) -> MeshConfig | None:
-    backends.check(backend)
+    backend_registry.check(backend)
     mesh_config = placements.make_mesh_config(mesh, batch_axes, exchange_dtype)
     if spmd.is_manual(mesh_config):
         raise ValueError("tables on a mesh cannot be made inside a shard_map. Make them outside.")

@@ -13,7 +13,7 @@ import numpy as np
 from jtbe._src.base import checks, exact_counter, transfers
 from jtbe._src.inputs import bounds_check
 from jtbe._src.inputs.csr import Inputs, as_int32
-from jtbe._src.kernels import backends, host_memory
+from jtbe._src.kernels import backend_registry, host_memory
 from jtbe._src.layout.structure import Layout, Table
 from jtbe._src.mesh import spmd
 from jtbe._src.storage import cache_policy, state_dicts, stored_rows
@@ -190,7 +190,7 @@ class Tables:
     @_outside_loss
     def with_backend(self, backend: str) -> "Tables":
         """Returns these tables for another backend, such as `"xla"` for `jax.export`."""
-        backends.check(backend)
+        backend_registry.check(backend)
         return dataclasses.replace(self, layout=dataclasses.replace(self.layout, backend=backend))
 
     @_outside_loss
