@@ -1,7 +1,7 @@
 """Exact 72-bit counters, as three float32 digits of 24 bits on the last axis, lowest first.
 
-Floats, because `jax.grad` refuses integer leaves and drops their cotangents, and a cotangent is how
-an update comes back from it. The digits also need no x64.
+The digits are floats because `jax.grad` refuses integer leaves and drops their cotangents, and an
+update comes back from it as a cotangent. They also work without `jax_enable_x64`.
 """
 
 from collections.abc import Sequence
@@ -10,10 +10,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 
+from jtbe._src.base.checks import INT32_MAX
+from jtbe._src.base.types import Array
+
+_DIGITS = 3
 _BITS = 24
 _MASK = (1 << _BITS) - 1
 
+# The advice for a user who has done arithmetic on the leaves of `Tables`, counters included.
 AVERAGE = (
     "For a moving average, keep one of Tables.weight, and put it in with Tables.with_weight to "
     "evaluate or save it: see 'A moving average' in docs/state.md."
@@ -21,14 +27,17 @@ AVERAGE = (
 
 
 def zeros(*shape: int) -> jax.Array:
-    return jnp.zeros((*shape, 3), jnp.float32)
+    """Returns counters at zero, `[*shape, 3]`."""
+    return jnp.zeros((*shape, _DIGITS), jnp.float32)
 
 
 def encode(value: int) -> jax.Array:
-    return jnp.array([value >> (_BITS * i) & _MASK for i in range(3)], jnp.float32)
+    """Returns a counter `[3]` that holds a non-negative int."""
+    return jnp.array([(value >> (_BITS * i)) & _MASK for i in range(_DIGITS)], jnp.float32)
 
 
-def _require_exact(counter: Any) -> None:
+def _require_exact(counter: Array) -> None:
+    """Raises if the digits have been cast to a type that cannot hold 24 bits."""
     if counter.dtype not in (jnp.float32, jnp.float64):
         raise ValueError(
             f"these tables' counters have been cast to {counter.dtype}, which rounds their step. "
@@ -36,8 +45,8 @@ def _require_exact(counter: Any) -> None:
         )
 
 
-def decode(counter: Any) -> Any:
-    """Python ints, on the host."""
+def decode(counter: Array) -> Any:
+    """Returns a counter `[3]` as an int, or counters `[..., 3]` as a NumPy array of Python ints."""
     digits = np.asarray(counter)
     _require_exact(digits)
     if not ((digits >= 0) & (digits == np.floor(digits))).all():
@@ -47,11 +56,11 @@ def decode(counter: Any) -> Any:
             + AVERAGE
         )
     digits = digits.astype(np.int64).astype(object)
-    return sum(digits[..., i] * (1 << (_BITS * i)) for i in range(3))
+    return sum(digits[..., i] * (1 << (_BITS * i)) for i in range(_DIGITS))
 
 
-def add(counter: jax.Array, count: Any) -> jax.Array:
-    """Adds a non-negative int32."""
+def add(counter: jax.Array, count: Array | int) -> jax.Array:
+    """Adds non-negative int32 counts `[...]` to counters `[..., 3]`."""
     _require_exact(counter)
     digits = counter.astype(jnp.int32)
     low = digits[..., 0] + (count & _MASK)
@@ -61,40 +70,54 @@ def add(counter: jax.Array, count: Any) -> jax.Array:
 
 
 def after_update(
-    step: jax.Array, counters: Sequence[jax.Array], bounds_errors: jax.Array, taken: Any
+    step: jax.Array, counters: Sequence[jax.Array], bounds_errors: jax.Array, taken: Array | int
 ) -> tuple[jax.Array, list[jax.Array]]:
-    """Counts a step, and its `faults` `[tables, kinds]` in each kind's counter, if `taken` is 1."""
-    return add(step, taken), [
-        add(old, bounds_errors[:, i] * taken) for i, old in enumerate(counters)
+    """Returns `step` and `counters` after they have counted an update and its bounds errors.
+
+    Args:
+      step: the counter of steps, `[3]`.
+      counters: a counter `[tables, 3]` for each kind of bounds error.
+      bounds_errors: the number that the update met, int32 `[tables, kinds]`.
+      taken: 1 if the update was applied. If it is 0, nothing is counted.
+    """
+    new_step = add(step, taken)
+    new_counters = [
+        add(counter, bounds_errors[:, kind] * taken) for kind, counter in enumerate(counters)
     ]
+    return new_step, new_counters
 
 
 def words(counter: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The low and the next 32 bits, as uint32."""
+    """Returns bits 0 to 31 and bits 32 to 63 of a counter `[3]`, as two uint32 scalars."""
     low, middle, high = counter.astype(jnp.uint32)
-    return low | middle << _BITS, middle >> (32 - _BITS) | high << (2 * _BITS - 32)
+    low_word = low | (middle << _BITS)
+    high_word = (middle >> (32 - _BITS)) | (high << (2 * _BITS - 32))
+    return low_word, high_word
 
 
 def saturated(counter: jax.Array) -> jax.Array:
-    """The value as an int32, which stops at its largest, as optax's counts do."""
+    """Returns counters `[..., 3]` as int32 `[...]`. Like optax's counts, they stop at 2**31 - 1."""
     digits = counter.astype(jnp.int32)
-    fits = (digits[..., 2] == 0) & (digits[..., 1] < 1 << (31 - _BITS))
-    return jnp.where(fits, digits[..., 1] << _BITS | digits[..., 0], np.iinfo(np.int32).max)
+    fits = (digits[..., 2] == 0) & (digits[..., 1] < (1 << (31 - _BITS)))
+    return jnp.where(fits, (digits[..., 1] << _BITS) | digits[..., 0], INT32_MAX)
 
 
 def as_float(counter: jax.Array) -> jax.Array:
-    """Returns the value, rounded to float32."""
+    """Returns a counter `[3]` as a scalar, rounded to float32."""
     low, middle, high = counter.astype(jnp.float32)
     return low + middle * 2.0**_BITS + high * 2.0 ** (2 * _BITS)
 
 
-def remainder(counter: jax.Array, divisors: Any) -> jax.Array:
-    """Returns the value modulo each of some positive int32 constants, as uint32 of their shape."""
-    divisors = np.asarray(divisors, np.uint32)[..., None]
+def remainder(counter: jax.Array, divisors: npt.ArrayLike) -> jax.Array:
+    """Returns a counter `[3]` modulo each of some positive int32 constants, as uint32."""
+    moduli = np.asarray(divisors, np.uint32)[..., None]
     # A product would need 64 bits, so this adds up the remainders of the bits that are set.
-    powers = (np.uint64(1) << np.arange(64, dtype=np.uint64)) % divisors
-    bits = jnp.concatenate([word >> np.arange(32, dtype=np.uint32) & 1 for word in words(counter)])
-    terms = jnp.broadcast_to(bits, powers.shape) * powers.astype(np.uint32)
-    while terms.shape[-1] > 1:
-        terms = jnp.add(*jnp.split(terms, 2, axis=-1)) % divisors
-    return terms[..., 0]
+    powers = (np.uint64(1) << np.arange(64, dtype=np.uint64)) % moduli
+    shifts = np.arange(32, dtype=np.uint32)
+    bits = jnp.concatenate([(word >> shifts) & 1 for word in words(counter)])
+    summands = jnp.broadcast_to(bits, powers.shape) * powers.astype(np.uint32)
+    # Two at a time, since a uint32 holds the sum of only two remainders.
+    while summands.shape[-1] > 1:
+        left, right = jnp.split(summands, 2, axis=-1)
+        summands = (left + right) % moduli
+    return summands[..., 0]

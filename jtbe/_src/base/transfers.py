@@ -1,4 +1,4 @@
-"""Makes the copies that a call exists to make count as explicit, under `jax.transfer_guard`."""
+"""Lets a call whose purpose is to copy data run under `jax.transfer_guard`."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _GUARDS = {
 
 @contextlib.contextmanager
 def explicit() -> Iterator[None]:
-    """A context or decorator in which every transfer is guarded as `jax.device_put` would be.
+    """Treats every transfer as explicit, like a `jax.device_put`, in a context or as a decorator.
 
     It is for calls that make, load, save or inspect tables. A training step must not use it, since
     the guard is how a user finds a step's stray transfers.

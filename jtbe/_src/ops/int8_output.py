@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jtbe._src.formats import packing
-from jtbe._src.formats.row_formats import Format, from_bytes
+from jtbe._src.formats.bits import from_bytes
+from jtbe._src.formats.row_formats import Format
 from jtbe._src.inputs import csr
 from jtbe._src.inputs.coo import CooIds
 from jtbe._src.inputs.csr import IdBatch
