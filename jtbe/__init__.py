@@ -8,6 +8,7 @@ from jtbe._src.base import install as _install
 
 # isort: split
 from jtbe import linen, migrate, optim, quant, sharding
+from jtbe._src import old_modules as _old_modules
 from jtbe._src.inputs.hashing import hash_ids
 from jtbe._src.inputs.jagged import Batch, Jagged
 from jtbe._src.kernels import lookup_derivatives as _lookup_derivatives
@@ -31,6 +32,7 @@ if _typing.TYPE_CHECKING:
     from jtbe import checkpoint
 
 _export.register()
+_old_modules.register()
 _lookup_derivatives.register()
 
 __version__ = "0.1.0"

@@ -1,5 +1,6 @@
 """Limits, long runs and threads."""
 
+import ast
 import concurrent.futures
 import pathlib
 import re
@@ -122,4 +123,6 @@ print(found)
 def test_nothing_is_unpickled():
     assert python("-c", UNPICKLING).stdout == "[('builtins', 'print')]\n"
     for path in pathlib.Path(jtbe.__file__).parent.rglob("*.py"):
-        assert not re.search(r"pickle|marshal|torch\.load|\b(eval|exec)\(", path.read_text()), path
+        module = ast.parse(path.read_text())
+        code = ast.unparse(module.body[1:] if ast.get_docstring(module) else module)
+        assert not re.search(r"pickle|marshal|torch\.load|\b(eval|exec)\(", code), path

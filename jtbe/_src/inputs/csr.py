@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,9 @@ import numpy as np
 
 from jtbe._src.base import checks
 from jtbe._src.base.checks import INT32_MAX
-from jtbe._src.inputs import frames, host_arrays, variable_batch
+from jtbe._src.inputs import frames, host_arrays, output_layout, variable_batch
 from jtbe._src.inputs.jagged import Batch, Jagged
+from jtbe._src.inputs.output_layout import OutputBlock
 from jtbe._src.layout.structure import Layout
 
 Inputs = Batch | Mapping[str, Any]
@@ -25,26 +26,6 @@ POOLED_INT8_BYTES, UNPOOLED_INT8_BYTES = 8, 4
 
 # The types of cotangent that the kernels read as they are.
 _KERNEL_DTYPES = jnp.dtype(jnp.float32), jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16)
-
-
-class Block(NamedTuple):
-    """One rank's bags of one feature, in a shard with variable batch sizes."""
-
-    rank: int
-    feature: int
-    first_bag: int
-    bags: int
-    start: int  # In the flat output.
-
-
-def blocks(batch_sizes: Sequence[Sequence[int]], dims: Sequence[int]) -> list[Block]:
-    """In the output's order: by rank, then feature. Bags go by feature, then rank."""
-    sizes = np.array(batch_sizes, np.int64)
-    first_bags = (sizes.cumsum() - sizes.ravel()).reshape(sizes.shape).T
-    widths = sizes.T * np.array(dims)
-    starts = widths.cumsum() - widths.ravel()
-    columns = *np.indices(widths.shape), first_bags, sizes.T, starts
-    return list(map(Block, *(column.ravel().tolist() for column in columns)))
 
 
 @jax.tree_util.register_dataclass
@@ -94,14 +75,22 @@ class IdBatch:
     def output_type(self, layout: Layout) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.output_shape(layout), layout.lookup_dtype)
 
+    def output_blocks(self, dims: Sequence[int]) -> list[OutputBlock]:
+        """Returns where the bags lie in a pooled output of these dims. It needs offsets."""
+        if self.batch_sizes is None:
+            return output_layout.of_one_batch_size(self.edges[1], dims)
+        return output_layout.of_variable_batch_sizes(self.batch_sizes, self.edges, dims)
+
     def _shape(self, dims: list[int]) -> tuple[int, ...]:
         if not self.pooled:
             return (*self.ids.shape, dims[0])
         if self.offsets is None:
             return (*self.ids.shape[:-1], dims[0])
+        last = self.output_blocks(dims)[-1]
+        width = last.start + last.width
         if self.batch_sizes is None:
-            return (*self.ids.shape[:-1], self.edges[1], sum(dims))
-        return (*self.ids.shape[:-1], int(np.diff(self.edges) @ np.array(dims)))
+            return (*self.ids.shape[:-1], last.bags, width)
+        return (*self.ids.shape[:-1], width)
 
     def public_shape(self, layout: Layout) -> tuple[int, ...]:
         """The output's shape as users see it, with shards and bags on one axis."""

@@ -1,5 +1,6 @@
 """The arrays that tell a kernel what to do. ffi/common/descriptors.h holds the C++ side."""
 
+import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
@@ -8,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jtbe._src.formats import row_formats
-from jtbe._src.inputs.csr import IdBatch, blocks
+from jtbe._src.inputs import output_layout
+from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.layout.specs import POOLINGS
 from jtbe._src.layout.structure import Layout, Stack
 from jtbe._src.optimizers.record import RULES
@@ -30,18 +32,14 @@ def _placements(layout: Layout, id_batch: IdBatch) -> Iterator[tuple[int, tuple[
         bag_length = id_batch.ids.shape[-1] if id_batch.pooled else 1
         yield 0, (0, 0, math.prod(shape[:-1]), bag_length, width, 0)
         return
-    dims, edges = id_batch.dims(layout), id_batch.edges
-    if id_batch.pooled and id_batch.batch_sizes is not None:
-        size = width
+    if id_batch.pooled:
         # In the order of the ids, so that a row's gradient adds up as it would at one batch size.
-        found = sorted(blocks(id_batch.batch_sizes, dims), key=lambda block: block.first_bag)
-        places = [(b.feature, b.first_bag, b.bags, dims[b.feature], b.start) for b in found]
+        blocks = output_layout.in_order_of_ids(id_batch.output_blocks(id_batch.dims(layout)))
+        places = [(b.feature, b.first_bag, b.bags, b.stride, b.start) for b in blocks]
     else:
-        size = shape[-2] * width
-        starts = np.cumsum([0, *dims]) * id_batch.pooled
-        places = [
-            (i, edges[i], edges[i + 1] - edges[i], width, starts[i]) for i in range(len(dims))
-        ]
+        spans = enumerate(itertools.pairwise(id_batch.edges))
+        places = [(feature, first, end - first, width, 0) for feature, (first, end) in spans]
+    size = math.prod(shape[id_batch.ids.ndim - 1 :])
     # One segment must stay: it checks the only offset, and zeroes an unpooled output.
     places = [place for place in places if place[2] > 0] or places[:1]
     for shard in range(math.prod(id_batch.ids.shape[:-1])):

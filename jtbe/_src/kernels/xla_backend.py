@@ -12,7 +12,7 @@ from jtbe._src.base.arrays import find_last, take
 from jtbe._src.base.checks import INT32_MAX
 from jtbe._src.base.row_random import RowRandom
 from jtbe._src.base.types import Stacks
-from jtbe._src.inputs.coo import CooIds, sum_rows
+from jtbe._src.inputs.coo import CooIds, sum_by_row
 from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.kernels import hyperparams, xla_bounds_check, xla_update
 from jtbe._src.layout.structure import Layout, Stack
@@ -56,14 +56,13 @@ def _gradient(
     for coo, cotangent in zip(id_batches, cotangents, strict=True):
         if cotangent is None or coo.is_empty or all(t.stack != stack.key for t in coo.tables):
             continue
-        reads, own = coo.in_stack(stack.key)
-        rows.append(jnp.where(reads, own, stack.rows))
+        reads, own = coo.stored_rows(stack, {})
+        rows.append(own)
         clipped = _clipped(hyper, coo, cotangent, stack.dim)
         values.append(jnp.where(reads[:, None], coo.factor[:, None] * clipped, 0))
     if not rows:
         return None
-    size = jax.core.min_dim(stack.rows, sum(own.size for own in rows))
-    return sum_rows(jnp.concatenate(rows), jnp.concatenate(values), stack.rows, size)
+    return sum_by_row(rows, values, stack.rows)
 
 
 def _members(
@@ -103,7 +102,7 @@ class XlaBackend:
             return found
         failed = xla_bounds_check.report(layout, found)
         for coo in found:
-            coo.held &= ~failed
+            coo.is_valid &= ~failed
         return found
 
     def lookup(
@@ -112,7 +111,7 @@ class XlaBackend:
         outputs = []
         for coo in self._checked(layout, id_batches):
             if coo.is_empty:
-                outputs.append(jnp.zeros(coo.shape, jnp.float32))
+                outputs.append(jnp.zeros(coo.output_shape, jnp.float32))
                 continue
             sums = {}
             for stack in _stacks_of(layout, coo):

@@ -32,9 +32,9 @@ def _find(coo: CooIds) -> Iterator[tuple[str, jax.Array, jax.Array]]:
     # Offsets first: bad ones hand ids to the wrong table. One belongs to the bag that it ends.
     if coo.id_batch.offsets is not None:
         bag = jnp.maximum(jax.lax.broadcasted_iota(jnp.int32, coo.offsets.shape, 1) - 1, 0)
-        bad = coo.offsets != coo.repaired
+        bad = coo.offsets != coo.repaired_offsets
         yield "bad_offsets", *by_feature(bad, coo.feature_of_bag(bag), coo.offsets)
-    yield "bad_ids", *by_feature(~coo.held & (coo.ids != -1), coo.feature, coo.ids)
+    yield "bad_ids", *by_feature(~coo.is_valid & (coo.ids != -1), coo.feature, coo.ids)
 
 
 def count(layout: Layout, id_batches: Sequence[CooIds]) -> jax.Array:

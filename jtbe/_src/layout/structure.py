@@ -147,6 +147,14 @@ class Stack:
     def stored_rows(self, table: Table) -> int:
         return table.rows if self.kept_rows is None else self.kept_rows
 
+    def remapped(
+        self, arrays: Mapping[str, jax.Array], reads: jax.Array, ids: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        if self.kept_rows is None:
+            return reads, ids
+        rows = jnp.asarray(arrays["remap"]).at[ids].get(mode="clip")
+        return reads & (rows >= 0) & (rows < self.kept_rows), rows
+
     def alone(self, table: Table) -> "Stack":
         """A table as it would lie by itself, in one device's memory."""
         tables = (dataclasses.replace(table, first_row=0, owner=0),)

@@ -3,10 +3,9 @@
 JAX stores the arrays' types itself. The static part of each pytree is written here, as JSON.
 """
 
-import dataclasses
 import json
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -18,18 +17,20 @@ from jtbe._src.inputs.jagged import Batch, Jagged
 from jtbe._src.layout.placements import Placement
 from jtbe._src.layout.specs import FeatureSpec
 from jtbe._src.layout.structure import Layout, Stack, Table
+from jtbe._src.ops import stored_names
 from jtbe._src.ops.sparse_grad import SparseGrad
 from jtbe._src.optimizers.record import Optimizer
 from jtbe._src.tables.pytree import Tables
 
 # The dataclasses that a static part may hold. Loading a program builds no others.
-_CLASSES: dict[str, Any] = {
+_CLASSES: dict[str, type] = {
     cls.__name__: cls for cls in (FeatureSpec, Format, Layout, Optimizer, Placement, Stack, Table)
 }
 _PASS_LEAVES = "Pass the tables as their leaves, from jax.tree.flatten, and unflatten them inside."
 
 
 def _require_storable(layout: Layout) -> None:
+    """Raises if the layout holds something that JSON cannot."""
     if layout.mesh_config is not None:
         raise ValueError(
             f"tables {layout} are on a mesh, whose devices cannot be serialized. {_PASS_LEAVES}"
@@ -42,24 +43,26 @@ def _require_storable(layout: Layout) -> None:
             )
 
 
-def _encode(value: Any) -> Any:
+def _encode(value: object) -> object:
+    """Returns the JSON form of a pytree's static part. An object's one key tells its type."""
     if isinstance(value, Layout):
         _require_storable(value)
     if type(value) in _CLASSES.values():
-        names = [field.name for field in dataclasses.fields(value)]
-        return {type(value).__name__: {name: _encode(getattr(value, name)) for name in names}}
+        fields = stored_names.to_stored(value)
+        return {type(value).__name__: {name: _encode(item) for name, item in fields.items()}}
     if isinstance(value, Mapping):
         return {"dict": {key: _encode(item) for key, item in value.items()}}
     if isinstance(value, tuple):
-        return list(map(_encode, value))
+        return [_encode(item) for item in value]
     if isinstance(value, np.dtype):
         return {"dtype": value.name}
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _decode(stored: Any) -> Any:
+def _decode(stored: object) -> object:
+    """Returns the value that `_encode` was given."""
     if isinstance(stored, list):
-        return tuple(map(_decode, stored))
+        return tuple(_decode(item) for item in stored)
     if not isinstance(stored, dict):
         return stored
     ((kind, content),) = stored.items()
@@ -69,15 +72,15 @@ def _decode(stored: Any) -> Any:
     if kind == "dict":
         return items
     cls = _CLASSES.get(kind)
-    if cls is None or items.keys() != {field.name for field in dataclasses.fields(cls)}:
+    if cls is None or items.keys() != set(stored_names.stored_names(cls).values()):
         raise ValueError(
             "this program takes or returns tables as another version of jtbe describes them. Load "
             "it with that version, or export it again."
         )
-    return cls(**items)
+    return cls(**stored_names.from_stored(cls, items))
 
 
-def _refuse_gradient(static: Any) -> NoReturn:
+def _refuse_gradient(static: object) -> NoReturn:
     # Its seal has a dtype of its own, on which JAX would fail with a KeyError.
     raise TypeError(
         "a SparseGrad cannot enter or leave a serialized program. Call jtbe.update in the same "
@@ -94,7 +97,7 @@ def register() -> None:
             serialize_auxdata=lambda static: json.dumps(_encode(static)).encode(),
             deserialize_auxdata=lambda data: _decode(json.loads(data)),
         )
-    # JAX meets a gradient's parts before the gradient itself.
+    # JAX meets a gradient's id batches before the gradient itself.
     for refused in (SparseGrad, IdBatch):
         jax.export.register_pytree_node_serialization(
             refused,

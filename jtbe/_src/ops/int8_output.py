@@ -24,13 +24,12 @@ _ROW = Format("packed_int8")
 
 
 def _pooled(layout: Layout, id_batch: IdBatch, sums: jax.Array) -> jax.Array:
-    dims = id_batch.dims(layout)
-    if id_batch.batch_sizes is None:
-        runs = [(dim, len(list(same))) for dim, same in itertools.groupby(dims)]
+    blocks = id_batch.output_blocks(id_batch.dims(layout)) if id_batch.offsets is not None else None
+    if blocks is None:
+        runs = [(sums.shape[-1], 1)]
     else:
-        runs = [
-            (dims[block.feature], block.bags) for block in csr.blocks(id_batch.batch_sizes, dims)
-        ]
+        by_dim = itertools.groupby(blocks, key=lambda block: block.dim)
+        runs = [(dim, sum(block.width for block in same) // dim) for dim, same in by_dim]
     pieces = jax.lax.split(sums, [dim * count for dim, count in runs], axis=sums.ndim - 1)
     lead, encoded = sums.shape[:-1], []
     for (dim, count), piece in zip(runs, pieces, strict=True):
@@ -64,7 +63,7 @@ def _with_copies(
         # Always true, but it keeps the check of the ids in the program.
         reads &= bounds_errors.min() >= 0
         rows = jnp.where(reads[:, None], arrays["weight"].at[index, :width].get(mode="clip"), rows)
-    return rows.reshape(*coo.shape[:-1], width)
+    return rows.reshape(*coo.output_shape[:-1], width)
 
 
 @jax.jit

@@ -55,10 +55,10 @@ def split_batch(tables: Any, batch: Batch, output: Any) -> list[dict[str, Any]]:
 
     if not spmd.is_manual(layout.mesh_config):
         output = spmd.typed(layout.mesh_config, jax.P(), output)
-    dims, shards = id_batch.widths(layout), math.prod(id_batch.ids.shape[:-1])
-    sizes = id_batch.batch_sizes or [[id_batch.edges[1]]] * len(dims)
-    by_rank = zip(*sizes, strict=True)
-    shapes = tuple(tuple(zip(own, dims, strict=True)) for own in by_rank) * shards
+    blocks = id_batch.output_blocks(id_batch.widths(layout))
+    features, shards = len(id_batch.features), math.prod(id_batch.ids.shape[:-1])
+    by_rank = [blocks[first : first + features] for first in range(0, len(blocks), features)]
+    shapes = tuple(tuple((block.bags, block.dim) for block in rank) for rank in by_rank) * shards
     ranks = _split(jnp.asarray(output), shapes)
     return [dict(zip(id_batch.features, pieces, strict=True)) for pieces in ranks]
 

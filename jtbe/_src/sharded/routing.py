@@ -48,7 +48,7 @@ class Request(NamedTuple):
     def locate(self, stack: Stack, arrays: Mapping[str, Any]) -> tuple[jax.Array, jax.Array]:
         """Each position's holder and its row there. Both are past the end if it reads none."""
         coo, placement = self.coo, stack.placement
-        reads, ids = coo.held & coo.by_feature(self.chosen, bool), coo.ids
+        reads, ids = coo.is_valid & coo.by_feature(self.chosen, bool), coo.ids
         if stack.kept_rows is not None:
             ids = arrays["remap"].at[ids].get(mode="clip")
             reads &= (ids >= 0) & (ids < stack.kept_rows)

@@ -64,7 +64,7 @@ class RowExchange:
         id_batches = []
         for (_, coo, _), ids in zip(self.requests, self.entries, strict=True):
             shape, pooled = coo.id_batch.ids.shape, coo.id_batch.pooled
-            offsets = coo.repaired if pooled and coo.id_batch.offsets is not None else None
+            offsets = coo.repaired_offsets if pooled and coo.id_batch.offsets is not None else None
             ids = ids.reshape(-1, shape[-1]) if pooled else ids
             weights = None if coo.weights is None else coo.weights.reshape(ids.shape)
             id_batches.append(plain.id_batch(ids, offsets, weights, pooled))

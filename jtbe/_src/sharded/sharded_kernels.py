@@ -203,7 +203,7 @@ def _read(device: _Device, stacks: Stacks, cotangents: Sequence[Any], _: Any) ->
             total = sum(by_stack.values(), jnp.zeros(coo.ids.shape, jnp.float32))
             results[i] = total.reshape(coo.id_batch.ids.shape)
         elif coo.is_empty:
-            results[i] = jnp.zeros(coo.shape, layout.lookup_dtype)
+            results[i] = jnp.zeros(coo.output_shape, layout.lookup_dtype)
         else:
             unread = {t.stack: t.dim for t in coo.tables if t.stack not in by_stack}
             by_stack |= {key: jnp.zeros((coo.bags, dim), "f4") for key, dim in unread.items()}

@@ -1,0 +1,39 @@
+"""Makes XLA run one operation after another that it takes no value from.
+
+XLA updates a table in place only if every read of the old table comes before the write. It sees
+that order only in the flow of data, and otherwise it copies the table. So a write takes a token
+that was computed from the reads. A check of bad ids is kept ahead of a lookup in the same way.
+
+`jax.lax.optimization_barrier` does not serve. It holds back XLA's rewrites, but on JAX 0.10.2 a
+step that is ordered by nothing else still copies its table.
+"""
+
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+
+from jtbe._src.base.types import Array, Token
+
+
+def no_token() -> Token:
+    """Returns a token that waits for nothing, `[1]`."""
+    return jnp.zeros(1, jnp.float32)
+
+
+def token_of(arrays: Iterable[jax.Array]) -> Token:
+    """Returns a token `[1]` that cannot be computed before every element of the arrays."""
+    has_zeros = [(array == 0).any() for array in arrays]
+    if not has_zeros:
+        return no_token()
+    return jnp.stack(has_zeros).sum(dtype=jnp.float32, keepdims=True)
+
+
+def after(token: Array, value: Array) -> jax.Array:
+    """Returns `value`, which now cannot be computed before `token`.
+
+    Args:
+      token: a token, or any other array with no negative element. XLA cannot tell that it has none.
+      value: a small array that the later operation needs, such as its ids.
+    """
+    return jnp.where((token < 0).any(), jnp.zeros_like(value), value)
