@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.extend.mlir import ir
 
+from jtbe._src.base import jax_compat
 from jtbe._src.base.logs import logger
 from jtbe._src.layout.structure import Layout, total_bytes
 
@@ -72,42 +74,26 @@ def _is_for_gpu(layout: Layout) -> bool:
     return getattr(device, "platform", device) in ("gpu", "cuda")
 
 
-def _raw(function: Any, name: str) -> Any:
-    return function.attributes[name] if name in function.attributes else ()  # noqa: SIM401
-
-
-def _attributes(function: Any, name: str) -> list[dict[str, Any]]:
-    return [{named.name: named.attr for named in own} for own in _raw(function, name)]
-
-
-def _on_host(attributes: dict[str, Any]) -> bool:
-    return "pinned_host" in str(attributes.get("mhlo.memory_kind"))
-
-
-def check_program(layout: Layout, module: Any) -> None:
-    """Reads the signature of the program that a kernel is being lowered into."""
-    for function in module.body.operations:
-        if function.operation.name != "func.func" or function.name.value != "main":
+def check_program(layout: Layout, module: ir.Module) -> None:
+    """Raises if the program that a kernel is lowered into would move arrays out of host memory."""
+    signature = jax_compat.signature_if_on_host(module)
+    if signature is None:
+        return
+    # JAX pairs a donated argument with a result of its shape, in whatever memory.
+    for argument in signature.arguments:
+        if argument.donated_to is None:
             continue
-        if "pinned_host" not in str(_raw(function, "arg_attrs")):
-            return
-        results = _attributes(function, "res_attrs")
-        # JAX pairs a donated argument with a result of its shape, in whatever memory.
-        for i, argument in enumerate(_attributes(function, "arg_attrs")):
-            paired = argument.get("tf.aliasing_output")
-            if paired is not None and _on_host(argument) != _on_host(results[paired.value]):
-                raise ValueError(
-                    f"this function would hand a donated {function.type.inputs[i]} between host "
-                    f"memory and the device. {_FIX} Return tables in the order that they came, "
-                    "before any other array of that shape."
-                )
-        on_device = " ".join(str(r.get("jax.result_info")) for r in results if not _on_host(r))
-        for key, name in layout.hosted:
-            if f"['{key}']['{name}']" in on_device:
-                table = layout.stacks[key].tables[0].name
-                raise ValueError(
-                    f"this function would move table {table!r} out of host memory. {_FIX}"
-                )
+        if argument.is_on_host != signature.results[argument.donated_to].is_on_host:
+            raise ValueError(
+                f"this function would hand a donated {argument.type} between host memory and the "
+                f"device. {_FIX} Return tables in the order that they came, before any other "
+                "array of that shape."
+            )
+    on_device = " ".join(result.path for result in signature.results if not result.is_on_host)
+    for key, name in layout.hosted:
+        if f"['{key}']['{name}']" in on_device:
+            table = layout.stacks[key].tables[0].name
+            raise ValueError(f"this function would move table {table!r} out of host memory. {_FIX}")
 
 
 def retyped(array: Any) -> Any:

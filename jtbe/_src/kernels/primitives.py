@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.extend.mlir import ir
 from jax.interpreters import batching, mlir
 
+from jtbe._src.base import jax_compat
 from jtbe._src.base.types import Stacks
 from jtbe._src.inputs import bounds_check
 from jtbe._src.inputs.csr import MAX_IDS, IdBatch
@@ -39,19 +39,6 @@ def _memory_of(result: Any) -> Any:
     return result.memory_space if is_operand else jax.memory.Space.Device
 
 
-def _name_custom_calls(name: str) -> None:
-    """Names the calls to jtbe's handlers that have just been lowered.
-
-    XLA names an instruction after the end of its location, and a profile shows that name.
-    `jax.ffi.ffi_call` takes no name, so every kernel would appear as `ffi_call.N`.
-    """
-    for op in ir.InsertionPoint.current.block.operations:
-        if op.operation.name != "stablehlo.custom_call":
-            continue
-        if op.call_target_name.value.startswith("jtbe_") and "ffi_call" in str(op.location):
-            op.operation.location = ir.Location.name(name, ir.Location.unknown())
-
-
 class _Kernel:
     """A backend's method as a primitive on pytrees. `shapes` has its arguments, and its results."""
 
@@ -73,15 +60,11 @@ class _Kernel:
     def _abstract_eval(self, *avals: Any, layout: Layout, tree: Any, **static: Any) -> list[Any]:
         results = jax.tree.leaves(self._shapes(layout, *tree.unflatten(avals), **static))
         # In a shard_map, results differ between the devices that any operand does.
-        varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
-        where: dict[str, Any] = {}
-        if varying:
-            where["sharding"] = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
-            where["manual_axis_type"] = avals[0].manual_axis_type.update(varying=varying)
-        return [
-            jax.core.ShapedArray(x.shape, x.dtype, memory_space=_memory_of(x), **where)
-            for x in results
+        varying = frozenset().union(*map(jax_compat.varying_axes, avals))
+        types = [
+            jax.core.ShapedArray(x.shape, x.dtype, memory_space=_memory_of(x)) for x in results
         ]
+        return [jax_compat.with_varying_axes(x, varying) for x in types] if varying else types
 
     def _run_now(self, *leaves: Any, **params: Any) -> Any:
         # Callers are jitted, so only jax.disable_jit leads here.
@@ -89,13 +72,12 @@ class _Kernel:
             return jax.jit(functools.partial(self.primitive.bind, **params))(*leaves)
 
     def _lower(self, ctx: Any, *operands: Any, layout: Layout, tree: Any, **static: Any) -> Any:
-        context = ctx.module_context
-        platforms = ctx.platforms or context.platforms
+        platforms = jax_compat.lowering_platforms(ctx)
         if any(_memory_of(x) == jax.memory.Space.Host for x in ctx.avals_in):
             host_memory.check_backend(layout.backend, platforms)
-        host_memory.check_program(layout, context.module)
+        host_memory.check_program(layout, jax_compat.lowering_module(ctx))
         backend = backend_registry.select(
-            layout.backend, platforms, context.lowering_parameters.for_export
+            layout.backend, platforms, jax_compat.is_lowering_for_export(ctx)
         )
         method = getattr(backend, self._name)
 
@@ -103,7 +85,7 @@ class _Kernel:
             return jax.tree.leaves(method(layout, *tree.unflatten(leaves), **static))
 
         results = mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
-        _name_custom_calls(self.primitive.name)
+        jax_compat.name_ffi_calls("jtbe_", self.primitive.name)
         return results
 
     def _batch(self, leaves: Any, axes: Any, *, tree: Any, **params: Any) -> tuple[Any, list[Any]]:

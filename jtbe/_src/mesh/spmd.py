@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from jtbe._src.base import jax_compat
 from jtbe._src.base.types import Axes
 from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.layout.placements import MeshConfig
@@ -32,7 +33,7 @@ def is_manual(mesh_config: MeshConfig | None) -> bool:
 
 
 def _varying(x: Any) -> frozenset[str]:
-    return jax.typeof(x).manual_axis_type.varying
+    return jax_compat.varying_axes(jax.typeof(x))
 
 
 def _checks_varying(mesh_config: MeshConfig) -> bool:
@@ -42,12 +43,7 @@ def _checks_varying(mesh_config: MeshConfig) -> bool:
 # JAX cannot tell that replicas which take the same step stay equal, and has no cast that says so.
 _declare_p = Primitive("jtbe_declare_varying")
 _declare_p.def_impl(lambda x, *, axes: x)
-_declare_p.def_abstract_eval(
-    lambda x, *, axes: x.update(
-        sharding=jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P()),
-        manual_axis_type=x.manual_axis_type.update(varying=axes),
-    )
-)
+_declare_p.def_abstract_eval(jax_compat.with_varying_axes)
 mlir.register_lowering(_declare_p, lambda ctx, x, *, axes: [x])
 batching.primitive_batchers[_declare_p] = lambda xs, dims, axes: (_declare(axes, *xs), dims[0])
 
