@@ -1,66 +1,51 @@
-"""Races lookups of quantized tables against FBGEMM's inference operator, on a CPU. Linux only.
+"""Benchmarks lookups of quantized tables against FBGEMM's inference operator, on a CPU. Linux only.
 
 Both read the same bytes, in processes of their own, and must match NumPy before they are timed.
 """
 
 import argparse
+import itertools
 import os
-import statistics
 import sys
-from contextlib import ExitStack
-from dataclasses import asdict
 
-from run import HERE, Failure, Process, install_peers
-from workloads import BATCHES, WORKLOADS, Workload
-
-
-def race(
-    workload: Workload, bits: int, cores: int, pythons: dict[str, str], rounds: int
-) -> dict[str, float]:
-    """Each contestant's median milliseconds."""
-    samples: dict[str, list[float]] = {name: [] for name in pythons}
-    with ExitStack() as cleanup:
-        processes = {}
-        for name, python in pythons.items():
-            processes[name] = Process(python, "serving_worker.py", "cpu", cores, name != "jtbe")
-            cleanup.callback(processes[name].close)
-            processes[name].ask(contestant=name, workload=asdict(workload), bits=bits)
-        for _ in range(rounds):
-            for name, process in processes.items():
-                samples[name] += process.ask(least_calls=BATCHES)["seconds"]
-    return {name: 1e3 * statistics.median(seconds) for name, seconds in samples.items()}
+from against_peers.process import Failure, install_peers
+from against_peers.quantized import time_lookups
+from common import arguments
+from common.markdown import table_lines, table_row
+from common.workloads import WORKLOADS, workload_named
 
 
-def main(argv: list[str] | None = None) -> None:
-    pooled = {workload.name: workload for workload in WORKLOADS if workload.pooled}
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_args(argv: list[str] | None) -> argparse.Namespace:
+    pooled = [workload.name for workload in WORKLOADS if workload.pooled]
+    parser = arguments.make_parser(__doc__, rounds=10)
     add = parser.add_argument
     add("--peers", metavar="PYTHON", help="a Python with FBGEMM (default: made in build/peers)")
     add("--alone", action="store_true", help="time jtbe only")
     add("--workloads", nargs="+", choices=pooled, default=["uniform"], help="default: uniform")
-    add("--rounds", type=int, default=10, metavar="N", help="turns per contestant (default: 10)")
-    add("--scale", type=float, default=1.0, metavar="F", help="multiplies rows and batch sizes")
-    args = parser.parse_args(argv)
-    if args.rounds < 1 or not 0 < args.scale < float("inf"):
-        parser.error("--rounds and --scale must be positive")
+    args = arguments.parse(parser, argv)
     if args.alone and args.peers:
         parser.error("--peers has no effect with --alone")
+    return args
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse_args(argv)
     pythons = {"jtbe": sys.executable}
     if not args.alone:
-        pythons["fbgemm"] = args.peers or install_peers(HERE.parent / "build/peers")
+        pythons["fbgemm"] = args.peers or install_peers()
+    core_counts = [2, 1] if len(os.sched_getaffinity(0)) > 1 else [1]
 
-    print(f"| Workload | Format | Cores | {' | '.join(f'{name}, ms' for name in pythons)} |")
-    print("| --- " * (3 + len(pythons)) + "|")
-    for name in args.workloads:
-        for bits in (8, 4):
-            for cores in sorted({min(2, len(os.sched_getaffinity(0))), 1}, reverse=True):
-                try:
-                    ms = race(pooled[name].scaled(args.scale), bits, cores, pythons, args.rounds)
-                except Failure as failure:
-                    sys.exit(f"error: {name}, int{bits}: {failure}")
-                ours = ms.pop("jtbe")
-                cells = [f"{ours:.2f}", *(f"{x:.2f} ({x / ours:.2f}x)" for x in ms.values())]
-                print(f"| {name} | int{bits} | {cores} | {' | '.join(cells)} |", flush=True)
+    header = ["Workload", "Format", "Cores", *(f"{name}, ms" for name in pythons)]
+    print("\n".join(table_lines(header, [])))
+    for name, bits, cores in itertools.product(args.workloads, (8, 4), core_counts):
+        try:
+            ms = time_lookups(workload_named(name, args.scale), bits, cores, pythons, args.rounds)
+        except Failure as failure:
+            sys.exit(f"error: {name}, int{bits}: {failure}")
+        row = [name, f"int{bits}", str(cores), f"{ms['jtbe']:.2f}"]
+        if not args.alone:
+            row.append(f"{ms['fbgemm']:.2f} ({ms['fbgemm'] / ms['jtbe']:.2f}x)")
+        print(table_row(row), flush=True)
 
 
 if __name__ == "__main__":

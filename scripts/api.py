@@ -5,79 +5,118 @@ import inspect
 import re
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import NamedTuple
 
 MODULES = [
     "jtbe",
-    *(f"jtbe.{m}" for m in ["optim", "linen", "quant", "sharding", "checkpoint", "migrate"]),
+    "jtbe.optim",
+    "jtbe.linen",
+    "jtbe.quant",
+    "jtbe.sharding",
+    "jtbe.checkpoint",
+    "jtbe.migrate",
 ]
 # Users get these from a function, and never call their constructors.
 OPAQUE = {"Optimizer", "Plan", "SparseGrad", "Tables", "TrainState"}
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 
 
-class _Text(str):
+class Entry(NamedTuple):
+    """A public function, class, method or property. The signature is empty if it is not called."""
+
+    name: str
+    signature: str
+    docstring: str
+
+
+class _Unquoted(str):
+    """A default that a signature shows without quotes."""
+
     __repr__ = str.__str__
 
 
-def signature(function: Any) -> str:
-    """Without annotations, and without what Flax adds."""
+def signature(function: Callable[..., object]) -> str:
+    """Returns a signature without its annotations, and without the parameters that Flax adds."""
+    hidden = {"self", "cls"}
+    if inspect.isclass(function):
+        hidden |= {"parent", "name"}
     parameters = []
-    for p in inspect.signature(function).parameters.values():
-        is_dtype = isinstance(p.default, type) and hasattr(p.default, "dtype")
-        default = _Text(p.default.dtype.name) if is_dtype else p.default
-        is_flaxs = inspect.isclass(function) and p.name in ("parent", "name")
-        if p.name not in ("self", "cls") and not is_flaxs:
-            parameters.append(p.replace(annotation=p.empty, default=default))
+    for parameter in inspect.signature(function).parameters.values():
+        default = parameter.default
+        if isinstance(default, type) and hasattr(default, "dtype"):
+            default = _Unquoted(default.dtype.name)
+        if parameter.name not in hidden:
+            parameters.append(parameter.replace(annotation=parameter.empty, default=default))
     return str(inspect.Signature(parameters))
 
 
-def entries(module: Any) -> Iterator[tuple[str, str, str]]:
-    """The name, signature and docstring of each public function, class, method and property."""
-    for name in module.__all__:
-        value = getattr(module, name)
+def _members(class_name: str, cls: type) -> Iterator[Entry]:
+    """Yields a class's public methods and properties."""
+    for key, member in vars(cls).items():
+        # A member with no docstring is for jtbe's own use, and Flax adds `replace`.
+        if key.startswith("_") or key == "replace" or not member.__doc__:
+            continue
+        name = f"{class_name}.{key}"
+        if inspect.isfunction(member) or isinstance(member, classmethod):
+            yield Entry(name, signature(getattr(cls, key)), inspect.cleandoc(member.__doc__))
+        elif isinstance(member, property):
+            yield Entry(name, "", inspect.cleandoc(member.__doc__))
+
+
+def entries(module: ModuleType) -> Iterator[Entry]:
+    """Yields a module's public functions and classes, each class followed by its members."""
+    for key in module.__all__:
+        value = getattr(module, key)
         if inspect.ismodule(value):
             continue
-        # The signature of an NNX class is its metaclass's.
-        is_nnx = type(value).__module__.startswith("flax")
-        call = "" if name in OPAQUE else signature(value.__init__ if is_nnx else value)
-        yield f"{module.__name__}.{name}", call, inspect.getdoc(value) or ""
-        for key, member in vars(value).items() if inspect.isclass(value) else ():
-            is_method = inspect.isfunction(member) or isinstance(member, classmethod)
-            # A member with no docstring is for jtbe's own use, and Flax adds `replace`.
-            is_public = key[0] != "_" and key != "replace" and member.__doc__
-            if is_public and (is_method or isinstance(member, property)):
-                call = signature(getattr(value, key)) if is_method else ""
-                yield f"{module.__name__}.{name}.{key}", call, inspect.cleandoc(member.__doc__)
+        if key in OPAQUE:
+            call = ""
+        elif type(value).__module__.startswith("flax"):
+            call = signature(value.__init__)  # The signature of an NNX class is its metaclass's.
+        else:
+            call = signature(value)
+        name = f"{module.__name__}.{key}"
+        yield Entry(name, call, inspect.getdoc(value) or "")
+        if inspect.isclass(value):
+            yield from _members(name, value)
 
 
 def markdown(docstring: str) -> str:
+    """Turns a docstring's sections into Markdown: a list for Args, a code block for Example."""
+
     def section(match: re.Match[str]) -> str:
         title, body = match[1], textwrap.dedent(match[2]).strip()
         if title == "Example":
             return f"```pycon\n{body}\n```\n\n"
-        if title != "Returns":
-            body = re.sub(r"^(\w[\w, ]*):", r"- `\1`:", body, flags=re.MULTILINE)
+        if title not in ("Returns", "Yields"):
+            body = re.sub(r"^(\**\w[\w, ]*):", r"- `\1`:", body, flags=re.MULTILINE)
         return f"{title}:\n\n{body}\n\n"
 
     return re.sub(r"^(\w[\w ]*):\n((?:  .*\n|\n(?=  ))+)\n?", section, docstring + "\n", flags=re.M)
 
 
 def page() -> str:
-    parts = ["# API reference", "`python scripts/api.py` writes this page from the docstrings."]
+    """Returns the text of docs/api.md."""
+    blocks = ["# API reference", "`python scripts/api.py` writes this page from the docstrings."]
     for module in map(importlib.import_module, MODULES):
-        parts += [f"## {module.__name__}", markdown(inspect.getdoc(module) or "")]
-        for name, call, docstring in entries(module):
-            parts += [f"### {name}", *[f"`{name.rpartition('.')[2]}{call}`"] * bool(call)]
-            parts.append(markdown(docstring))
-    return "\n\n".join(part.strip() for part in parts) + "\n"
+        blocks += [f"## {module.__name__}", markdown(inspect.getdoc(module) or "")]
+        for entry in entries(module):
+            blocks.append(f"### {entry.name}")
+            if entry.signature:
+                blocks.append(f"`{entry.name.rpartition('.')[2]}{entry.signature}`")
+            blocks.append(markdown(entry.docstring))
+    return "\n\n".join(block.strip() for block in blocks) + "\n"
 
 
 def signatures() -> str:
-    modules = map(importlib.import_module, MODULES)
-    return "".join(f"{name}{call}\n" for module in modules for name, call, _ in entries(module))
+    """Returns each public name with its signature, one per line."""
+    lines = []
+    for module in map(importlib.import_module, MODULES):
+        lines += [f"{entry.name}{entry.signature}\n" for entry in entries(module)]
+    return "".join(lines)
 
 
 if __name__ == "__main__":

@@ -29,15 +29,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import IO
 
-from gpu_steps import BUILD, PYTHON, ROOT, STAGE, Command, Parts, Skip, Steps, absent_build_tools
+from gpu_steps import BUILD, PYTHON, ROOT, STAGE, Action, Command, Skip, Steps, absent_build_tools
 
-# The seconds that each may take, the most valuable first. The last gets all that is left.
+# The steps of --quick, the most valuable first, and their seconds. The last gets all that is left.
 QUICK = {"selfcheck": 60, "movielens": 90, "kernels": 240, "spread": math.inf}
 QUICK_SECONDS = 465
 STEP_SECONDS = 570
 SANITIZERS = ["memcheck", "racecheck", "synccheck"]
 FURTHER = ["suite", *SANITIZERS, "large", "host", "sweep", "benchmark"]
-# Parts of the suite, and a name for the three sanitizers.
+# Steps that run only when named: the build, two subsets of the suite, and all three sanitizers.
 OTHERS = ["build", "sort", "graphs", "sanitizer"]
 # The emulator is slow, and is compiled first.
 REHEARSAL_FACTOR = 4
@@ -62,6 +62,7 @@ class Record:
         self.folder = folder
 
     def add(self, text: str, also_to: str | None = None) -> None:
+        """Prints some text, and appends it to the log and perhaps to another file."""
         print(text, end="", flush=True)
         for name in filter(None, ["log.txt", also_to]):
             with (self.folder / name).open("a", encoding="utf-8") as file:
@@ -69,7 +70,7 @@ class Record:
 
 
 def run_command(command: Command, deadline: float, record: Record) -> int | None:
-    """Returns the exit status, or None if the deadline came first."""
+    """Runs a command, and returns its exit status, or None if the deadline came first."""
 
     def copy(stream: IO[str], report: str | None) -> None:
         with stream:
@@ -87,8 +88,10 @@ def run_command(command: Command, deadline: float, record: Record) -> int | None
         errors="replace",
         start_new_session=True,
     )
-    streams = (process.stdout, command.report), (process.stderr, None)
-    readers = [threading.Thread(target=copy, args=pair, daemon=True) for pair in streams]
+    readers = [
+        threading.Thread(target=copy, args=(process.stdout, command.report), daemon=True),
+        threading.Thread(target=copy, args=(process.stderr, None), daemon=True),
+    ]
     for reader in readers:
         reader.start()
     try:
@@ -104,15 +107,17 @@ def run_command(command: Command, deadline: float, record: Record) -> int | None
 
 
 class Tally:
-    """What has come of a step's parts so far."""
+    """What has come of a step's actions so far."""
 
     def __init__(self) -> None:
-        self.commands_passed = self.tests_passed = 0
+        self.commands_passed = 0
+        self.tests_passed = 0
         self.failures: list[str] = []
         self.skips = collections.Counter[str]()
         self.stopped = False
 
     def add_tests(self, outcomes: str, is_stand_in: bool) -> None:
+        """Counts the outcomes that live_outcomes.py wrote."""
         for outcome, test, reason in map(json.loads, outcomes.splitlines()):
             if outcome == "failed":
                 self.failures.append(test)
@@ -132,6 +137,7 @@ class Tally:
         return "passed with skips" if self.skips else "passed"
 
     def details(self) -> list[str]:
+        """Returns the lines that follow the verdict."""
         lines = [f"tests passed: {self.tests_passed}"] if self.tests_passed else []
         lines += [f"failed: {failure}" for failure in self.failures]
         lines += [f"skipped ({count}): {reason}" for reason, count in self.skips.items()]
@@ -140,29 +146,32 @@ class Tally:
         return lines
 
 
-def run_step(parts: Parts, seconds: float, record: Record) -> Tally:
-    tally, deadline = Tally(), time.monotonic() + seconds
-    for part in parts:
-        if isinstance(part, Skip):
-            tally.skips[part.reason] += 1
+def run_step(actions: list[Action], seconds: float, record: Record) -> Tally:
+    """Runs a step's commands until one fails or the time is up. Every skip is counted."""
+    tally = Tally()
+    deadline = time.monotonic() + seconds
+    for action in actions:
+        if isinstance(action, Skip):
+            tally.skips[action.reason] += 1
             continue
         if tally.failures or tally.stopped:
             continue
         with tempfile.NamedTemporaryFile("r", prefix="jtbe-outcomes-") as outcomes:
-            options = [f"--outcomes={outcomes.name}"] if part.is_pytest else []
-            status = run_command(Command([*part.words, *options], part.report), deadline, record)
-            tally.add_tests(outcomes.read(), part.is_stand_in)
+            options = [f"--outcomes={outcomes.name}"] if action.is_pytest else []
+            command = Command([*action.words, *options], action.report)
+            status = run_command(command, deadline, record)
+            tally.add_tests(outcomes.read(), action.is_stand_in)
         if status is None:
             tally.stopped = True
         elif status != 0 and not tally.failures:
             tally.failures.append(f"exit status {status}; log.txt has the output")
-        elif status == 0 and not part.is_pytest:
+        elif status == 0 and not action.is_pytest:
             tally.commands_passed += 1
     return tally
 
 
 def fill_stage(wheels: list[Path], builds: bool) -> None:
-    """Puts the package to be checked there, unless an earlier run's is to be used again."""
+    """Puts the package to be checked in STAGE, unless an earlier run's is to be used again."""
     if not wheels and not builds:
         if not (STAGE / "jtbe").exists():
             sys.exit("error: there is nothing to check. Give a wheel, or add build to --steps.")
@@ -178,6 +187,7 @@ def fill_stage(wheels: list[Path], builds: bool) -> None:
 
 
 def set_environment(args: argparse.Namespace) -> None:
+    """Sets the variables that every step's commands inherit."""
     paths = [str(STAGE), str(ROOT / "scripts"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     os.environ["PYTHONUNBUFFERED"] = "1"
@@ -195,10 +205,10 @@ def require_usable_wheels(wheels: list[Path]) -> None:
 
     for wheel in wheels:
         try:
-            *_, own_tags = utils.parse_wheel_filename(wheel.name)
+            *_, wheel_tags = utils.parse_wheel_filename(wheel.name)
         except utils.InvalidWheelFilename:
             sys.exit(f"error: {wheel.name} is no wheel's name. Keep the name it was built with.")
-        if own_tags.isdisjoint(tags.sys_tags()):
+        if wheel_tags.isdisjoint(tags.sys_tags()):
             version = f"{sys.version_info.major}.{sys.version_info.minor}"
             sys.exit(
                 f"error: {wheel.name} is not for Python {version} on this machine. Give one that "
@@ -207,11 +217,11 @@ def require_usable_wheels(wheels: list[Path]) -> None:
 
 
 def require_stage_is_imported() -> None:
-    """An editable install hooks into import, so the steps would check that and not the wheel."""
-    found = subprocess.check_output([PYTHON, "-c", _FIND_JTBE], cwd=STAGE, text=True).strip()
-    if not Path(found).resolve().is_relative_to(STAGE.resolve()):
+    """Exits if the steps would import another jtbe, as an editable install would make them."""
+    origin = subprocess.check_output([PYTHON, "-c", _FIND_JTBE], cwd=STAGE, text=True).strip()
+    if not Path(origin).resolve().is_relative_to(STAGE.resolve()):
         sys.exit(
-            f"error: this Python imports jtbe from {found}, and not the package to be checked. "
+            f"error: this Python imports jtbe from {origin}, and not the package to be checked. "
             "Use a Python that has no editable install of jtbe."
         )
 
@@ -229,7 +239,7 @@ def find_gpu(record: Record) -> tuple[str, str]:
     return architecture, name
 
 
-def parse_args(argv: list[str] | None) -> argparse.Namespace:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -271,11 +281,11 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
         metavar="F",
         help=f"multiplies the time limits (default: 1, or {REHEARSAL_FACTOR} in a rehearsal)",
     )
-    args = parser.parse_args(argv)
+    return parser
 
-    # argparse gives --steps every word after it, the wheels too.
-    args.wheels += [Path(word) for word in args.steps or () if word.endswith(".whl")]
-    args.steps = [word for word in args.steps or () if not word.endswith(".whl")]
+
+def check_words(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    """Refuses an unknown step, and a wheel that is none."""
     known = [*QUICK, *FURTHER, *OTHERS]
     for name in args.steps:
         if name not in known:
@@ -287,35 +297,92 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
             parser.error(f"{wheel} does not exist. `make wheel` builds jtbe's wheel into dist/")
         if not zipfile.is_zipfile(wheel):
             parser.error(f"{wheel} is not a wheel. `make wheel` builds jtbe's into dist/")
-    own = [wheel for wheel in args.wheels if wheel.name.startswith("jtbe-")]
-    if args.quick and not own:
-        built = sorted(ROOT.glob("dist/jtbe-*.whl"), key=lambda path: path.stat().st_mtime)
-        if not (own := built[-1:]):
-            parser.error("--quick needs jtbe's wheel. Name it, or build it with `make wheel`")
-        args.wheels += own
-    if len(own) > 1:
-        parser.error(f"give one wheel of jtbe, not {', '.join(wheel.name for wheel in own)}")
+
+
+def find_jtbe_wheel(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Path | None:
+    """Returns the wheel of jtbe that was named. For --quick, the default is the newest in dist/."""
+    named = [wheel for wheel in args.wheels if wheel.name.startswith("jtbe-")]
+    if len(named) > 1:
+        parser.error(f"give one wheel of jtbe, not {', '.join(wheel.name for wheel in named)}")
+    if named:
+        return named[0]
+    if not args.quick:
+        return None
+    built = list(ROOT.glob("dist/jtbe-*.whl"))
+    if not built:
+        parser.error("--quick needs jtbe's wheel. Name it, or build it with `make wheel`")
+    return max(built, key=lambda path: path.stat().st_mtime)
+
+
+def choose_steps(
+    parser: argparse.ArgumentParser, args: argparse.Namespace, has_jtbe_wheel: bool
+) -> list[str]:
+    """Returns the steps to run, in order, once it is clear that they have a package to check."""
+    if args.quick:
+        names = list(QUICK)
+    elif args.steps:
+        names = args.steps
+    else:
+        names = [*QUICK, *FURTHER] if has_jtbe_wheel else ["build", *QUICK, *FURTHER]
+
+    if "build" in names:
+        if has_jtbe_wheel:
+            parser.error("the build step would replace the wheel. Give one or the other")
+        if absent := ", ".join(absent_build_tools()):
+            parser.error(f"a build needs {absent}. Install what is missing, or give a wheel")
+    elif args.wheels and not has_jtbe_wheel:
+        parser.error("none of these wheels is jtbe's. Give that too, or add build to --steps")
+
+    steps = []
+    for name in names:
+        if name == "build":
+            steps.insert(0, name)  # Nothing else can run before it.
+        elif name == "sanitizer":
+            steps += SANITIZERS
+        else:
+            steps.append(name)
+    return steps
+
+
+def parse_args(argv: list[str] | None) -> argparse.Namespace:
+    """Parses and checks the command line, and fills in its defaults."""
+    parser = make_parser()
+    args = parser.parse_args(argv)
+    # argparse gives --steps every word after it, the wheels too.
+    args.wheels += [Path(word) for word in args.steps or () if word.endswith(".whl")]
+    args.steps = [word for word in args.steps or () if not word.endswith(".whl")]
+    check_words(parser, args)
+
+    jtbe_wheel = find_jtbe_wheel(parser, args)
+    if jtbe_wheel and jtbe_wheel not in args.wheels:
+        args.wheels.append(jtbe_wheel)
     if args.movielens and not (args.movielens / "ratings.csv").is_file():
         parser.error(f"{args.movielens} has no ratings.csv. Name the folder of ml-latest-small")
     if args.time_factor is None:
         args.time_factor = REHEARSAL_FACTOR if args.rehearse else 1
     if not 0 < args.time_factor < math.inf:
         parser.error("--time-factor must be positive")
-
-    if args.quick:
-        args.steps = list(QUICK)
-    elif not args.steps:
-        args.steps = [*QUICK, *FURTHER] if own else ["build", *QUICK, *FURTHER]
-    if "build" in args.steps and own:
-        parser.error("the build step would replace the wheel. Give one or the other")
-    if "build" in args.steps and (absent := absent_build_tools()):
-        parser.error(f"a build needs {', '.join(absent)}. Install what is missing, or give a wheel")
-    if args.wheels and not own and "build" not in args.steps:
-        parser.error("none of these wheels is jtbe's. Give that too, or add build to --steps")
-    expanded = (SANITIZERS if name == "sanitizer" else [name] for name in args.steps)
-    # Nothing else can run before the build.
-    args.steps = sorted((name for names in expanded for name in names), key=lambda n: n != "build")
+    args.steps = choose_steps(parser, args, has_jtbe_wheel=jtbe_wheel is not None)
     return args
+
+
+def prepare_stage(args: argparse.Namespace) -> None:
+    """Unpacks the wheels, and exits unless the steps will find them and all else that they need."""
+    fill_stage(args.wheels, builds="build" in args.steps)
+    set_environment(args)
+    sys.path.insert(0, str(STAGE))  # So that the steps find what other wheels bring.
+    modules = "jax", "flax", "optax", "orbax", "xxhash", "pytest"
+    if absent := ", ".join(module for module in modules if not find_spec(module)):
+        sys.exit(f"error: this Python lacks {absent}. Install them, or give their wheels.")
+    require_usable_wheels(args.wheels)
+    require_stage_is_imported()
+
+
+def time_limit(step: str, args: argparse.Namespace, elapsed: float) -> float:
+    """Returns the seconds that a step may take, when the run has taken `elapsed` so far."""
+    if args.quick:
+        return min(QUICK[step] * args.time_factor, QUICK_SECONDS * args.time_factor - elapsed)
+    return STEP_SECONDS * args.time_factor
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -327,30 +394,23 @@ def main(argv: list[str] | None = None) -> int:
         record = Record(args.out)
     except OSError as error:
         sys.exit(f"error: cannot write to {args.out}: {error.strerror}. Name another with --out.")
-    fill_stage(args.wheels, builds="build" in args.steps)
-    set_environment(args)
-    sys.path.insert(0, str(STAGE))  # So that the steps find what other wheels bring.
-    modules = "jax", "flax", "optax", "orbax", "xxhash", "pytest"
-    if absent := [module for module in modules if not find_spec(module)]:
-        sys.exit(
-            f"error: this Python lacks {', '.join(absent)}. Install them, or give their wheels."
-        )
-    require_usable_wheels(args.wheels)
-    require_stage_is_imported()
-    architecture, gpu = (None, "") if args.rehearse else find_gpu(record)
+    prepare_stage(args)
+    if args.rehearse:
+        architecture, title = None, "Rehearsal: nothing runs on a GPU."
+    else:
+        architecture, gpu = find_gpu(record)
+        title = f"On {gpu}."
 
-    title = "Rehearsal: nothing runs on a GPU." if args.rehearse else f"On {gpu}."
     wheels = ", ".join(wheel.name for wheel in args.wheels) or f"what is in {STAGE}"
     summary = [f"{title} Checking {wheels}.\n"]
     record.add(summary[0], "verdicts.txt")
-    steps, all_well = Steps(architecture), True
+    steps = Steps(architecture)
+    all_well = True
     for name in args.steps:
         record.add(f"\n== {name}\n")
-        start, seconds = time.monotonic(), STEP_SECONDS * args.time_factor
-        if args.quick:
-            left = QUICK_SECONDS * args.time_factor - (start - started)
-            seconds = min(QUICK[name] * args.time_factor, left)
-        tally = run_step(getattr(steps, name)(), seconds, record)
+        start = time.monotonic()
+        actions = getattr(steps, name)()
+        tally = run_step(actions, time_limit(name, args, elapsed=start - started), record)
         lines = [f"{name}: {tally.verdict} in {time.monotonic() - start:.0f} s", *tally.details()]
         summary.append("\n  ".join(lines) + "\n")
         record.add(summary[-1], "verdicts.txt")

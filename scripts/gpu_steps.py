@@ -4,7 +4,7 @@ import importlib.metadata
 import os
 import shutil
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,13 +13,15 @@ BUILD = ROOT / "build" / "gpu-check"
 # The package under test. Commands run here, so that they do not import the checkout's.
 STAGE = BUILD / "stage"
 PYTHON = sys.executable
-# Of each module's tests in the spread.
+# How many of each module's tests the spread step keeps.
 _SPREAD = 6
 _MOST_WORKERS = 12
 
 
 @dataclass(frozen=True)
 class Command:
+    """A program that a step runs."""
+
     words: list[str | Path]
     report: str | None = None  # A file of the results' folder that gets its standard output.
     is_pytest: bool = False
@@ -29,25 +31,29 @@ class Command:
 
 @dataclass(frozen=True)
 class Skip:
-    """A part of a step that cannot run here."""
+    """Something of a step that cannot run here."""
 
     reason: str
 
 
-Parts = list[Command | Skip]
+Action = Command | Skip
 
 
 def _absent(*modules: str) -> list[Skip]:
+    """Returns a skip for each of these modules that is not installed."""
     return [Skip(f"{module} is not installed") for module in modules if not find_spec(module)]
 
 
 def absent_build_tools() -> list[str]:
+    """Returns what the build step needs and this machine lacks."""
     programs = [program for program in ("cmake", "nvcc") if not shutil.which(program)]
     return programs if find_spec("nanobind") else ["nanobind", *programs]
 
 
 class Steps:
-    """Each step's parts. A rehearsal swaps the GPU for the emulator or the CPU.
+    """Has a method for each step, which returns its actions. docs/gpu.md describes the steps.
+
+    A rehearsal swaps the GPU for the emulator or the CPU.
 
     Args:
       architecture: the GPU's, such as "90". None is a rehearsal.
@@ -58,6 +64,7 @@ class Steps:
         self._rehearse = architecture is None
 
     def _pytest(self, path: str, *options: str, under: tuple[str, ...] = ()) -> Command:
+        """Returns a run of pytest. `under` is a command that wraps it."""
         backend = "emulated" if self._rehearse else "cuda"
         words = [*under, PYTHON, "-m", "pytest", "-v", "--tb=short", "-p", "live_outcomes"]
         return Command([*words, f"--backend={backend}", ROOT / path, *options], is_pytest=True)
@@ -65,7 +72,8 @@ class Steps:
     def _benchmark(self, script: str, report: str, *options: str) -> Command:
         return Command([PYTHON, ROOT / "benchmarks" / script, *options], report)
 
-    def _backend_tests(self, *options: str) -> Parts:
+    def _backend_tests(self, *options: str) -> list[Action]:
+        """Returns a run of every test module that this Python has the packages for."""
         workers = ["-n", "auto", f"--maxprocesses={_MOST_WORKERS}"] if find_spec("xdist") else []
         # These need the test extra's packages, and have no test of a backend or a step of theirs.
         names = "columns", "example", "export", "hashing", "loss_differential", "savers"
@@ -77,8 +85,8 @@ class Steps:
         options = *options, "--continue-on-collection-errors"
         return [self._pytest("tests", *ignored, *workers, *options), *skips]
 
-    def build(self) -> Parts:
-        """The checkout's kernels in place of a wheel's, compiled as a wheel's are for this GPU."""
+    def build(self) -> list[Action]:
+        """Compiles the checkout's kernels for this GPU, with a wheel's settings."""
         nanobind = importlib.import_module("nanobind")
         settings = {
             "CMAKE_BUILD_TYPE": "Release",
@@ -96,37 +104,37 @@ class Steps:
             Command(["cmake", "--install", folder, "--prefix", STAGE]),
         ]
 
-    def selfcheck(self) -> Parts:
+    def selfcheck(self) -> list[Action]:
         return [Command([PYTHON, "-c", "import jtbe._cuda"]), Command([PYTHON, "-m", "jtbe"])]
 
-    def movielens(self) -> Parts:
+    def movielens(self) -> list[Action]:
         if not os.environ.get("JTBE_MOVIELENS"):
             return [Skip("--movielens does not name a folder with GroupLens's ml-latest-small")]
         # The whole run uses the default device, which in a rehearsal is no CUDA kernel.
-        tests = "ten_steps_match" + ("" if self._rehearse else " or reference_figures")
-        return _absent("pandas", "tqdm") or [
-            self._pytest("tests/project/test_example.py", "-k", tests)
-        ]
+        tests = "ten_steps_match" if self._rehearse else "ten_steps_match or reference_figures"
+        if skips := _absent("pandas", "tqdm"):
+            return skips
+        return [self._pytest("tests/project/test_example.py", "-k", tests)]
 
     def _gpu_kernels(self, report: str, *options: str) -> Command:
         emulated = ["--emulated", "--scale=0.0005"] if self._rehearse else []
         return self._benchmark("gpu_kernels.py", report, *emulated, *options)
 
-    def kernels(self) -> Parts:
+    def kernels(self) -> list[Action]:
         return [self._gpu_kernels("kernels.md"), *_absent("torch")]
 
-    def spread(self) -> Parts:
+    def spread(self) -> list[Action]:
         return self._backend_tests("-m", "backend and not slow", f"--spread={_SPREAD}")
 
-    def suite(self) -> Parts:
+    def suite(self) -> list[Action]:
         return self._backend_tests("-m", "backend")
 
-    def _sanitizer(self, tool: str) -> Parts:
+    def _sanitizer(self, tool: str) -> list[Action]:
         # Without XLA's pool, each buffer has bounds of its own.
         under = "env", "XLA_PYTHON_CLIENT_ALLOCATOR=platform"
         target = "tests/kernels/test_gpu.py", "-k", "every_kernel"
         if self._rehearse:
-            alone = Command(self._pytest(*target, under=under).words, None, True, is_stand_in=True)
+            alone = replace(self._pytest(*target, under=under), is_stand_in=True)
             return [alone, Skip("compute-sanitizer needs a GPU, so its target ran alone")]
         if not shutil.which("compute-sanitizer"):
             return [Skip("compute-sanitizer is not on the PATH")]
@@ -140,44 +148,44 @@ class Steps:
         under = *under, "compute-sanitizer", f"--tool={tool}", *options
         return [self._pytest(*target, under=under)]
 
-    def memcheck(self) -> Parts:
+    def memcheck(self) -> list[Action]:
         return self._sanitizer("memcheck")
 
-    def racecheck(self) -> Parts:
+    def racecheck(self) -> list[Action]:
         return self._sanitizer("racecheck")
 
-    def synccheck(self) -> Parts:
+    def synccheck(self) -> list[Action]:
         return self._sanitizer("synccheck")
 
-    def sort(self) -> Parts:
+    def sort(self) -> list[Action]:
         return [self._pytest("tests/kernels/test_gpu.py", "-k", "scratch_bound")]
 
-    def graphs(self) -> Parts:
+    def graphs(self) -> list[Action]:
         return [self._pytest("tests/kernels/test_gpu.py", "-k", "replay")]
 
-    def large(self) -> Parts:
+    def large(self) -> list[Action]:
         tests = f"2_to_the_31 and {'cpu' if self._rehearse else 'cuda'}"
         return [self._pytest("tests/kernels/test_scale.py", "-k", tests, "-m", "slow")]
 
-    def host(self) -> Parts:
+    def host(self) -> list[Action]:
         tests = self._pytest("tests/kernels/test_gpu.py", "-k", "host_memory")
         version = importlib.metadata.version("jax")
         if not self._rehearse and version.startswith(("0.10.", "0.11.", "0.12.0")):
             return [tests, Skip(f"the benchmark of host tables needs JAX 0.12.1, not {version}")]
-        options = ["--rounds=2", "--races", "steps", "growth"]
+        options = ["--rounds=2", "--only", "steps", "growth"]
         if self._rehearse:
             options.append("--scale=0.01")
         return [tests, self._benchmark("host_tables.py", "host.md", *options)]
 
-    def sweep(self) -> Parts:
+    def sweep(self) -> list[Action]:
         return [self._gpu_kernels("sweep.md", "--sweep")]
 
-    def benchmark(self) -> Parts:
-        """Adam on the published shape, and FBGEMM, which the kernels step has not."""
+    def benchmark(self) -> list[Action]:
+        """Adds what the kernels step leaves out: Adam on the published shape, and FBGEMM."""
         peers = {"torch": "torch", "fbgemm": "fbgemm_gpu"}
-        found = [name for name, module in peers.items() if find_spec(module)]
-        options = ["--rounds=2", "--workloads", "h100", "--contestants", "jtbe", "jax", *found]
-        if found:
+        installed = [name for name, module in peers.items() if find_spec(module)]
+        options = ["--rounds=2", "--workloads", "h100", "--baselines", "jtbe", "jax", *installed]
+        if installed:
             options.append(f"--peers={PYTHON}")
         options += ["--scale=0.01", "--cores=1"] if self._rehearse else ["--device=cuda"]
         return [self._benchmark("run.py", "benchmark.md", *options), *_absent(*peers.values())]

@@ -6,7 +6,6 @@ It reports each outcome at once, and can thin the tests out to a spread of them.
 import json
 import os
 from pathlib import Path
-from typing import Any
 
 import pytest
 
@@ -23,10 +22,12 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 class Recorder:
+    """Appends each outcome to the file that --outcomes names, and prints each failure."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
 
-    def _record(self, report: Any) -> None:
+    def _record(self, report: pytest.TestReport | pytest.CollectReport) -> None:
         reason = report.longrepr[2].removeprefix("Skipped: ") if report.skipped else ""
         with self._config.getoption("outcomes").open("a") as outcomes:
             print(json.dumps([report.outcome, report.nodeid, reason]), file=outcomes)
@@ -45,15 +46,17 @@ class Recorder:
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if not (most := config.getoption("spread")):
+    """Keeps an even sample of each module's tests, under --spread."""
+    most = config.getoption("spread")
+    if not most:
         return
     by_module: dict[Path, list[pytest.Item]] = {}
     for item in items:
         by_module.setdefault(item.path, []).append(item)
     kept = []
-    for path, own in by_module.items():
+    for path, tests in by_module.items():
         # That module holds what only a GPU can get wrong, so all of it stays.
-        count = len(own) if path.name == "test_gpu.py" else min(most, len(own))
-        kept += [(turn, own[turn * len(own) // count]) for turn in range(count)]
+        count = len(tests) if path.name == "test_gpu.py" else min(most, len(tests))
+        kept += [(turn, tests[turn * len(tests) // count]) for turn in range(count)]
     # The modules take turns, so that a run that is stopped has tried some of each.
     items[:] = [item for _, item in sorted(kept, key=lambda pair: pair[0])]

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-import sharded_dlrm
-from compiled import collectives, device_bytes, h100s, shaped_on, with_host_memory
 from flax import nnx
 
 import jtbe
+from compile_only import mlperf
+from compile_only.devices import h100s, shaped_on, with_host_memory
+from compile_only.programs import collectives, device_bytes
 from jtbe._src.kernels import backend_registry
 from jtbe._src.training import in_place
 from support.cases import step_with
@@ -166,7 +167,7 @@ def test_the_calls_enter_a_command_buffer_unless_they_wait(gpu, bounds, captured
 @pytest.mark.parametrize("hosts", [1, 8])
 @pytest.mark.slow
 def test_mlperf_dlrm_fits_hosts_of_eight(hosts):
-    compiled, tables, plan = sharded_dlrm.compile_step(hosts)
+    compiled, tables, plan = mlperf.compile_step(hosts)
     assert sum(spec.rows for spec in plan.tables.values()) > 204_000_000
     in_place.check_compiled(compiled.as_text(), tables.layout.stacks)
     assert plan.bytes.max() < device_bytes(compiled) < 80e9

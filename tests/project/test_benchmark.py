@@ -1,12 +1,23 @@
-import importlib
+"""The benchmarks run, on tiny workloads, and report a library that is wrong."""
+
+import dataclasses
 import json
 import re
 import sys
 
+import host_tables
 import jax
-import kernel_times
+import off_table
 import pytest
+import run
+import serving
+import variants
 
+from against_itself import harness
+from against_peers import training
+from against_peers.baseline import BASELINES
+from against_peers.report import Machine
+from common import kernel_times, timing, workloads
 from support import quick
 from support.paths import ROOT
 from support.processes import python
@@ -17,10 +28,10 @@ pytestmark = [
 ]
 
 BENCHMARKS = ROOT / "benchmarks"
-TINY = ["--scale", "0.002", "--cores", "1"]
+TINY = ["--scale=0.002", "--rounds=1"]
 
 FAULTY = """
-from jax_contestants import PlainJax
+from against_peers.jax_baselines import PlainJax
 
 class WrongOutput(PlainJax):
     def lookup(self, batch):
@@ -33,34 +44,125 @@ class ForgetsState(PlainJax):
 """
 
 
-@pytest.fixture
-def run(monkeypatch):
-    monkeypatch.syspath_prepend(BENCHMARKS)
+@pytest.fixture(autouse=True)
+def _less_work(monkeypatch):
+    """In this process, gives each workload two tables and each turn only its least calls."""
+    shrunk = [
+        dataclasses.replace(workload, rows=workload.rows[:2], lengths=workload.lengths[:2])
+        for workload in workloads.WORKLOADS
+    ]
+    monkeypatch.setattr(workloads, "WORKLOADS", shrunk)
+    monkeypatch.setattr(run, "WORKLOADS", shrunk)
+    monkeypatch.setattr(timing, "TURN_SECONDS", 0)
     monkeypatch.setenv("XLA_FLAGS", quick.XLA_FLAGS)
-    return importlib.import_module("run")
 
 
-def test_command(tmp_path):
+@pytest.fixture
+def machine(monkeypatch):
+    """Stands in for the probe of the device, which takes a process."""
+    machine = Machine(cores=1, name="stand-in", memory=10**10, copy_bandwidth=1e9, version="")
+    monkeypatch.setattr(training, "probe", lambda device, cores: machine)
+    return machine
+
+
+def test_the_main_command(tmp_path):
     record = tmp_path / "record.json"
-    command = [BENCHMARKS / "run.py", *TINY, "--rounds", "2", "--json", record]
-    command += ["--workloads", "dlrm", "h100", "--contestants", "jtbe", "jax"]
-    done = python(*command)
+    options = ["--scale=0.002", "--rounds=2", "--cores=1", "--json", record]
+    options += ["--workloads", "dlrm", "h100", "--contestants", "jtbe", "jax"]
+    done = python(BENCHMARKS / "run.py", *options)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "| Workload | jtbe | jax | jtbe's share of copy |" in done.stdout
 
     (machine,) = json.loads(record.read_text())["machines"]
-    assert [race["workload"] for race in machine["races"]] == ["dlrm", "h100 sgd", "h100 adam"]
-    for race in machine["races"]:
-        for entry in race["entries"].values():
+    comparisons = machine["races"]
+    assert [each["workload"] for each in comparisons] == ["dlrm", "h100 sgd", "h100 adam"]
+    for comparison in comparisons:
+        for entry in comparison["entries"].values():
             assert entry["status"] == "ok"
             assert all(len(samples) >= 8 for samples in entry["seconds"].values())
 
 
-def test_variants():
-    done = python(BENCHMARKS / "variants.py", "--scale", "0.002", "--rounds", "1")
+def test_the_limit_and_the_chart(machine, tmp_path, capsys):
+    argv = [*TINY, "--cores=1", "--workloads", "many", "--baselines", "limit", "jax"]
+    assert run.main([*argv, f"--chart={tmp_path}/chart.svg"]) == 0
+    assert re.search(r"\| many \| [\d.]+ / [\d.]+ \|", capsys.readouterr().out)
+    assert "plain JAX" in (tmp_path / "chart.svg").read_text()
+
+
+def test_wrong_and_missing_baselines_are_reported(machine, tmp_path, monkeypatch, capsys):
+    (tmp_path / "faulty.py").write_text(FAULTY)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    monkeypatch.setitem(BASELINES, "skewed", "faulty:WrongOutput")
+    monkeypatch.setitem(BASELINES, "forgetful", "faulty:ForgetsState")
+    argv = [*TINY, "--cores=1", "--workloads", "uniform", "--peers", str(tmp_path / "no-python")]
+    assert run.main([*argv, "--baselines", "skewed", "forgetful", "torch"]) == 1
+    out = capsys.readouterr().out
+    assert "| uniform | wrong | wrong | failed |" in out
+    assert "- skewed, uniform: wrong (step output: off by" in out
+    assert "- forgetful, uniform: wrong (updated rows: off by" in out
+    assert "- torch, uniform: failed (cannot run" in out
+
+
+def test_baselines_that_do_not_fit_together_still_take_turns(machine):
+    # Room for the tables once, but not with the margin that staying loaded asks for.
+    machine.memory = 1.5 * workloads.workload_named("uniform", 0.002).table_bytes
+    argv = ["--scale=0.002", "--rounds=2", "--cores=1", "--baselines", "jax"]
+    assert run.main([*argv, "--workloads", "uniform"]) == 0
+    assert len(machine.comparisons[0].entries["jax"].seconds["step"]) >= 8
+
+    with pytest.raises(SystemExit, match=r"h100 take .* --scale"):
+        run.main([*argv, "--workloads", "h100"])
+
+
+def test_serving(capsys):
+    serving.main([*TINY, "--alone"])
+    assert "| uniform | int4 | 1 |" in capsys.readouterr().out
+
+
+# The first cell of one row that each benchmark prints.
+ROWS = {
+    "rows": "20,000",
+    "vbe": "onehot",
+    "optimizers": "cowclip",
+    "dtypes": "float8_e4m3fn",
+    "outputs": "dlrm",
+    "long_bag": "two, by rows",
+    "shapes": "ragged bags",
+    "cores": "dim12",
+    "nnx": "skewed",
+    "fixed": "a lookup of 32 ids",
+    "scaling": "step, ms",
+    "hashing": "a list of ints",
+    "model": "nnx.Embed, against jtbe",
+    "hits": "lfu",
+    "growth": "100,000",
+    "steps": "host, with a cache",
+}
+AGAINST_ITSELF = variants.BENCHMARKS | off_table.BENCHMARKS | host_tables.BENCHMARKS
+
+
+@pytest.mark.parametrize("name", AGAINST_ITSELF)
+def test_a_benchmark_of_jtbe_against_itself(name, monkeypatch, capsys):
+    if name == "outputs":  # It would compile twelve sharded programs, and long_bag has a mesh too.
+        monkeypatch.setattr(jax, "device_count", lambda: 1)
+    harness.main(AGAINST_ITSELF, "", [*TINY, "--only", name])
+    assert f"\n| {ROWS[name]} |" in capsys.readouterr().out
+
+
+def test_the_cache_hits_as_often_as_a_fully_associative_one():
+    done = python(BENCHMARKS / "host_tables.py", "--scale=0.01", "--races", "hits")
     assert done.returncode == 0, done.stderr
-    for row in ("20,000", "onehot", "cowclip", "float8_e4m3fn", "one device"):
-        assert f"| {row} |" in done.stdout
+    rates = re.findall(r"\| l[rf]u \| (\S+)% \| (\S+)% \|", done.stdout)
+    assert [abs(float(ours) - float(ideal)) < 2 for ours, ideal in rates] == [True, True]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("script", [variants, off_table], ids=lambda script: script.__name__)
+def test_a_script_runs_on_workloads_with_all_their_tables(script):
+    done = python(script.__file__, *TINY, JAX_NUM_CPU_DEVICES="2")
+    assert done.returncode == 0, done.stderr
+    for name in script.BENCHMARKS:
+        assert f"\n| {ROWS[name]} |" in done.stdout
 
 
 GPU_TRACE = """
@@ -85,64 +187,3 @@ def test_a_gpus_trace_gives_each_kernels_time():
     profile = jax.profiler.ProfileData.from_text_proto(GPU_TRACE)
     durations = kernel_times.durations(profile, "cuda")
     assert durations == {"lookup": [4e-6], "sort, onesweep": [1e-6, 2e-6], "memset": [1e-6]}
-
-
-def test_host_tables():
-    done = python(BENCHMARKS / "host_tables.py", "--scale=0.01", "--rounds=1")
-    assert done.returncode == 0, done.stderr
-    rates = re.findall(r"\| l[rf]u \| (\S+)% \| (\S+)% \|", done.stdout)
-    assert [abs(float(ours) - float(ideal)) < 2 for ours, ideal in rates] == [True, True]
-    for row in ("500,000", "host, with a cache"):
-        assert f"| {row} |" in done.stdout
-
-
-def test_off_the_table():
-    done = python(BENCHMARKS / "off_table.py", "--scale=0.002", "--rounds=1")
-    assert done.returncode == 0, done.stderr
-    for row in (
-        "ragged bags",
-        "dim12",
-        "skewed",
-        "step, ms",
-        "a list of ints",
-        "nnx.Embed, against jtbe",
-    ):
-        assert f"| {row} |" in done.stdout
-
-
-def test_the_limit_and_the_chart(run, tmp_path, capsys):
-    argv = [*TINY, "--rounds=1", "--workloads", "many", "--contestants", "limit", "jax"]
-    assert run.main([*argv, f"--chart={tmp_path}/chart.svg"]) == 0
-    assert re.search(r"\| many \| [\d.]+ / [\d.]+ \|", capsys.readouterr().out)
-    assert "plain JAX" in (tmp_path / "chart.svg").read_text()
-
-
-def test_serving():
-    done = python(BENCHMARKS / "serving.py", "--scale=0.002", "--rounds=1", "--alone")
-    assert done.returncode == 0, done.stderr
-    assert "| uniform | int4 | 1 |" in done.stdout
-
-
-def test_wrong_and_missing_contestants_are_reported(run, tmp_path, monkeypatch, capsys):
-    (tmp_path / "faulty.py").write_text(FAULTY)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    monkeypatch.setitem(run.CONTESTANTS, "skewed", "faulty:WrongOutput")
-    monkeypatch.setitem(run.CONTESTANTS, "forgetful", "faulty:ForgetsState")
-    argv = [*TINY, "--workloads", "uniform", "--peers", str(tmp_path / "no-python")]
-    assert run.main([*argv, "--contestants", "skewed", "forgetful", "torch"]) == 1
-    out = capsys.readouterr().out
-    assert "| uniform | wrong | wrong | failed |" in out
-    assert "- skewed, uniform: wrong (step output: off by" in out
-    assert "- forgetful, uniform: wrong (updated rows: off by" in out
-    assert "- torch, uniform: failed (cannot run" in out
-
-
-def test_contestants_that_do_not_fit_together_still_take_turns(run, monkeypatch):
-    # Room for the tables once, but not with the margin that staying loaded asks for.
-    machine = run.Machine(cores=1, name="small", memory=6_000_000, copy_bandwidth=1e9, version="")
-    monkeypatch.setattr(run, "probe", lambda device, cores: machine)
-    assert run.main([*TINY, "--workloads", "uniform", "--contestants", "jax", "--rounds", "2"]) == 0
-    assert len(machine.races[0].entries["jax"].seconds["step"]) >= 8
-
-    with pytest.raises(SystemExit, match=r"h100 take .* --scale"):
-        run.main([*TINY, "--workloads", "h100", "--contestants", "jax"])

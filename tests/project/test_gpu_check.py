@@ -33,7 +33,7 @@ def run(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
     (tmp_path / "test_some.py").write_text(TESTS)
     record = gpu_check.Record(tmp_path / "out")
-    return lambda *parts, seconds=120: gpu_check.run_step(list(parts), seconds, record)
+    return lambda *actions, seconds=120: gpu_check.run_step(list(actions), seconds, record)
 
 
 def python(code, **options):
@@ -46,7 +46,7 @@ def pytest_on(names, **options):
 
 
 @pytest.mark.parametrize(
-    ("parts", "verdict", "detail"),
+    ("actions", "verdict", "detail"),
     [
         ([pytest_on("good")], "passed", "tests passed: 1"),
         ([pytest_on("absent")], "skipped", "skipped (1): no such thing"),
@@ -57,8 +57,8 @@ def pytest_on(names, **options):
         ([python("exit(3)"), python("")], "FAILED", "exit status 3"),
     ],
 )
-def test_verdicts(run, parts, verdict, detail):
-    tally = run(*parts)
+def test_verdicts(run, actions, verdict, detail):
+    tally = run(*actions)
     assert tally.verdict == verdict
     assert detail in " ".join(tally.details())
 
@@ -138,13 +138,13 @@ def test_tests_that_need_an_absent_package_are_a_skip(monkeypatch):
 
 def test_each_verdict_is_written_before_the_next_step(rehearse, tmp_path, monkeypatch, capsys):
     verdicts = tmp_path / "out/verdicts.txt"
-    parts = {
+    steps = {
         "selfcheck": [python("import from_the_wheel")],
         "kernels": [python(f"assert 'movielens: skipped' in open({str(verdicts)!r}).read()")],
         "spread": [python("exit(1)")],
     }
-    for name, own in parts.items():
-        monkeypatch.setattr(gpu_check.Steps, name, lambda self, own=own: own)
+    for name, actions in steps.items():
+        monkeypatch.setattr(gpu_check.Steps, name, lambda self, actions=actions: actions)
     monkeypatch.setattr(gpu_check, "require_stage_is_imported", lambda: None)
     assert rehearse("--quick", wheel_without_jtbe(tmp_path)) == 1
     lines = [

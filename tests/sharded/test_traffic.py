@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiled import collectives, shaped_on
 from jax import P
 
 import jtbe
+from compile_only.devices import shaped_on
+from compile_only.programs import collectives
 from jtbe.sharding import TableWise
 from support import meshes, quick
 from support.cases import assert_close, step_with

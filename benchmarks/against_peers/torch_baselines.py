@@ -4,17 +4,20 @@ from importlib.util import find_spec
 
 import numpy as np
 import torch
-from contestant import Contestant, Unsupported
 from torch.nn import functional
-from workloads import B1, B2, EPS, LEARNING_RATE, Inputs, Workload
+
+from against_peers.baseline import Baseline, Unsupported
+from common.workloads import B1, B2, EPS, LEARNING_RATE, Inputs, Workload
 
 
-class TorchContestant(Contestant):
+class TorchBaseline(Baseline[torch.Tensor]):
+    """A baseline with one tensor for each table."""
+
     weights: list[torch.Tensor]
 
     def __init__(self, workload: Workload, inputs: Inputs, device: str) -> None:
         self.workload, self.device = workload, device
-        # 64-bit ids are what both libraries work in; narrower ones would be widened on each call.
+        # 64-bit ids are what both libraries work in; 32-bit ones would be widened on each call.
         self.batches = [torch.tensor(ids, dtype=torch.int64, device=device) for ids in inputs.ids]
         self.cotangent = torch.tensor(inputs.cotangent, device=device)
 
@@ -30,7 +33,8 @@ class TorchContestant(Contestant):
 
     @torch.no_grad()
     def get_rows(self, rows: list[np.ndarray]) -> list[np.ndarray]:
-        return [self.to_numpy(w[self._index(r)]) for w, r in zip(self.weights, rows, strict=True)]
+        pairs = zip(self.weights, rows, strict=True)
+        return [self.to_numpy(weight[self._index(ids)]) for weight, ids in pairs]
 
     @torch.no_grad()
     def set_rows(self, rows: list[np.ndarray], values: list[np.ndarray]) -> None:
@@ -38,13 +42,15 @@ class TorchContestant(Contestant):
             weight[self._index(ids)] = torch.tensor(value, device=self.device)
 
 
-class Fbgemm(TorchContestant):
+class Fbgemm(TorchBaseline):
+    """FBGEMM's table-batched embeddings, whose backward pass takes the optimizer's step."""
+
     def __init__(self, workload: Workload, inputs: Inputs, device: str) -> None:
         if device == "cuda" and find_spec("fbgemm_gpu") is None:
             raise Unsupported("fbgemm-gpu is not installed")
         if device == "cpu" and workload.optimizer == "adam":
             raise Unsupported("FBGEMM has no Adam on the CPU")
-        # Imported here so that plain PyTorch can race without it.
+        # Imported here so that plain PyTorch can run without it.
         import fbgemm_gpu
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
 
@@ -80,7 +86,7 @@ class Fbgemm(TorchContestant):
         return output
 
 
-class PlainTorch(TorchContestant):
+class PlainTorch(TorchBaseline):
     """An `embedding_bag` per table, with sparse gradients and the optimizer written by hand."""
 
     def __init__(self, workload: Workload, inputs: Inputs, device: str) -> None:
@@ -100,8 +106,13 @@ class PlainTorch(TorchContestant):
     def _forward(self, batch: int) -> torch.Tensor:
         tables = zip(self.table_ids[batch], self.weights, self.offsets, strict=True)
         if not self.workload.pooled:
-            return torch.vstack([functional.embedding(i, w, sparse=True) for i, w, _ in tables])
-        return torch.hstack([functional.embedding_bag(*t, mode="sum", sparse=True) for t in tables])
+            rows = [functional.embedding(ids, weight, sparse=True) for ids, weight, _ in tables]
+            return torch.vstack(rows)
+        bags = [
+            functional.embedding_bag(ids, weight, offsets, mode="sum", sparse=True)
+            for ids, weight, offsets in tables
+        ]
+        return torch.hstack(bags)
 
     @torch.no_grad()
     def lookup(self, batch: int) -> torch.Tensor:

@@ -5,28 +5,28 @@ from __future__ import annotations
 import dataclasses
 from abc import abstractmethod
 from itertools import groupby
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from contestant import Contestant
-from workloads import B1, B2, EPS, LEARNING_RATE, Inputs, Workload, split_like
 
 import jtbe
+from against_peers.baseline import Baseline
+from common.workloads import B1, B2, EPS, LEARNING_RATE, Inputs, Workload, split_like
 
 State = dict[str, jax.Array]
 
 
-class JaxContestant(Contestant):
-    """Its tables lie one after another in one array."""
+class JaxBaseline(Baseline[jax.Array]):
+    """A baseline whose tables lie one after another in one array."""
 
     tables: jtbe.Tables | State
     first_rows: np.ndarray
 
     @property
     @abstractmethod
-    def weight(self) -> jax.Array: ...
+    def weight(self) -> jax.Array:
+        """The array that holds the tables, `[total_rows, dim]`."""
 
     def wait(self, output: jax.Array) -> None:
         jax.block_until_ready((output, self.tables))
@@ -35,30 +35,29 @@ class JaxContestant(Contestant):
         return np.asarray(output)
 
     def stacked(self, rows: list[np.ndarray]) -> np.ndarray:
-        """Where these rows of each table lie in the array."""
+        """Returns where these rows of each table lie in the array."""
         return np.concatenate(list(map(np.add, rows, self.first_rows)))
 
     def get_rows(self, rows: list[np.ndarray]) -> list[np.ndarray]:
         return split_like(np.asarray(self.weight[self.stacked(rows)]), rows)
 
     def _with_rows(self, rows: list[np.ndarray], values: list[np.ndarray]) -> jax.Array:
-        """Uses up the array, and returns it with these rows set."""
+        """Donates the array, and returns it with these rows set."""
         write = jax.jit(lambda weight, rows, values: weight.at[rows].set(values), donate_argnums=0)
         return write(self.weight, self.stacked(rows), np.vstack(values))
 
 
-class Jtbe(JaxContestant):
+class Jtbe(JaxBaseline):
+    """jtbe's `lookup`, and a jitted step of `vjp` and `update`."""
+
     def __init__(self, workload: Workload, inputs: Inputs, device: str) -> None:
         self.version = f"jtbe {jtbe.__version__}"
-        self.names = [f"table{index:03}" for index in range(len(workload.rows))]
+        table_rows = dict(zip(workload.table_names, workload.rows, strict=True))
         pooling = "sum" if workload.pooled else None
         self.tables = jtbe.init(
             0,
-            {
-                n: jtbe.TableSpec(r, workload.dim)
-                for n, r in zip(self.names, workload.rows, strict=True)
-            },
-            {name: jtbe.FeatureSpec(name, pooling) for name in self.names},
+            {name: jtbe.TableSpec(rows, workload.dim) for name, rows in table_rows.items()},
+            {name: jtbe.FeatureSpec(name, pooling) for name in table_rows},
             optimizer=getattr(jtbe.optim, workload.optimizer)(LEARNING_RATE),
             backend=device,  # Not "auto": a missing kernel must fail, not be timed in its fallback.
         )
@@ -71,7 +70,7 @@ class Jtbe(JaxContestant):
         self._lookup = jax.jit(jtbe.lookup)
         self.compile_step()
 
-    def compile_step(self, **options: Any) -> None:
+    def compile_step(self, **options: int) -> None:
         """Makes later steps use these options of XLA's."""
         self._step = jax.jit(self._lookup_and_update, donate_argnums=0, compiler_options=options)
 
@@ -98,10 +97,10 @@ class Jtbe(JaxContestant):
         self.tables = dataclasses.replace(self.tables, stacks={self._stack_key: arrays})
 
 
-class PlainJax(JaxContestant):
+class PlainJax(JaxBaseline):
     """All tables in one donated array, and a gradient summed per distinct row by sorting.
 
-    It makes use of the bags' fixed lengths, which the others are not told about.
+    It makes use of the bags' fixed lengths, which the other baselines are not told about.
     """
 
     def __init__(self, workload: Workload, inputs: Inputs, device: str) -> None:
@@ -114,7 +113,8 @@ class PlainJax(JaxContestant):
             "rowwise_adagrad": {"sum": shape[:1]},
             "adam": {"mean": shape, "square": shape, "step": ()},
         }[workload.optimizer]
-        self.tables = {"weight": jnp.ones(shape)} | {k: jnp.zeros(s) for k, s in slots.items()}
+        self.tables = {name: jnp.zeros(slot_shape) for name, slot_shape in slots.items()}
+        self.tables["weight"] = jnp.ones(shape)
         self.batches = [jnp.asarray(ids) for ids in inputs.ids]
         self.cotangent = jnp.asarray(inputs.cotangent)
         self.bases = jnp.asarray(np.repeat(self.first_rows, np.diff(workload.bounds)))
@@ -122,6 +122,7 @@ class PlainJax(JaxContestant):
         self._update = jax.jit(self._scatter, donate_argnums=0)
 
     def _gather(self, weight: jax.Array, ids: jax.Array, bases: jax.Array) -> jax.Array:
+        """Returns a lookup's output. `bases` is the first row of each id's table."""
         rows, batch = ids + bases, self.workload.batch
         if not self.workload.pooled:
             return weight[rows]
@@ -136,6 +137,7 @@ class PlainJax(JaxContestant):
     def _scatter(
         self, state: State, ids: jax.Array, bases: jax.Array, cotangent: jax.Array
     ) -> State:
+        """Returns the state after one update from `cotangent`."""
         workload, count = self.workload, len(ids)
         sources = np.arange(count)  # The slice of the cotangent that each id fed.
         if workload.pooled:
@@ -151,10 +153,13 @@ class PlainJax(JaxContestant):
         grad = jax.ops.segment_sum(slices[sources], runs, count, indices_are_sorted=True)
         # Shapes are static, so the distinct rows are padded with rows past the end, to be dropped.
         rows = (len(state["weight"]) + jnp.arange(count)).at[runs].set(rows)
-        hints = {"indices_are_sorted": True, "unique_indices": True, "mode": "drop"}
+        return self._step_rows(state, rows, grad)
 
+    def _step_rows(self, state: State, rows: jax.Array, grad: jax.Array) -> State:
+        """Returns the state after a step of row-wise Adagrad or Adam on sorted, distinct rows."""
+        hints = {"indices_are_sorted": True, "unique_indices": True, "mode": "drop"}
         new = {}
-        if workload.optimizer == "rowwise_adagrad":
+        if self.workload.optimizer == "rowwise_adagrad":
             total = state["sum"][rows] + jnp.mean(grad**2, axis=1)
             new["sum"] = state["sum"].at[rows].set(total, **hints)
             grad /= jnp.sqrt(total)[:, None] + EPS

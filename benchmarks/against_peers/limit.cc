@@ -6,13 +6,13 @@ namespace {
 
 using Line = uint32_t __attribute__((vector_size(64)));
 constexpr int kLines = DIM / 16;
-constexpr int kBagsATask = 256, kBagsAhead = 32, kAhead = AHEAD / (kLines < 4 ? 4 : kLines);
+constexpr int kBagsPerTask = 256, kBagsAhead = 32, kAhead = AHEAD / (kLines < 4 ? 4 : kLines);
 
 struct Row {
   Line lines[kLines];
 };
 
-// Into the second cache, as the kernels do.
+// Prefetches a row into the second-level cache, as the kernels do.
 void Prefetch(const Row& row) {
   for (const Line& line : row.lines) __builtin_prefetch(&line, 0, 2);
 }
@@ -22,7 +22,7 @@ void Prefetch(const Row& row) {
 // `rows` go by table, then by example. The XOR only keeps the loads from being optimised away.
 extern "C" void lookup(const Row* weights, const int32_t* rows, const int32_t* offsets,
                        int64_t tables, int64_t batch, Row* output) {
-#pragma omp parallel for schedule(dynamic, kBagsATask)
+#pragma omp parallel for schedule(dynamic, kBagsPerTask)
   for (int64_t bag = 0; bag < tables * batch; ++bag) {
     Row mixed{};
     for (int32_t p = offsets[bag]; p < offsets[bag + 1]; ++p) {

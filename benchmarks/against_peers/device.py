@@ -1,27 +1,26 @@
-"""A process, started by run.py, that describes the device and measures how fast it copies."""
+"""A process that describes the device and measures how fast it copies."""
 
-import json
 import os
 import platform
 import re
 import statistics
-import sys
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from worker import measure
+
+from against_peers.process import Message, answer
+from common.timing import measure
 
 COPY_BYTES = 2**29  # Well beyond any cache.
 
 
 def copy_bandwidth(device: str) -> float:
-    """Bytes read plus bytes written, per second."""
+    """Returns the bytes that a large copy reads plus those that it writes, per second."""
 
     # The donated target is reused, so the time includes no allocation or page faults.
-    @partial(jax.jit, donate_argnums=1, keep_unused=True)
+    @jax.jit(donate_argnums=1, keep_unused=True)
     def overwrite(source: jax.Array, target: jax.Array) -> jax.Array:
         return jnp.copy(source)
 
@@ -33,10 +32,12 @@ def copy_bandwidth(device: str) -> float:
         return target
 
     copy().block_until_ready()
-    return 2 * COPY_BYTES / statistics.median(measure(copy, jax.block_until_ready, device, 5))
+    seconds = measure(copy, jax.block_until_ready, device, least_calls=5)
+    return 2 * COPY_BYTES / statistics.median(seconds)
 
 
-def describe(device: str) -> dict[str, Any]:
+def describe(device: str) -> Message:
+    """Returns the fields of a `report.Machine` that depend on the device."""
     if device == "cuda":
         gpu = jax.devices("cuda")[0]  # Raises where JAX would quietly settle for the CPU.
         name, memory = gpu.device_kind, gpu.memory_stats()["bytes_limit"]
@@ -52,5 +53,10 @@ def describe(device: str) -> dict[str, Any]:
     }
 
 
+def serve(requests: Iterator[Message]) -> Iterator[Message]:
+    for request in requests:
+        yield describe(request["device"])
+
+
 if __name__ == "__main__":
-    print(json.dumps(describe(json.loads(sys.stdin.readline())["device"])))
+    answer(serve)

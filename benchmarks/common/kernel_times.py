@@ -1,16 +1,18 @@
-"""How long each kernel of a call takes, from a `jax.profiler` trace."""
+"""Reads how long each kernel of a call takes from a `jax.profiler` trace."""
 
 import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
+from common.timing import Output
+
 
 class KernelTime(NamedTuple):
-    """A kernel's part in one call."""
+    """How often one call launches a kernel, and how long those launches take in all."""
 
     launches: float
     seconds: float
@@ -18,28 +20,29 @@ class KernelTime(NamedTuple):
 
 def _short_name(event: str) -> str:
     """Turns a C++ signature into "lookup" or "sort, onesweep". XLA's own names stay."""
-    if found := re.search(r"DeviceRadixSort([A-Za-z]+)Kernel", event):
-        return f"sort, {found[1].lower()}"
-    if found := re.search(r"jtbe.*?([A-Za-z]+)Kernel", event):
-        return found[1].lower()
+    if match := re.search(r"DeviceRadixSort([A-Za-z]+)Kernel", event):
+        return f"sort, {match[1].lower()}"
+    if match := re.search(r"jtbe.*?([A-Za-z]+)Kernel", event):
+        return match[1].lower()
     return re.sub(r"[ .]\d+$", "", event).lower()
 
 
-def durations(profile: Any, device: str) -> dict[str, list[float]]:
+def durations(profile: jax.profiler.ProfileData, device: str) -> dict[str, list[float]]:
     """Returns the seconds of every launch, by kernel. A CPU's trace shows only whole calls."""
-    found: dict[str, list[float]] = {}
+    seconds: dict[str, list[float]] = {}
     for plane in profile.planes:
         for line in plane.lines:
             # A GPU's other lines repeat its streams' events, grouped by XLA's operations.
             is_stream = plane.name.startswith("/device:GPU") and line.name.startswith("Stream")
             for event in line.events:
-                if is_stream if device == "cuda" else event.name.startswith("jtbe_"):
-                    found.setdefault(_short_name(event.name), []).append(event.duration_ns / 1e9)
-    return found
+                is_kernel = is_stream if device == "cuda" else event.name.startswith("jtbe_")
+                if is_kernel:
+                    seconds.setdefault(_short_name(event.name), []).append(event.duration_ns / 1e9)
+    return seconds
 
 
 def kernel_times(
-    call: Callable[[], Any], wait: Callable[[Any], Any], device: str, calls: int
+    call: Callable[[], Output], wait: Callable[[Output], object], device: str, calls: int
 ) -> dict[str, KernelTime]:
     """Traces some calls, after one that compiles, and returns the means in order of launch."""
     wait(call())
@@ -51,7 +54,10 @@ def kernel_times(
                 output = call()
             wait(output)
         (path,) = Path(folder).rglob("*.xplane.pb")
-        found = durations(jax.profiler.ProfileData.from_file(str(path)), device)
-    if not found:
+        by_kernel = durations(jax.profiler.ProfileData.from_file(str(path)), device)
+    if not by_kernel:
         raise RuntimeError("the trace shows no kernel. On a GPU, JAX's profiler needs CUPTI.")
-    return {name: KernelTime(len(own) / calls, sum(own) / calls) for name, own in found.items()}
+    return {
+        name: KernelTime(len(seconds) / calls, sum(seconds) / calls)
+        for name, seconds in by_kernel.items()
+    }

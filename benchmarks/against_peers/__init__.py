@@ -1,0 +1,1 @@
+"""Benchmarks of jtbe against FBGEMM, plain PyTorch and plain JAX."""

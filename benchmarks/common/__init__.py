@@ -1,0 +1,1 @@
+"""What the benchmarks share: workloads, reference results, timing and Markdown output."""

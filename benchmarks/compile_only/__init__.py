@@ -1,0 +1,1 @@
+"""Measurements that are read from compiled GPU programs, and so need no GPU."""
