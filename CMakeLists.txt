@@ -2,6 +2,8 @@ cmake_minimum_required(VERSION 3.26)
 project(jtbe LANGUAGES CXX)
 
 option(JTBE_WERROR "Treat compiler warnings as errors" OFF)
+set(JTBE_CPU_LIBRARY "" CACHE FILEPATH
+    "The libjtbe_cpu.a of another build of these same sources, to link instead of compiling it")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -26,27 +28,16 @@ target_compile_options(jtbe_common INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fno-math-errno>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${JTBE_WERROR}>>:-Werror>")
 
-nanobind_add_module(_cpu STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN jtbe
-  ffi/cpu/module.cc ffi/cpu/handlers.cc ffi/cpu/plan.cc ffi/cpu/read.cc ffi/cpu/update.cc)
-target_link_libraries(_cpu PRIVATE jtbe_common)
-install(TARGETS _cpu LIBRARY DESTINATION jtbe)
-
-function(add_cpu_kernels isa)
-  add_library(kernels_${isa} OBJECT ffi/cpu/read_kernels.cc ffi/cpu/step_kernels.cc)
-  target_compile_definitions(kernels_${isa} PRIVATE JTBE_ISA=${isa})
-  target_compile_options(kernels_${isa} PRIVATE ${ARGN})
-  target_link_libraries(kernels_${isa} PRIVATE jtbe_common)
-  target_link_libraries(_cpu PRIVATE kernels_${isa})
-endfunction()
-
-add_cpu_kernels(baseline)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES MATCHES "arm64")
-  add_cpu_kernels(avx2 -mavx2 -mfma -mf16c)
-  add_cpu_kernels(avx512 -mavx512f -mfma -mf16c)
-  target_compile_definitions(_cpu PRIVATE JTBE_HAS_AVX)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64" AND NOT CMAKE_OSX_ARCHITECTURES MATCHES "x86")
-  add_cpu_kernels(neon -DJTBE_NEON)
-  target_compile_definitions(_cpu PRIVATE JTBE_HAS_NEON)
+# The handlers and the kernels do not depend on Python, so one build can serve several versions.
+if(JTBE_CPU_LIBRARY)
+  add_library(jtbe_cpu STATIC IMPORTED)
+  set_target_properties(jtbe_cpu PROPERTIES IMPORTED_LOCATION "${JTBE_CPU_LIBRARY}")
+else()
+  include(cmake/Cpu.cmake)
 endif()
+
+nanobind_add_module(_cpu STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN jtbe ffi/cpu/module.cc)
+target_link_libraries(_cpu PRIVATE jtbe_common jtbe_cpu)
+install(TARGETS _cpu LIBRARY DESTINATION jtbe)
 
 include(cmake/Cuda.cmake)

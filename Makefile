@@ -1,41 +1,49 @@
+# CONTRIBUTING.md describes these targets.
+
 PYTHON ?= python3
 VENV ?= .venv
-# Further arguments for pip, such as a version of JAX.
+# Further arguments for `uv pip install`, such as a version of JAX.
 PIP_ARGS ?=
 # Further arguments for the demo, the tests or the benchmark.
 ARGS ?=
 
 BIN := $(VENV)/bin
 NATIVE := $(shell find ffi tests benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
-
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+# uv fetches the packages while jtbe compiles, and unpacks them ten times as fast as pip.
+INSTALL := $(BIN)/uv pip install -q --system-certs --python $(BIN)/python
+# uv compiles no bytecode, so Python must keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test harden fuzz neon lint benchmark wheel gpu-check install
+.PHONY: demo test test-all harden fuzz neon lint benchmark wheel gpu-check install
 
-demo: install
+demo: $(VENV)/installed $(VENV)/extra-demo
 	$(BIN)/python examples/movielens.py $(ARGS)
 
-test: install
+test: $(VENV)/installed $(VENV)/extra-test
 	$(PYTEST) $(ARGS)
+
+test-all:
+	.ci/run --exhaustive
 
 # tests/piped/__init__.py says what these three need.
 harden: fuzz
 	$(PYTEST) --backend=asan --backend=tsan -m backend
 
-fuzz: install
-	$(BIN)/python -m pip install -q atheris
+fuzz: $(VENV)/installed $(VENV)/extra-test $(VENV)/extra-fuzz
 	$(PYTEST) tests/hardening
 
-neon: install
+neon: $(VENV)/installed $(VENV)/extra-test
 	$(PYTEST) --backend=neon -m backend
 
-lint: install
+lint: $(VENV)/extra-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
-benchmark: install
+benchmark: $(VENV)/installed $(VENV)/extra-test
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 wheel:
@@ -45,10 +53,38 @@ wheel:
 gpu-check:
 	$(PYTHON) scripts/gpu_check.py $(ARGS)
 
-install: $(VENV)/installed
+install: $(VENV)/installed $(VENV)/extra-test $(VENV)/extra-lint
 
-$(VENV)/installed: pyproject.toml CMakeLists.txt cmake/Cuda.cmake $(filter ffi/%,$(NATIVE))
+$(BIN)/uv:
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	@echo "Building jtbe. With CUDA this takes several minutes: JTBE_CUDA=OFF leaves that out."
-	$(BIN)/python -m pip install -q -e '.[test,lint]' $(PIP_ARGS)
-	touch $@
+	$(BIN)/python -m pip install -q uv
+
+# The packages of one extra, without jtbe itself, so that nothing is compiled.
+$(VENV)/extra-%: pyproject.toml | $(BIN)/uv
+	$(INSTALL) -r pyproject.toml --extra $* $(PIP_ARGS)
+	@touch $@
+
+# The file `installed` holds the JTBE_CUDA that was last asked for. That stays in force for later
+# builds, and asking for another starts one.
+LAST_CUDA := $(shell cat $(VENV)/installed 2> /dev/null)
+JTBE_CUDA ?= $(LAST_CUDA)
+ifneq ($(JTBE_CUDA),$(LAST_CUDA))
+.PHONY: $(VENV)/installed
+endif
+
+HAS_NVIDIA_DRIVER := $(wildcard /proc/driver/nvidia)$(shell command -v nvidia-smi)
+ifeq ($(JTBE_CUDA)$(HAS_NVIDIA_DRIVER),)
+CUDA := OFF
+NOTE := There is no NVIDIA driver, so the CUDA kernels are left out: JTBE_CUDA=ON or pip builds them.
+else ifeq ($(JTBE_CUDA),OFF)
+CUDA := OFF
+NOTE := JTBE_CUDA is OFF, so the CUDA kernels are left out.
+else
+CUDA := $(or $(JTBE_CUDA),AUTO)
+NOTE := With CUDA this takes several minutes: JTBE_CUDA=OFF leaves that out.
+endif
+
+$(VENV)/installed: pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(filter ffi/%,$(NATIVE)) | $(BIN)/uv
+	@echo "Building jtbe. $(NOTE)"
+	JTBE_CUDA=$(CUDA) $(INSTALL) --reinstall-package jtbe -e . $(PIP_ARGS)
+	@echo $(JTBE_CUDA) > $@

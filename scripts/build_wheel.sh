@@ -27,16 +27,20 @@ if [ ! -x "$toolchain/bin/nvcc" ]; then
     "gxx_impl_$subdir=12" "sysroot_$subdir=2.28"
 fi
 
-rm -rf "$work/venv" "$work/raw" "$work/sdist"
+rm -rf "$work/venv" "$work/raw" "$work/sdist" "$work/cmake"
 "$python" -m venv "$work/venv"
 export PATH=$work/venv/bin:$PATH
-pip install -q auditwheel build patchelf wheel
-python -m build --sdist --outdir "$work/sdist" > /dev/null
+pip install -q uv
+export UV_SYSTEM_CERTS=true
+uv pip install -q --python "$work/venv/bin/python" auditwheel patchelf wheel
+build=(uv build --python "$work/venv/bin/python")
+"${build[@]}" -q --sdist --out-dir "$work/sdist"
 
 export CXX=$toolchain/bin/$machine-conda-linux-gnu-g++
 export CUDAHOSTCXX=$CXX CUDACXX=$toolchain/bin/nvcc JTBE_CUDA=ON
 export LDFLAGS="-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL"
-pip wheel -q --no-cache-dir --no-deps -w "$work/raw" "$work"/sdist/*.tar.gz
+# CMake's folder is kept, since CI links its libjtbe_cpu.a for another Python.
+"${build[@]}" --wheel --out-dir "$work/raw" -C build-dir="$work/cmake" "$work"/sdist/*.tar.gz
 
 # conda's compiler writes its own folder into the search path of whatever it links.
 wheel unpack -d "$work/raw/unpacked" "$work"/raw/*.whl
