@@ -9,8 +9,9 @@ from jtbe._src.base import install as _install
 # isort: split
 from jtbe import linen, migrate, optim, quant, sharding
 from jtbe._src import old_modules as _old_modules
+from jtbe._src.inputs.batch import Batch
 from jtbe._src.inputs.hashing import hash_ids
-from jtbe._src.inputs.jagged import Batch, Jagged
+from jtbe._src.inputs.jagged import Jagged
 from jtbe._src.kernels import lookup_derivatives as _lookup_derivatives
 from jtbe._src.layout.specs import Cache, FeatureSpec, TableSpec
 from jtbe._src.nn.dense_module import DenseEmbeddingBag

@@ -9,10 +9,11 @@ import types
 from collections.abc import Mapping
 
 from jtbe._src.formats.row_formats import Format
+from jtbe._src.inputs.batch import Batch
 from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.inputs.hashing import hash_ids
 from jtbe._src.inputs.host_batch import global_batch
-from jtbe._src.inputs.jagged import Batch, Jagged
+from jtbe._src.inputs.jagged import Jagged
 from jtbe._src.layout.placements import MeshConfig, Placement, TableWise
 from jtbe._src.layout.specs import Cache, FeatureSpec, TableSpec
 from jtbe._src.layout.structure import Layout, Stack, Table

@@ -1,1 +1,1 @@
-"""Ids in every form that users give, and the two forms that the other packages work on."""
+"""Ids in every form that users give, and the CSR and COO forms that the other packages work on."""

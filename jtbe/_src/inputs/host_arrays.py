@@ -1,9 +1,13 @@
-"""Reads ids, lengths and weights on the host, in the forms that people hold them."""
+"""Reads ids, lengths and weights on the host, in the forms in which users hold them.
+
+For error messages, `what` names the input, such as "feature 'user'", and `noun` names one of its
+items, such as "id" or "length".
+"""
 
 import contextlib
 import itertools
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,16 +17,21 @@ from jtbe._src.inputs import frames
 from jtbe._src.inputs.ragged import PADDING, Bags
 
 
-def _hint(noun: str, found: Any = "") -> str:
-    if "float" in str(found):
+def _hint(noun: str, type_name: str = "") -> str:
+    """Returns advice, after a space, for items that are too large or of the type of that name."""
+    if "float" in type_name:
         return " Cast them. If they have gaps, pass the pandas, polars or Arrow column itself."
     return " If these are raw ids, use jtbe.hash_ids." if noun == "id" else ""
 
 
-def _require_integers(items: Iterable[Any], what: str, noun: str) -> None:
-    wrong = sorted(kind.__name__ for kind in set(map(type, items)) if not is_integer(kind))
-    if wrong:
-        raise TypeError(f"{what}: {noun}s must be integers, not {wrong[0]}.{_hint(noun, wrong[0])}")
+def _not_integers_error(what: str, noun: str, type_name: str) -> TypeError:
+    return TypeError(f"{what}: {noun}s must be integers, not {type_name}.{_hint(noun, type_name)}")
+
+
+def _require_integers(items: Iterable[object], what: str, noun: str) -> None:
+    wrong_types = [kind.__name__ for kind in set(map(type, items)) if not is_integer(kind)]
+    if wrong_types:
+        raise _not_integers_error(what, noun, min(wrong_types))
 
 
 def to_int32(array: np.ndarray, what: str, noun: str = "id") -> np.ndarray:
@@ -34,8 +43,7 @@ def to_int32(array: np.ndarray, what: str, noun: str = "id") -> np.ndarray:
         with contextlib.suppress(OverflowError):  # Then the check below names the culprit.
             array = array.astype(np.int64)
     elif array.dtype.kind not in "iu":
-        found = array.dtype
-        raise TypeError(f"{what}: {noun}s must be integers, not {found}.{_hint(noun, found)}")
+        raise _not_integers_error(what, noun, str(array.dtype))
     if not np.can_cast(array.dtype, np.int32):
         for extreme in (int(array.max()), int(array.min())):
             if not -INT32_MAX - 1 <= extreme <= INT32_MAX:
@@ -43,34 +51,33 @@ def to_int32(array: np.ndarray, what: str, noun: str = "id") -> np.ndarray:
     return array.astype(np.int32, copy=False)
 
 
-def _items(column: frames.Column, what: str, noun: str) -> np.ndarray:
-    """Those of a column that are present, as int32."""
+def _present_as_int32(column: frames.Column, what: str, noun: str) -> np.ndarray:
+    """Returns the items of a column that are not null, as int32. Only ids may be null."""
     present = column.present
-    kinds = set(map(type, present)) if present.dtype == object else {present.dtype.type}
-    floats = {kind for kind in kinds if issubclass(kind, float | np.floating)}
-    if floats and all(map(is_integer, kinds - floats)):
-        present = frames.whole(present.astype(min(floats, key=_precision)), f"{what}: {noun}")
+    item_types = set(map(type, present)) if present.dtype == object else {present.dtype.type}
+    float_types = {kind for kind in item_types if issubclass(kind, float | np.floating)}
+    if float_types and all(is_integer(kind) for kind in item_types - float_types):
+        coarsest = min(float_types, key=lambda kind: np.finfo(kind).nmant)
+        present = frames.floats_to_integers(present.astype(coarsest), f"{what}: {noun}")
     if noun != "id" and column.missing.any():
         raise ValueError(f"{what}: {noun} {column.missing.argmax()} is missing. Fill it in.")
     return to_int32(present, what, noun)
 
 
-def _precision(kind: type) -> int:
-    return int(np.finfo(kind).nmant)
-
-
-def integers(data: Any, what: str, noun: str) -> np.ndarray:
-    """Checks a rectangular array, nested lists or a column, and returns it as int32."""
-    data = frames.loaded(data)
+def integers(data: object, what: str, noun: str) -> np.ndarray:
+    """Checks a rectangular array, nested lists, a column or a frame, and returns it as int32."""
+    data = frames.load(data)
     if frames.is_sparse(data):
         raise TypeError(
             f"{what}: a sparse matrix is no array of {noun}s. Jagged.from_lists makes a bag of "
             "each of its rows."
         )
-    if column := frames.read(data):
-        return column.rectangular(_items(column, what, noun), PADDING)
-    if (frame := frames.by_column(data, lambda own: integers(own, what, noun))) is not None:
-        return frame
+    column = frames.read_column(data)
+    if column is not None:
+        return column.rectangular(_present_as_int32(column, what, noun), PADDING)
+    matrix = frames.convert_frame(data, lambda series: integers(series, what, noun))
+    if matrix is not None:
+        return matrix
     if not isinstance(data, list | tuple):
         return to_int32(np.asarray(data), what, noun)
     # Left to infer a dtype, NumPy turns [True, 2] into ints and [2**63, -1] into floats.
@@ -80,52 +87,68 @@ def integers(data: Any, what: str, noun: str) -> np.ndarray:
     return to_int32(objects, what, noun)
 
 
-def _weights(data: Any, ids: np.ndarray, what: str) -> np.ndarray | None:
-    """One for each id. Only padding may lack one."""
+def _weights_as_float32(data: object, what: str) -> np.ndarray:
+    """Returns an array or a column of weights as float32, with NaN for each null."""
+    data = frames.load(data)
+    column = data if isinstance(data, frames.Column) else frames.read_column(data)
+    weights = np.asarray(data) if column is None else column.present
+    if weights.dtype == object:
+        weights = np.asarray(weights.tolist())
+    if weights.size and not np.can_cast(weights.dtype, np.float32, "same_kind"):
+        raise TypeError(f"{what}: weights must be real numbers, not {weights.dtype}.")
+    weights = weights.astype(np.float32, copy=False)
+    return weights if column is None else column.rectangular(weights, np.nan)
+
+
+def _read_weights(data: object, ids: np.ndarray, what: str) -> np.ndarray | None:
+    """Returns one float32 weight per id, or None for None. Only padding may lack a weight."""
     if data is None:
         return None
-    data = frames.loaded(data)
-    column = data if isinstance(data, frames.Column) else frames.read(data)
-    array = np.asarray(data) if column is None else column.present
-    if array.dtype == object:
-        array = np.asarray(array.tolist())
-    if array.size and not np.can_cast(array.dtype, np.float32, "same_kind"):
-        raise TypeError(f"{what}: weights must be real numbers, not {array.dtype}.")
-    array = array.astype(np.float32, copy=False)
-    array = array if column is None else column.rectangular(array, np.nan)
-    if array.shape != ids.shape:
+    weights = _weights_as_float32(data, what)
+    if weights.shape != ids.shape:
         raise ValueError(
-            f"{what}: weights have shape {array.shape} but ids have shape {ids.shape}."
+            f"{what}: weights have shape {weights.shape} but ids have shape {ids.shape}."
         )
-    if not (missing := np.isnan(array)).any():
-        return array
-    for place in np.argwhere(missing & (ids != PADDING))[:1]:
-        raise ValueError(f"{what}: id {ids[*place]} at {place.tolist()} has no weight. Fill it in.")
-    return np.where(missing, 0, array)
+    missing = np.isnan(weights)
+    if not missing.any():
+        return weights
+    unweighted = np.argwhere(missing & (ids != PADDING))
+    if len(unweighted):
+        index = unweighted[0].tolist()
+        raise ValueError(f"{what}: id {ids[tuple(index)]} at {index} has no weight. Fill it in.")
+    return np.where(missing, 0, weights)
 
 
-def _flatten(lists: Iterable[Any], what: str, noun: str) -> frames.Column:
-    lists = frames.loaded(lists)
-    if (column := frames.read(lists)) and column.lengths is not None:
+def _bag_to_list(bag: object, example: int, what: str, noun: str) -> Sequence[object]:
+    """Returns the items of a bag that is given as a 1-D array, or as None if it is empty."""
+    array = np.asanyarray([] if bag is None else bag)
+    if array.ndim != 1:
+        raise TypeError(
+            f"{what}: example {example} must be a list of {noun}s, not {bag!r}. "
+            f"Write [] for an empty bag and [x] for a single {noun}."
+        )
+    return array.tolist()
+
+
+def _read_lists(data: object, what: str, noun: str) -> frames.Column:
+    """Returns one list of items per example as a column that has `lengths`."""
+    lists = frames.load(data)
+    column = frames.read_column(lists)
+    if column is not None and column.lengths is not None:
         return column
-    # To iterate over a table is to go by column, so each column would pass for an example.
-    if isinstance(columns := frames.columns_of(lists), Mapping):
+    # Iterating over a table goes by column, so each column would pass for an example.
+    columns = frames.columns_of(lists)
+    if isinstance(columns, Mapping):
         raise TypeError(
             f"{what}: the {noun}s must be one column with a list for each example, not a table "
             f"with the columns {list(columns)[:8]}. Pick one column, or give the table to "
             "Batch.from_lists for a feature from each."
         )
-
-    def read(example: int, bag: Any) -> list[Any]:
-        array = np.asanyarray([] if bag is None else bag)
-        if array.ndim != 1:
-            raise TypeError(
-                f"{what}: example {example} must be a list of {noun}s, not {bag!r}. "
-                f"Write [] for an empty bag and [x] for a single {noun}."
-            )
-        return array.tolist()
-
-    bags = [bag if isinstance(bag, list | tuple) else read(i, bag) for i, bag in enumerate(lists)]
+    bags = [
+        bag if isinstance(bag, list | tuple) else _bag_to_list(bag, example, what, noun)
+        for example, bag in enumerate(lists)
+    ]
+    # These go through iterators, which keeps the loop over the items in C.
     lengths = np.fromiter(map(len, bags), np.int64, len(bags))
     items = np.fromiter(itertools.chain.from_iterable(bags), object, lengths.sum())
     missing = np.fromiter(map(operator.is_, items, itertools.repeat(None)), bool, len(items))
@@ -135,17 +158,26 @@ def _flatten(lists: Iterable[Any], what: str, noun: str) -> frames.Column:
     return frames.Column(present, missing, lengths)
 
 
-def _listed_weights(weights: Any, values: np.ndarray, lengths: Any, what: str) -> Any:
-    column = _flatten(weights, what, "weight")
-    own: Any = column.lengths
-    if len(own) != len(lengths):
-        raise ValueError(f"{what} has {len(lengths):,} lists of ids but {len(own):,} of weights.")
-    for i in np.flatnonzero(own != lengths)[:1]:
-        raise ValueError(f"{what}: example {i} has {lengths[i]:,} ids but {own[i]:,} weights.")
-    return _weights(column._replace(lengths=None), values, what)
+def _read_weight_lists(
+    data: object, ids: np.ndarray, lengths: np.ndarray, what: str
+) -> np.ndarray | None:
+    """Returns one list of weights per example as a flat array that matches the flat `ids`."""
+    if data is None:
+        return None
+    column = _read_lists(data, what, "weight")
+    counts = np.asarray(column.lengths)
+    if len(counts) != len(lengths):
+        raise ValueError(
+            f"{what} has {len(lengths):,} lists of ids but {len(counts):,} of weights."
+        )
+    differs = counts != lengths
+    if differs.any():
+        i = differs.argmax()
+        raise ValueError(f"{what}: example {i} has {lengths[i]:,} ids but {counts[i]:,} weights.")
+    return _read_weights(column._replace(lengths=None), ids, what)
 
 
-def _from_sparse(matrix: Any, weights: Any, what: str) -> Bags:
+def _from_sparse(matrix: Any, weights: object, what: str) -> Bags:
     """Makes a bag of each row: its ids are the stored entries' columns, weighted by the entries."""
     if matrix.ndim != 2:
         raise ValueError(
@@ -158,39 +190,41 @@ def _from_sparse(matrix: Any, weights: Any, what: str) -> Bags:
     return from_lengths(csr.indices[: csr.nnz], np.diff(csr.indptr), csr.data[: csr.nnz], what)
 
 
-def from_lists(lists: Any, weights: Any, what: str) -> Bags:
+def from_lists(lists: object, weights: object, what: str) -> Bags:
+    """Reads one list of ids per example, in any form that `Jagged.from_lists` takes."""
     if frames.is_sparse(lists):
         return _from_sparse(lists, weights, what)
-    lists = frames.loaded(lists)
-    column = frames.read(lists)
-    if column and column.lengths is None and column.missing.ndim == 1:
-        return from_padded(lists, weights, what)
-    if not column or column.lengths is None:
-        column = _flatten(lists, what, "id")
-    values, lengths = column.filled(_items(column, what, "id"), PADDING), np.asarray(column.lengths)
-    if weights is not None:
-        weights = _listed_weights(weights, values, lengths, what)
-    return Bags(what, values, lengths, weights)
+    lists = frames.load(lists)
+    column = frames.read_column(lists)
+    if column is not None and column.lengths is None and column.missing.ndim == 1:
+        return from_padded(lists, weights, what)  # It has one id per example.
+    if column is None or column.lengths is None:
+        column = _read_lists(lists, what, "id")
+    ids = column.filled(_present_as_int32(column, what, "id"), PADDING)
+    lengths = np.asarray(column.lengths)
+    return Bags(what, ids, lengths, _read_weight_lists(weights, ids, lengths, what))
 
 
-def from_lengths(values: Any, lengths: Any, weights: Any, what: str) -> Bags:
-    """Checks flat values against their lengths, which keep the shape they came in."""
-    values = integers(values, what, "id")
-    lengths = integers(lengths, what, "length").astype(np.int64)
-    if values.ndim != 1:
-        raise ValueError(f"{what}: values must be flat, not of shape {values.shape}.")
-    if (lengths < 0).any():
-        raise ValueError(f"{what}: length {lengths.min()} is negative.")
-    if (total := lengths.sum()) != len(values):
-        raise ValueError(f"{what}: lengths sum to {total:,} but there are {len(values):,} values.")
-    return Bags(what, values, lengths, _weights(weights, values, what))
+def from_lengths(values: object, lengths: object, weights: object, what: str) -> Bags:
+    """Reads flat ids and the lengths of their bags. The lengths keep the shape they came in."""
+    ids = integers(values, what, "id")
+    counts = integers(lengths, what, "length").astype(np.int64)
+    if ids.ndim != 1:
+        raise ValueError(f"{what}: values must be flat, not of shape {ids.shape}.")
+    if (counts < 0).any():
+        raise ValueError(f"{what}: length {counts.min()} is negative.")
+    total = counts.sum()
+    if total != len(ids):
+        raise ValueError(f"{what}: lengths sum to {total:,} but there are {len(ids):,} values.")
+    return Bags(what, ids, counts, _read_weights(weights, ids, what))
 
 
-def from_padded(padded: Any, weights: Any, what: str) -> Bags:
-    padded = integers(padded, what, "id")
-    if padded.ndim not in (1, 2):
-        raise ValueError(f"{what}: padded ids must have shape [B] or [B, L], not {padded.shape}.")
-    weights = _weights(weights, padded, what)
-    real = padded != PADDING
-    lengths = real.sum(axis=1) if real.ndim == 2 else real.astype(np.int64)
-    return Bags(what, padded[real], lengths, None if weights is None else weights[real])
+def from_padded(padded: object, weights: object, what: str) -> Bags:
+    """Reads ids `[B]` or `[B, L]`, and drops their padding."""
+    ids = integers(padded, what, "id")
+    if ids.ndim not in (1, 2):
+        raise ValueError(f"{what}: padded ids must have shape [B] or [B, L], not {ids.shape}.")
+    all_weights = _read_weights(weights, ids, what)
+    is_id = ids != PADDING
+    lengths = is_id.sum(axis=1) if is_id.ndim == 2 else is_id.astype(np.int64)
+    return Bags(what, ids[is_id], lengths, None if all_weights is None else all_weights[is_id])

@@ -9,7 +9,8 @@ import numpy as np
 
 from jtbe._src.base import checks
 from jtbe._src.inputs import host_arrays, ragged, variable_batch
-from jtbe._src.inputs.jagged import Batch, Jagged
+from jtbe._src.inputs.batch import Batch
+from jtbe._src.inputs.jagged import Jagged
 from jtbe._src.inputs.ragged import Bags, Capacity
 from jtbe._src.layout.structure import layout_of
 from jtbe._src.migrate.state import host_array
@@ -148,7 +149,7 @@ def from_kjt(
     sizes = (
         None
         if sizes is None or not len(sizes)
-        else variable_batch.checked(host_array(sizes, "the strides"))
+        else variable_batch.to_matrix(host_array(sizes, "the strides"))
     )
     if sizes is not None and shards is not None and inverse_indices is None:
         raise ValueError(
@@ -158,7 +159,7 @@ def from_kjt(
     # A key that no feature reads may hold ids beyond int32, so positions are split in their place.
     positions = np.arange(values.size).reshape(values.shape)
     whole = host_arrays.from_lengths(positions, lengths, weights, "the batch")
-    by_key = variable_batch.by_feature(whole, keys, sizes, None)
+    by_key = variable_batch.split_features(whole, keys, sizes, None)
     chosen = [_key_of(feature, keys, "ids") for feature in features]
     bags = [
         dataclasses.replace(own, values=host_arrays.to_int32(values[own.values], own.what))
@@ -171,7 +172,7 @@ def from_kjt(
         for feature, one in zip(features, bags, strict=True):
             if feature in unpooled:
                 one = dataclasses.replace(one, weights=None)
-            result[feature] = Jagged(*ragged.pack([one], capacity, [None], "first", shards))
+            result[feature] = Jagged(*ragged.pack([one], capacity, shards=shards))
         return result
-    packed = ragged.pack(bags, capacity, [None] * len(bags), "first", shards)
+    packed = ragged.pack(bags, capacity, shards=shards)
     return Batch(*packed, sizes and [sizes[i] for i in chosen], list(features))

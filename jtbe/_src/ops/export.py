@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jtbe._src.formats.row_formats import Format
+from jtbe._src.inputs.batch import Batch
 from jtbe._src.inputs.csr import IdBatch
-from jtbe._src.inputs.jagged import Batch, Jagged
+from jtbe._src.inputs.jagged import Jagged
 from jtbe._src.layout.placements import Placement
 from jtbe._src.layout.specs import FeatureSpec
 from jtbe._src.layout.structure import Layout, Stack, Table

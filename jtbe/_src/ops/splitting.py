@@ -10,7 +10,7 @@ import numpy as np
 
 from jtbe._src.base.checks import INT32_MAX
 from jtbe._src.inputs import csr
-from jtbe._src.inputs.jagged import Batch
+from jtbe._src.inputs.batch import Batch
 from jtbe._src.layout.structure import layout_of
 from jtbe._src.mesh import spmd
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jtbe._src.base import checks, exact_counter, transfers
-from jtbe._src.inputs import bounds_check
+from jtbe._src.inputs import bounds_check, host_check
 from jtbe._src.inputs.csr import Inputs, as_int32
 from jtbe._src.kernels import backend_registry, host_memory
 from jtbe._src.layout.structure import Layout, Table
@@ -256,7 +256,7 @@ class Tables:
         Call it before a jitted step, which narrows int64 ids silently and uses up what is donated.
         It warns of ids that lie in no bag, as they do when the first or last offset is left out.
         """
-        bounds_check.check(self.layout, inputs)
+        host_check.check(self.layout, inputs)
 
 
 _CHILDREN = tuple(field.name for field in dataclasses.fields(Tables) if field.name != "layout")

@@ -7,7 +7,7 @@ import numpy as np
 
 from jtbe._src.base.logs import logger
 from jtbe._src.base.text_table import render
-from jtbe._src.inputs import bounds_check
+from jtbe._src.inputs import host_check
 from jtbe._src.inputs.csr import Inputs
 from jtbe._src.layout.structure import Layout, Table, layout_of, total_bytes
 
@@ -86,8 +86,8 @@ def summary(tables: Any, inputs: Inputs | None = None) -> Summary:
         return result
     ids: dict[str, list[Any]] = {name: [] for name in layout.tables}
     bags = dict.fromkeys(layout.tables, 0)
-    for id_batch in bounds_check.host_id_batches(layout, inputs, "summary"):
-        for feature, live, count in bounds_check.live_positions(id_batch):
+    for id_batch in host_check.host_id_batches(layout, inputs, "summary"):
+        for feature, live, count in host_check.live_positions(id_batch):
             name = layout.features[feature].table
             ids[name].append(np.ravel(np.asarray(id_batch.ids)[live]))
             bags[name] += count
