@@ -12,7 +12,7 @@ import asyncio
 import dataclasses
 import os
 from collections.abc import Awaitable
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import orbax.checkpoint as ocp
@@ -26,11 +26,25 @@ __all__ = ["Restore", "Save", "restore", "save"]
 
 
 class _Item(NamedTuple):
-    """Tables that are written, in a folder that Orbax has yet to publish."""
+    """Tables that have been written to a folder that Orbax has yet to publish."""
 
     draft: drafts.Draft
     layout: Layout
     checksums: index_file.Checksums
+
+
+class _PendingDirectory(Protocol):
+    """A folder that Orbax's v1 API may still be making."""
+
+    async def await_creation(self) -> epath.Path: ...
+
+
+def _require_concrete(tables: Tables) -> None:
+    """Raises unless `tables` are `Tables` whose values are known."""
+    require_tables(tables)
+    for leaf in jax.tree.leaves(tables):
+        if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
+            raise TypeError("only real tables can be saved. Call this outside jax.jit.")
 
 
 def _save_item(directory: epath.Path, args: "Save") -> _Item:
@@ -41,24 +55,28 @@ def _save_item(directory: epath.Path, args: "Save") -> _Item:
 
 
 def _restore_item(directory: epath.Path, args: "Restore | None") -> Tables:
+    """Reads the tables from the folder of an Orbax item."""
     if not isinstance(args, Restore):
         raise TypeError("tables need a plan to restore into. Pass jtbe.checkpoint.Restore(like).")
     return table_io.read(folders.of_orbax(directory), args.like)
 
 
 class TablesHandler(ocp.AsyncCheckpointHandler):
-    """Orbax stores this name. It writes before it returns, so a step may donate the tables next."""
+    """The Orbax handler of `Save` and `Restore`. Checkpoints store this class's name and module.
+
+    Even `async_save` writes the tables before it returns, so the next step may donate them.
+    """
 
     def __init__(self) -> None:
-        self._written: dict[str, _Item] = {}  # By folder, until `finalize`.
+        self._written: dict[str, _Item] = {}  # By folder. `finalize` takes them out.
 
     def save(self, directory: epath.Path, args: "Save") -> None:
         item = _save_item(directory, args)
         if all_hosts.is_first():  # Orbax finalizes on one host.
             self._written[str(directory)] = item
 
-    def async_save(self, directory: epath.Path, args: "Save") -> Awaitable[list[Any]]:
-        # This is no coroutine, so that if it raises, Orbax has not begun on any other item.
+    def async_save(self, directory: epath.Path, args: "Save") -> Awaitable[list[object]]:
+        # This is not a coroutine, so that if it raises, Orbax has not begun on any other item.
         # Orbax makes the folder on another thread, and first deletes whatever is there.
         ocp.future.CommitFutureAwaitingContractedSignals(asyncio.sleep(0)).result()
         self.save(directory, args)
@@ -67,7 +85,9 @@ class TablesHandler(ocp.AsyncCheckpointHandler):
     def finalize(self, directory: epath.Path) -> None:
         # Two jobs that save one step share Orbax's temporary folder, and the later one empties it.
         item = self._written.pop(str(directory), None)
-        if item is not None and table_io.incomplete_table(*item) is not None:
+        if item is None:
+            return
+        if table_io.incomplete_table(item.draft, item.layout, item.checksums) is not None:
             raise FileExistsError(
                 f"another save has taken over {str(directory)!r}. Give each job its own folder."
             )
@@ -80,9 +100,12 @@ class TablesHandler(ocp.AsyncCheckpointHandler):
 
 
 class TablesHandlerV1:
-    """The handler for Orbax's v1 API, which stores this name. It too writes before it returns."""
+    """The handler for Orbax's v1 API. Checkpoints store this class's name and module.
 
-    async def save(self, directory: Any, checkpointable: "Save") -> Awaitable[None]:
+    It writes the tables before `save` returns, so the next step may donate them.
+    """
+
+    async def save(self, directory: _PendingDirectory, checkpointable: "Save") -> Awaitable[None]:
         _save_item(await directory.await_creation(), checkpointable)
         return asyncio.sleep(0)
 
@@ -94,10 +117,10 @@ class TablesHandlerV1:
     async def metadata(self, directory: epath.Path) -> None:
         return None
 
-    def is_handleable(self, checkpointable: Any) -> bool:
+    def is_handleable(self, checkpointable: object) -> bool:
         return isinstance(checkpointable, Save)
 
-    def is_abstract_handleable(self, abstract_checkpointable: Any) -> bool:
+    def is_abstract_handleable(self, abstract_checkpointable: object) -> bool:
         return isinstance(abstract_checkpointable, Restore)
 
 
@@ -107,21 +130,49 @@ ocp.v1.handlers.register_handler(TablesHandlerV1, secondary_typestrs=[TablesHand
 @ocp.args.register_with_handler(TablesHandler, for_save=True)
 @dataclasses.dataclass
 class Save(ocp.args.CheckpointArgs):
-    """Tables as an item of an `ocp.args.Composite`, or of Orbax's v1 `save_checkpointables`."""
+    """Makes tables an item of an `ocp.args.Composite`, or of Orbax's v1 `save_checkpointables`.
+
+    Attributes:
+      tables: the tables to save. They are written before Orbax's `save` returns.
+
+    Raises:
+      TypeError: if the tables are traced, or hold only shapes.
+
+    Example:
+      >>> import tempfile
+      >>> import orbax.checkpoint as ocp
+      >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
+      >>> with tempfile.TemporaryDirectory() as folder, ocp.CheckpointManager(folder) as manager:
+      ...     manager.save(0, args=ocp.args.Composite(tables=jtbe.checkpoint.Save(tables)))
+      True
+    """
 
     tables: Tables
 
     def __post_init__(self) -> None:
-        require_tables(self.tables)
-        for leaf in jax.tree.leaves(self.tables):
-            if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
-                raise TypeError("only real tables can be saved. Call this outside jax.jit.")
+        _require_concrete(self.tables)
 
 
 @ocp.args.register_with_handler(TablesHandler, for_restore=True)
 @dataclasses.dataclass
 class Restore(ocp.args.CheckpointArgs):
-    """Asks Orbax for an item that `Save` wrote. `like` is as in `restore`."""
+    """Asks Orbax for an item that `Save` wrote.
+
+    Attributes:
+      like: the tables to restore into, as in `restore`.
+
+    Example:
+      >>> import tempfile
+      >>> import orbax.checkpoint as ocp
+      >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
+      >>> saved = ocp.args.Composite(tables=jtbe.checkpoint.Save(tables))
+      >>> wanted = ocp.args.Composite(tables=jtbe.checkpoint.Restore(tables))
+      >>> with tempfile.TemporaryDirectory() as folder, ocp.CheckpointManager(folder) as manager:
+      ...     _ = manager.save(0, args=saved)
+      ...     manager.wait_until_finished()
+      ...     manager.restore(0, args=wanted)["tables"]
+      Tables({'item': 100 x 8 sgd})
+    """
 
     like: Tables
 
@@ -137,28 +188,53 @@ def save(path: str | os.PathLike[str], tables: Tables) -> None:
 
     Args:
       path: a path, or a `file://`, `gs://` or `s3://` URL.
+      tables: the tables to save. They are left as they are.
 
     Raises:
       FileExistsError: if `path` exists, or another save to it finishes first.
       ValueError: if a file cannot be written, as on a full disk. What was written is deleted.
+      TypeError: if the tables are traced, or hold only shapes.
+
+    Example:
+      >>> import tempfile
+      >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
+      >>> with tempfile.TemporaryDirectory() as folder:
+      ...     jtbe.checkpoint.save(f"{folder}/step_0", tables)
     """
-    args, folder = Save(tables), folders.of_user(path)
+    _require_concrete(tables)
+    folder = folders.of_user(path)
     identity = index_file.new_identity()
     if folder.bucket is None:
-        table_io.write(drafts.RenamedDraft(folder, identity), args.tables)
+        table_io.write(drafts.RenamedDraft(folder, identity), tables)
     else:
-        table_io.write(drafts.IndexedDraft(folder, identity, is_orbax_item=False), args.tables)
+        table_io.write(drafts.IndexedDraft(folder, identity, is_orbax_item=False), tables)
 
 
 def restore(path: str | os.PathLike[str], like: Tables) -> Tables:
-    """Returns the saved tables, on the mesh and plan of `like`, with its features and settings.
+    """Reads the tables that `save` wrote, on any mesh and plan.
 
     Args:
+      path: the path or URL that was given to `save`.
       like: tables with the same names, shapes, dtypes and kinds of optimizer. Their values are not
         used, so those from `jax.eval_shape` serve, and take no memory.
+
+    Returns:
+      New tables with the saved weights, slots, step and counters, and with the mesh, plan, features
+      and settings of `like`.
 
     Raises:
       FileNotFoundError: if there is no whole checkpoint at `path`.
       ValueError: if the checkpoint is damaged or does not fit. It names the table.
+
+    Example:
+      >>> import tempfile
+      >>> def make():
+      ...     return jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
+      >>> with tempfile.TemporaryDirectory() as folder:
+      ...     jtbe.checkpoint.save(f"{folder}/step_0", make())
+      ...     jtbe.checkpoint.restore(f"{folder}/step_0", like=jax.eval_shape(make))
+      Tables({'item': 100 x 8 sgd})
     """
-    return table_io.read(folders.of_user(path), Restore(like).like)
+    folder = folders.of_user(path)
+    require_tables(like)
+    return table_io.read(folder, like)

@@ -3,10 +3,11 @@
 Each takes the `name` by which the user knows the argument, for its message.
 """
 
+import contextlib
 import difflib
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import jax.numpy as jnp
 import numpy as np
@@ -100,3 +101,12 @@ def unused(condition: str, **options: tuple[object, object]) -> None:
     for name, (value, default) in options.items():
         if value != default:
             raise ValueError(f"{name}={value!r} does nothing {condition}. Leave it out.")
+
+
+@contextlib.contextmanager
+def errors_about(subject: str) -> Iterator[None]:
+    """Puts `subject`, such as "table 'user'", before the message of a TypeError or ValueError."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{subject}: {error}") from None

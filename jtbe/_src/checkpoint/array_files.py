@@ -1,9 +1,12 @@
-"""A checkpoint's arrays: a stored format, which docs/checkpoints.md describes."""
+"""Writes and reads a checkpoint's arrays, a stored format that docs/checkpoints.md describes.
+
+Each is a Zarr array in chunks of whole rows. `name` is its name in the table's state dict.
+"""
 
 import json
 from collections.abc import Mapping
-from typing import Any
 
+import jax
 import numpy as np
 import tensorstore
 import xxhash
@@ -13,48 +16,58 @@ from jtbe._src.layout.structure import Table
 
 
 def checksum(chunk: np.ndarray) -> int:
-    """The index lists these, which ties each chunk to its save, its array and its place."""
+    """Returns a chunk's checksum. In the index, it ties the chunk to its save, array and place."""
     return xxhash.xxh32_intdigest(np.ascontiguousarray(chunk).view(np.uint8).data)
 
 
 def _path(table: Table, name: str) -> str:
-    # By number, so that no name of a user's becomes a path.
+    # The table goes by number, so that no name that a user chose becomes a path.
     return f"{table.index}/{name}/"
 
 
-def file_names(table: Table, name: str, like: Any, chunks: int) -> list[str]:
-    """Returns the relative paths of all the files of an array of so many chunks."""
-    columns = "/0" * (like.ndim - 1)
-    files = ["zarr.json", *(f"c/{i}{columns}" for i in range(chunks))] if chunks else []
+def file_names(table: Table, name: str, array_type: jax.ShapeDtypeStruct, chunks: int) -> list[str]:
+    """Returns the relative paths of all the files of an array that has so many chunks."""
+    if chunks == 0:
+        return []
+    other_axes = "/0" * (array_type.ndim - 1)  # Each has a single chunk.
+    files = ["zarr.json"] + [f"c/{chunk}{other_axes}" for chunk in range(chunks)]
     return [_path(table, name) + file for file in files]
 
 
 def _attributes(table: Table, name: str, identity: str | None) -> dict[str, str]:
+    """Returns the Zarr attributes that say which array of which save this is."""
     attributes = {"table": json.dumps(table.name), "array": name}
-    return attributes if identity is None else attributes | {"save": identity}
+    if identity is not None:
+        attributes["save"] = identity
+    return attributes
 
 
 def create(
-    folder: Folder, identity: str, table: Table, name: str, like: Any, chunk_rows: int
+    folder: Folder,
+    identity: str,
+    table: Table,
+    name: str,
+    array_type: jax.ShapeDtypeStruct,
+    chunk_rows: int,
 ) -> tensorstore.TensorStore:
     """Opens an array for writing. The first host to do so creates it."""
-    chunks = {"chunk_shape": [min(chunk_rows, like.shape[0]), *like.shape[1:]]}
+    chunk_shape = [min(chunk_rows, array_type.shape[0]), *array_type.shape[1:]]
     metadata = {
         "attributes": _attributes(table, name, identity),
-        "chunk_grid": {"name": "regular", "configuration": chunks},
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk_shape}},
         "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}],
     }
     spec = {"driver": "zarr3", "metadata": metadata, "store_data_equal_to_fill_value": True}
     store = folder.store / _path(table, name)
     return tensorstore.open(
-        spec, kvstore=store, open=True, create=True, dtype=like.dtype, shape=like.shape
+        spec, kvstore=store, open=True, create=True, dtype=array_type.dtype, shape=array_type.shape
     ).result()
 
 
 def write(
     files: Mapping[str, tensorstore.TensorStore], span: slice, block: Mapping[str, np.ndarray]
 ) -> None:
-    """Writes some rows of several arrays at once."""
+    """Writes the rows `span` of each array of `block` to its file, all at the same time."""
     pending = []
     try:
         for name, rows in block.items():
@@ -76,15 +89,16 @@ class Reader:
         identity: str | None,
         table: Table,
         name: str,
-        like: Any,
+        array_type: jax.ShapeDtypeStruct,
         checksums: list[int] | None,
     ) -> None:
-        self._name, self._checksums = name, checksums
+        self._name = name
+        self._checksums = checksums
         # A missing chunk must be an error, not zeros.
         spec = {"driver": "zarr3", "fill_missing_data_reads": False}
         store = folder.store / _path(table, name)
         self._file = tensorstore.open(
-            spec, kvstore=store, read=True, dtype=like.dtype, shape=like.shape
+            spec, kvstore=store, read=True, dtype=array_type.dtype, shape=array_type.shape
         ).result()
         metadata = self._file.spec().to_json()["metadata"]
         attributes = metadata.get("attributes", {})
@@ -95,6 +109,7 @@ class Reader:
         self._chunk_rows: int = metadata["chunk_grid"]["configuration"]["chunk_shape"][0]
 
     def _chunks(self, span: slice) -> range:
+        """Returns the indices of the chunks that hold these rows."""
         return range(span.start // self._chunk_rows, -(-span.stop // self._chunk_rows))
 
     def start(self, span: slice) -> tensorstore.Future:
@@ -104,11 +119,13 @@ class Reader:
         return self._file[chunks.start * self._chunk_rows : stop].read()
 
     def finish(self, span: slice, pending: tensorstore.Future) -> np.ndarray:
-        """Returns the rows that `start` was given, `[span.stop - span.start, ...]`."""
-        rows, chunks, size = pending.result(), self._chunks(span), self._chunk_rows
+        """Checks what `start(span)` has read, and returns `[span.stop - span.start, ...]`."""
+        rows = pending.result()
+        chunks = self._chunks(span)
+        size = self._chunk_rows
         if self._checksums is not None:
             for i, chunk in enumerate(chunks):
                 if checksum(rows[i * size : (i + 1) * size]) != self._checksums[chunk]:
                     raise ValueError(f"chunk {chunk} of its {self._name} is not the one saved")
-        first = chunks.start * size
-        return rows[span.start - first : span.stop - first]
+        first_row = chunks.start * size
+        return rows[span.start - first_row : span.stop - first_row]

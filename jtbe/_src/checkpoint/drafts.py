@@ -1,6 +1,7 @@
 """Gives each save a private place to write, and publishes that in one atomic operation.
 
-The first host alone calls a draft's `begin` and `publish`.
+A save calls a draft's `begin`, writes its arrays, and calls `publish`, or `discard` if it fails.
+Only the first host calls `begin` and `publish`.
 """
 
 import contextlib
@@ -16,7 +17,9 @@ from jtbe._src.base.logs import logger
 from jtbe._src.checkpoint.folders import Folder
 from jtbe._src.checkpoint.index_file import IDENTITY, INDEX, subfolder
 
+# A saver locks this file in its draft for as long as it lives, and writes its machine's name there.
 _LOCK = "jtbe.lock"
+# The prefix of a dead saver's draft while it is being deleted.
 _DISCARDED = ".jtbe-discarded-"
 # Orbax takes a folder with this file for a finished checkpoint, as when it lists a run's steps.
 _ORBAX_MARKER = "commit_success.txt"
@@ -31,6 +34,7 @@ def _exists_error(folder: Folder) -> FileExistsError:
 
 
 def _sync(path: str | Path) -> None:
+    """Flushes a file or a folder to its disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -43,7 +47,7 @@ def _discard_if_dead(draft: Path, is_for_same_path: bool, trash: Path) -> None:
     # A draft that is locked, or is not ours to open, stays.
     with contextlib.suppress(OSError), open(draft / _LOCK, "r+") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        machine = lock.read()  # Empty until its saver holds the lock.
+        machine = lock.read()  # It is empty until its saver holds the lock.
         # Some shared file systems keep locks to one machine, so another machine's draft may be
         # alive. It goes only if it is for the same path, where one of the two saves must fail.
         if machine == socket.gethostname() or (machine and is_for_same_path):
@@ -51,25 +55,39 @@ def _discard_if_dead(draft: Path, is_for_same_path: bool, trash: Path) -> None:
 
 
 class RenamedDraft:
-    """A folder beside the checkpoint's, which is renamed to it. It needs a file system."""
+    """A folder beside the checkpoint's, which is renamed to it. It needs a file system.
+
+    Attributes:
+      folder: where the checkpoint will be.
+      identity: the identity of the save.
+      arrays: where the arrays are written.
+      in_subfolder: whether the published arrays lie in a subfolder of `folder`.
+    """
 
     in_subfolder = False
 
     def __init__(self, folder: Folder, identity: str) -> None:
-        self.folder, self.identity = folder, identity
+        self.folder = folder
+        self.identity = identity
         self.arrays = Folder(f"{folder.path}.tmp-{identity}")
-        self._final, self._draft = Path(folder.path), Path(self.arrays.path)
+        self._final = Path(folder.path)
+        self._draft = Path(self.arrays.path)
         self._lock: IO[str] | None = None
 
     def require_new(self) -> None:
+        """Raises FileExistsError if anything is at the checkpoint's path."""
         if os.path.lexists(self._final):
             raise _exists_error(self.folder)
 
     def begin(self) -> None:
+        """Makes the draft's folder, after deleting what killed savers have left beside it."""
         self.require_new()
         self._final.parent.mkdir(parents=True, exist_ok=True)
-        self._reclaim()
+        self._delete_dead_drafts()
         self._draft.mkdir()
+        self._take_lock()
+
+    def _take_lock(self) -> None:
         self._lock = open(self._draft / _LOCK, "w")  # noqa: SIM115
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX)
@@ -82,18 +100,24 @@ class RenamedDraft:
         else:
             os.write(self._lock.fileno(), socket.gethostname().encode())
 
-    def _reclaim(self) -> None:
-        """Deletes what killed savers have left in the parent folder."""
+    def _delete_dead_drafts(self) -> None:
         parent = self._final.parent
         for name in os.listdir(parent):
-            if match := re.fullmatch(rf"(.*)\.tmp-({IDENTITY})", name, re.DOTALL):
-                # Renamed first, so that no saver can publish a folder that is half deleted.
-                trash = parent / f"{_DISCARDED}{match[2]}"
-                _discard_if_dead(parent / name, match[1] == self._final.name, trash)
+            match = re.fullmatch(rf"(.*)\.tmp-({IDENTITY})", name, re.DOTALL)
+            if match is None:
+                continue
+            final_name, identity = match.groups()
+            # It is renamed first, so that no saver can publish a folder that is half deleted.
+            _discard_if_dead(
+                parent / name,
+                is_for_same_path=final_name == self._final.name,
+                trash=parent / f"{_DISCARDED}{identity}",
+            )
         for trash in parent.glob(f"{_DISCARDED}*"):
             shutil.rmtree(trash, ignore_errors=True)
 
     def publish(self, index: bytes) -> None:
+        """Writes the index, flushes the draft to its disk, and renames it to the checkpoint."""
         for name, data in [(INDEX, index), (_ORBAX_MARKER, b"")]:
             (self._draft / name).write_bytes(data)
             _sync(self._draft / name)
@@ -101,7 +125,7 @@ class RenamedDraft:
         for directory, _, _ in os.walk(self._draft):
             _sync(directory)
         try:
-            # It fails on a folder that holds anything, so the first of two savers wins.
+            # This fails on a folder that holds anything, so the first of two savers wins.
             self._draft.rename(self._final)
         except OSError:
             self.require_new()
@@ -124,24 +148,29 @@ class IndexedDraft:
     """A folder inside the checkpoint's, which counts once the index names it.
 
     It serves where a rename is a copy, as in a bucket, and where the folder is Orbax's to rename.
+    Its attributes are those of `RenamedDraft`.
     """
 
     in_subfolder = True
 
     def __init__(self, folder: Folder, identity: str, *, is_orbax_item: bool) -> None:
-        self.folder, self.identity = folder, identity
+        self.folder = folder
+        self.identity = identity
         self.arrays = folder.child(subfolder(identity))
         self._is_orbax_item = is_orbax_item
         self._may_be_published = False
 
     def require_new(self) -> None:
+        """Raises FileExistsError if the folder holds a finished checkpoint."""
         if any(self.folder.read(name) is not None for name in (INDEX, _ORBAX_MARKER)):
             raise _exists_error(self.folder)
 
     def begin(self) -> None:
+        """Checks that the path is free. The first write makes the draft's folder."""
         self.require_new()
 
     def publish(self, index: bytes) -> None:
+        """Writes the index, unless another save has written one first."""
         # A request that fails may still have reached the server, and then the arrays must stay.
         self._may_be_published = self.folder.bucket is not None
         self.folder.store.write(INDEX, index, if_equal=_ABSENT).result()
@@ -152,11 +181,11 @@ class IndexedDraft:
         try:
             if not self._is_orbax_item:
                 self.folder.store.write(_ORBAX_MARKER, b"").result()
-            self._reclaim()
+            self._delete_other_drafts()
         except ValueError as error:  # As when the job may create objects but not delete them.
             logger.warning("%s is whole, but could not be tidied: %s", self.folder, error)
 
-    def _reclaim(self) -> None:
+    def _delete_other_drafts(self) -> None:
         """Deletes the other drafts in the folder. Their savers are dead, or have lost to this."""
         drafts = {name.partition("/")[0] for name in self.folder.names(subfolder(""))}
         for name in drafts - {subfolder(self.identity)}:

@@ -1,11 +1,10 @@
-"""What a checkpoint's path means. It is read once, here, and no library gets a URL to decode."""
+"""Interprets a checkpoint's path. It is parsed only here, and no library gets a URL to decode."""
 
 import dataclasses
 import functools
 import os
 import re
 import urllib.parse
-from typing import Any
 
 import tensorstore
 
@@ -15,7 +14,13 @@ _BUCKET_DRIVERS = {"gs": "gcs", "s3": "s3"}
 
 @dataclasses.dataclass(frozen=True)
 class Folder:
-    """An absolute path on a file system, or else a prefix of keys in a bucket."""
+    """A folder on a file system, or a prefix of keys in a bucket.
+
+    Attributes:
+      path: the absolute path, or the prefix with no slash at either end.
+      scheme: "gs" or "s3" for a bucket, and otherwise None.
+      bucket: the bucket's name, or None.
+    """
 
     path: str
     scheme: str | None = None
@@ -31,10 +36,12 @@ class Folder:
 
     @functools.cached_property
     def store(self) -> tensorstore.KvStore:
-        spec: dict[str, Any] = {"driver": "file", "path": f"{self.path}/" if self.path else ""}
+        """TensorStore's view of the files in this folder."""
+        prefix = f"{self.path}/" if self.path else ""
+        spec: dict[str, object] = {"driver": "file", "path": prefix}
         if self.scheme is not None:
             spec |= {"driver": _BUCKET_DRIVERS[self.scheme], "bucket": self.bucket}
-        # In the order of AWS's own clients, so that Orbax and jtbe talk to one server.
+        # AWS's own clients read these in the same order, so that Orbax and jtbe talk to one server.
         endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
         if self.scheme == "s3" and endpoint:
             spec["endpoint"] = endpoint
@@ -54,16 +61,20 @@ class Folder:
         self.store.delete_range(_keys_under(prefix)).result()
 
     def child(self, name: str) -> "Folder":
+        """Returns the folder of that name inside this one."""
         return dataclasses.replace(self, path=f"{self.path}/{name}" if self.path else name)
 
 
 def _keys_under(prefix: str) -> tensorstore.KvStore.KeyRange:
-    after = prefix[:-1] + chr(ord(prefix[-1]) + 1) if prefix else ""
-    return tensorstore.KvStore.KeyRange(prefix, after)
+    """Returns the range of the keys that start with `prefix`."""
+    if not prefix:
+        return tensorstore.KvStore.KeyRange()
+    first_key_after = prefix[:-1] + chr(ord(prefix[-1]) + 1)
+    return tensorstore.KvStore.KeyRange(prefix, first_key_after)
 
 
 def _of_url(text: str) -> Folder | None:
-    """Returns None if the text is no URL."""
+    """Returns the folder that a URL names, or None if `text` is not a URL."""
     match = re.fullmatch(r"([A-Za-z][\w+.:-]*)://([^/]*)(.*)", text, re.DOTALL)
     if match is None:
         return None
@@ -77,10 +88,10 @@ def _of_url(text: str) -> Folder | None:
             f"{text!r} has the scheme {scheme}://, where jtbe cannot publish a checkpoint "
             "atomically. Use a folder, gs:// or s3://."
         )
-    parts = [part for part in path.split("/") if part not in ("", ".")]
-    if not host or ".." in parts:
+    names = [name for name in path.split("/") if name not in ("", ".")]
+    if not host or ".." in names:
         raise ValueError(f"{text!r} must be {scheme}://bucket/folder, with no '..' in it.")
-    return Folder("/".join(parts), scheme, host)
+    return Folder("/".join(names), scheme, host)
 
 
 def of_user(path: str | os.PathLike[str]) -> Folder:

@@ -1,4 +1,4 @@
-"""A checkpoint's index: a stored format, which docs/checkpoints.md describes."""
+"""Writes and reads a checkpoint's index, a stored format that docs/checkpoints.md describes."""
 
 import contextlib
 import dataclasses
@@ -26,14 +26,21 @@ INDEX = "jtbe.json"
 # The pattern of a save's identity.
 IDENTITY = "[0-9a-f]{16}"
 
-# Table -> array -> the checksum of each chunk, in order.
+# The checksum of each chunk, in order, by table and then by array.
 Checksums = Mapping[str, Mapping[str, list[int]]]
 
 
 class Index(NamedTuple):
-    """What a restore takes from the index. Format 1 has no identity and no checksums."""
+    """What a restore takes from the index.
 
-    fields: dict[str, Any]  # Those of `Tables`, but for the stacks.
+    Attributes:
+      fields: the fields of `Tables` that the index holds, which are all but the stacks.
+      arrays: the folder of the arrays.
+      identity: the identity of the save. It is None in format 1.
+      checksums: those of the arrays' chunks. They are None in format 1.
+    """
+
+    fields: dict[str, Any]
     arrays: Folder
     identity: str | None
     checksums: Checksums | None
@@ -45,11 +52,12 @@ def new_identity() -> str:
 
 
 def subfolder(identity: str) -> str:
+    """Returns the name of the folder for a save's arrays, where they have one of their own."""
     return f"save-{identity}"
 
 
-def _describe(layout: Layout, table: Table) -> dict[str, Any]:
-    """What must match for a restore. It says nothing of the placement."""
+def _describe(layout: Layout, table: Table) -> dict[str, object]:
+    """Returns what must match for a table to be restored. Its placement need not."""
     stack = layout.stacks[table.stack]
     shapes = state_dicts.logical_shapes(stack, table).items()
     return {
@@ -57,15 +65,15 @@ def _describe(layout: Layout, table: Table) -> dict[str, Any]:
         "dim": table.dim,
         "format": str(stack.format),
         "optimizer": stack.kind,
-        "arrays": {name: [like.dtype.name, *like.shape] for name, like in shapes},
+        "arrays": {name: [array.dtype.name, *array.shape] for name, array in shapes},
     }
 
 
-def _checksum(contents: Any) -> int:
+def _checksum(contents: object) -> int:
     return zlib.crc32(json.dumps(contents, sort_keys=True).encode())
 
 
-def contents_of(tables: Tables) -> dict[str, Any]:
+def contents_of(tables: Tables) -> dict[str, object]:
     """Returns all that the index says of the tables, but for their arrays' checksums."""
     layout = tables.layout
     return {
@@ -76,8 +84,9 @@ def contents_of(tables: Tables) -> dict[str, Any]:
 
 
 def encode(
-    contents: Mapping[str, Any], identity: str, in_subfolder: bool, checksums: Checksums
+    contents: Mapping[str, object], identity: str, in_subfolder: bool, checksums: Checksums
 ) -> bytes:
+    """Returns the index file of a save, given what `contents_of` returned."""
     save = {"identity": identity, "in_subfolder": in_subfolder, "checksums": checksums}
     contents = {**contents, "save": save}
     index = {"version": VERSION, "checksum": _checksum(contents), "contents": contents}
@@ -86,7 +95,7 @@ def encode(
 
 @contextlib.contextmanager
 def _parsing(where: str, layout: Layout) -> Iterator[None]:
-    """JSON may hold a value of any type in any place."""
+    """Reports any error in the body as damage, since JSON may hold any type in any place."""
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
@@ -96,21 +105,27 @@ def _parsing(where: str, layout: Layout) -> Iterator[None]:
         ) from None
 
 
-def _require_same_tables(where: str, saved: Mapping[str, Any], layout: Layout) -> None:
-    for name in sorted(saved.keys() ^ layout.tables.keys()):
+def _require_same_tables(
+    where: str, saved: Mapping[str, Mapping[str, object]], layout: Layout
+) -> None:
+    """Raises unless the saved tables have the names and descriptions of the layout's."""
+    unmatched = saved.keys() ^ layout.tables.keys()
+    if unmatched:
+        name = min(unmatched)
         problem = "lacks" if name in layout.tables else "has the unknown"
         raise ValueError(f"{where} {problem} table {name!r}. Restore into the same tables.")
     for name, table in layout.tables.items():
-        for what, ours in _describe(layout, table).items():
-            if (theirs := saved[name].get(what)) != ours:
+        for what, expected in _describe(layout, table).items():
+            actual = saved[name].get(what)
+            if actual != expected:
                 raise ValueError(
-                    f"table {name!r} has {what} {theirs} in {where}, not {ours}. Restore it with "
-                    "the spec that it was saved with, then move its values with with_weight."
+                    f"table {name!r} has {what} {actual} in {where}, not {expected}. Restore it "
+                    "with the spec that it was saved with, then move its values with with_weight."
                 )
 
 
 def _read_bytes(folder: Folder, where: str) -> bytes:
-    """Returns the same bytes on every host, so that any later error in them is raised by all."""
+    """Reads the index file. All hosts get the same bytes, so all raise any later error in them."""
     with all_hosts.together():
         data = folder.read(INDEX)
         if data is None:
@@ -126,23 +141,28 @@ def _read_bytes(folder: Folder, where: str) -> bytes:
 
 
 def _format_1_arrays(folder: Folder) -> Folder:
-    """Format 1 gave TensorStore a URL, so in a bucket its arrays lie under the decoded path."""
+    """Returns the folder of a format 1 checkpoint's arrays.
+
+    That format gave TensorStore a URL, so in a bucket they lie under the decoded path.
+    """
     if folder.bucket is None:
         return folder
     return dataclasses.replace(folder, path=urllib.parse.unquote(folder.path))
 
 
-def _fields(layout: Layout, contents: dict[str, Any]) -> dict[str, Any]:
-    stats = [*map(contents.pop("stats").__getitem__, layout.tables)]
-    counters = {
-        kind: np.stack([state_dicts.as_counter(own.get(kind, 0), kind) for own in stats])
-        for kind in counter_kinds(layout)
-    }
-    fields = state_dicts.restore_scalars(layout, contents)
-    return (
-        spmd.replicated(layout.mesh_config, {"counters": jax.tree.map(jnp.array, counters)})
-        | fields
-    )
+def _read_counters(layout: Layout, stats: Mapping[str, Mapping[str, int]]) -> dict[str, jax.Array]:
+    """Returns each kind's counters, `[tables, 3]`, given what `Tables.stats` returned."""
+    counters = {}
+    for kind in counter_kinds(layout):
+        rows = [state_dicts.as_counter(stats[name].get(kind, 0), kind) for name in layout.tables]
+        counters[kind] = jnp.array(np.stack(rows))
+    return spmd.replicated(layout.mesh_config, counters)
+
+
+def _read_fields(layout: Layout, contents: dict[str, Any]) -> dict[str, Any]:
+    """Returns the fields of `Tables` that the index holds. It takes "stats" out of `contents`."""
+    counters = _read_counters(layout, contents.pop("stats"))
+    return {"counters": counters, **state_dicts.restore_scalars(layout, contents)}
 
 
 def read(folder: Folder, layout: Layout) -> Index:
@@ -164,10 +184,11 @@ def read(folder: Folder, layout: Layout) -> Index:
     _require_same_tables(where, saved, layout)
     with _parsing(where, layout):
         if version == 1:
-            return Index(_fields(layout, contents), _format_1_arrays(folder), None, None)
+            arrays = _format_1_arrays(folder)
+            return Index(_read_fields(layout, contents), arrays, identity=None, checksums=None)
         save = contents.pop("save")
         identity = save["identity"]
         if not re.fullmatch(IDENTITY, identity):  # It becomes part of a path.
             raise ValueError
         arrays = folder.child(subfolder(identity)) if save["in_subfolder"] else folder
-        return Index(_fields(layout, contents), arrays, identity, dict(save["checksums"]))
+        return Index(_read_fields(layout, contents), arrays, identity, dict(save["checksums"]))

@@ -39,11 +39,9 @@ def _add_shard_axis(
     weights = None if bags.weights is None else np.asarray(bags.weights)[live]
     if capacity is None:
         capacity = len(values)
-    try:
+    with checks.errors_about(what):
         lengths = np.diff(offsets).reshape(num_features, -1)
         split = Batch.from_lengths(values[live], lengths, capacity, weights=weights, shards=shards)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"{what}: {error}") from None
     return dataclasses.replace(
         bags, values=split.values, offsets=split.offsets, weights=split.weights
     )

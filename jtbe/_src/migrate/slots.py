@@ -8,7 +8,8 @@ import numpy as np
 
 from jtbe._src.base import checks, exact_counter
 from jtbe._src.layout.structure import Layout, Table
-from jtbe._src.migrate.state import GROUPS, filled, host_array, leaves_of, weight_key
+from jtbe._src.migrate.state import GROUPS, filled, weight_key
+from jtbe._src.migrate.tensors import host_array, leaves_of
 from jtbe._src.optimizers import step_stamps
 from jtbe._src.optimizers.record import RULES
 from jtbe._src.storage import access, state_dicts, stored_rows

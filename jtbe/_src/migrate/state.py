@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -12,7 +12,8 @@ import numpy as np
 from jtbe._src.formats.packing import KINDS
 from jtbe._src.inputs import ragged
 from jtbe._src.layout.structure import Layout, Table
-from jtbe._src.migrate.configs import features_of, read_configs
+from jtbe._src.migrate.configs import TableConfig, features_of, read_configs
+from jtbe._src.migrate.tensors import host_array, leaves_of
 from jtbe._src.quant import serving as quant
 from jtbe._src.storage import access, state_dicts, stored_rows
 from jtbe._src.storage.state_dicts import require_keys
@@ -20,30 +21,6 @@ from jtbe._src.tables.pytree import Tables, require_tables
 
 GROUPS = "embedding_bags", "embeddings"
 _ROW_ALIGNMENT = 16  # Of TorchRec's quantized modules.
-
-
-def host_array(value: Any, what: str) -> np.ndarray:
-    """Also takes a torch tensor."""
-    if hasattr(value, "local_shards") or hasattr(value, "full_tensor"):
-        raise TypeError(
-            f"{what} is a {type(value).__name__}. Gather it into one tensor first, or save a "
-            "checkpoint and convert that with dcp_to_torch_save, as in docs/migration.md."
-        )
-    if hasattr(value, "detach"):
-        value = getattr(value, "elem", value).detach().cpu()  # TorchRec wraps 4- and 2-bit rows.
-        value = value.float() if str(value.dtype) == "torch.bfloat16" else value
-    return np.asarray(value)
-
-
-def leaves_of(state: Any, parent: str = "") -> Iterator[tuple[str, str, Any]]:
-    """Yields each leaf of a nested dict, after its parents' keys joined by dots and its own key."""
-    if not isinstance(state, Mapping):
-        raise TypeError(f"a state dict must be a dict of arrays, not a {type(state).__name__}.")
-    for key, value in state.items():
-        if isinstance(value, Mapping):
-            yield from leaves_of(value, f"{parent}{key}.")
-        else:
-            yield parent, str(key), value
 
 
 def _entries(state: Any, prefix: str | None) -> dict[str, Any]:
@@ -115,8 +92,8 @@ def import_weights(tables: Tables, state: Mapping[str, Any], prefix: str | None 
     return filled(tables, lambda table, block: weights[table.name][block].astype(np.float32))
 
 
-def _format(config: Mapping[str, Any], given: Any) -> Any:
-    declared = config.get("data_type")
+def _format(config: TableConfig, given: Any) -> Any:
+    declared = config.data_type
     declared = str(getattr(declared, "name", declared)).lower().replace("uint", "int")
     if declared not in ("int8", "int4", "int2"):  # A float type may be that of its training.
         if given is None:
@@ -127,13 +104,13 @@ def _format(config: Mapping[str, Any], given: Any) -> Any:
     return declared
 
 
-def _packed(config: Mapping[str, Any], entries: dict[str, Any], format: str) -> quant.PackedTable:
-    name, dim = config["name"], config["embedding_dim"]
+def _packed(config: TableConfig, entries: dict[str, Any], format: str) -> quant.PackedTable:
+    name, dim = config.name, config.embedding_dim
     # With quant_state_dict_split_scale_bias, the three parts of a row have a key each.
     keys = [key for part in ("_qscale", "_qbias", "") if (key := f"{name}.weight{part}") in entries]
     parts = [host_array(entries[key], key) for key in keys]
     table = quant.PackedTable(np.hstack(parts) if parts[1:] else parts[0], format, dim)
-    rows, used = config["num_embeddings"], KINDS[format].row_bytes(dim)
+    rows, used = config.num_embeddings, KINDS[format].row_bytes(dim)
     shapes = dict.fromkeys([(rows, used), (rows, used + -used % _ROW_ALIGNMENT)])
     if table.data.shape not in shapes:
         raise ValueError(
@@ -160,7 +137,7 @@ def import_quantized(
       options: those of `jtbe.quant.from_packed`.
     """
     found, entries, packed = read_configs(configs), _entries(state, prefix), {}
-    names = [config["name"] for config in found]
+    names = [config.name for config in found]
     parts = [f"{name}.weight_{part}" for name in names for part in ("qscale", "qbias")]
     require_keys(entries, "the state dict", [f"{name}.weight" for name in names], parts)
     formats = [format] * len(names)
@@ -168,9 +145,9 @@ def import_quantized(
         formats = ragged.by_feature(format, names, "format")
     for config, own in zip(found, formats, strict=True):
         try:
-            packed[config["name"]] = _packed(config, entries, _format(config, own))
+            packed[config.name] = _packed(config, entries, _format(config, own))
         except (TypeError, ValueError) as error:
-            raise type(error)(f"table {config['name']!r}: {error}") from None
+            raise type(error)(f"table {config.name!r}: {error}") from None
     return quant.from_packed(packed, features_of(found), **options)
 
 
