@@ -15,7 +15,7 @@ from jax import P
 
 import jtbe
 import jtbe.checkpoint
-from jtbe._src.storage import streaming
+from jtbe._src.storage import blocking
 from jtbe.sharding import TableWise
 from support import meshes, quick
 from support.cases import assert_close, assert_same_state, step_with, values_of
@@ -51,7 +51,7 @@ def saved(trained, tmp_path):
 
 @quick.parametrize("name", ["grid", "columns_in_group", "replicas_of_tables"])
 def test_any_plan_reads_and_writes_the_same_checkpoint(name, trained, saved, monkeypatch):
-    monkeypatch.setattr(streaming, "_BLOCK_ELEMENTS", 10)
+    monkeypatch.setattr(blocking, "BLOCK_ELEMENTS", 10)
     mesh = meshes.make(2, 3, explicit=name == "grid")
     like = jax.eval_shape(lambda: make(mesh, meshes.PLACEMENTS[2][name]))
     sharded = jtbe.checkpoint.restore(saved, like)
@@ -208,7 +208,7 @@ def test_a_part_of_another_save_is_refused(trained, saved, part):
     "parts", [("0", "1"), ("0/weight/c", "1/weight/c"), ("0/weight/c/0", "0/weight/c/1")]
 )
 def test_parts_of_one_save_cannot_change_places(tmp_path, monkeypatch, parts):
-    monkeypatch.setattr(streaming, "_BLOCK_ELEMENTS", 10)
+    monkeypatch.setattr(blocking, "BLOCK_ELEMENTS", 10)
     tables = make(specs=dict.fromkeys("ab", jtbe.TableSpec(4, 5)))
     jtbe.checkpoint.save(saved := tmp_path / "saved", tables)
     first, second = (saved / part for part in parts)

@@ -18,7 +18,7 @@ from jtbe._src.checkpoint import array_files, index_file, table_io
 from jtbe._src.formats import packing
 from jtbe._src.inputs import host_arrays
 from jtbe._src.quant import serving
-from jtbe._src.storage import state_dicts
+from jtbe._src.storage import state_dicts, value_checks
 
 # One by one, since Atheris's import hook misses an editable install.
 for module in (
@@ -26,6 +26,7 @@ for module in (
     packing,
     host_arrays,
     state_dicts,
+    value_checks,
     table_io,
     array_files,
     index_file,

@@ -15,7 +15,7 @@ import numpy as np
 
 from jtbe._src.inputs import bounds_check
 from jtbe._src.kernels import backend_registry
-from jtbe._src.kernels.ffi_backend import NativeBackend
+from jtbe._src.kernels.ffi_backend import FfiBackend
 from piped.build import BUILDS, program
 
 __all__ = ["BUILDS", "load", "program"]
@@ -43,7 +43,7 @@ def _buffers(arrays, aliases):
         yield _bytes(np.array(x.shape, np.int64)) + _bytes(x)
 
 
-class Piped(NativeBackend):
+class Piped(FfiBackend):
     def __init__(self, name):
         super().__init__(name, {}, "cpu")
         command = [*UNRANDOMIZED, program(name), "baseline", "3"]

@@ -18,7 +18,7 @@ from jtbe._src.checkpoint import all_hosts
 from jtbe._src.checkpoint.folders import Folder
 from jtbe._src.layout.structure import Layout, Table
 from jtbe._src.mesh import spmd
-from jtbe._src.storage import state_dicts
+from jtbe._src.storage import state_dicts, value_checks
 from jtbe._src.tables.pytree import Tables, counter_kinds
 
 VERSION = 2
@@ -77,7 +77,7 @@ def contents_of(tables: Tables) -> dict[str, object]:
     """Returns all that the index says of the tables, but for their arrays' checksums."""
     layout = tables.layout
     return {
-        **state_dicts.export_scalars(layout, vars(tables)),
+        **state_dicts.export_scalars(tables),
         "tables": {name: _describe(layout, table) for name, table in layout.tables.items()},
         "stats": tables.stats(),
     }
@@ -154,7 +154,7 @@ def _read_counters(layout: Layout, stats: Mapping[str, Mapping[str, int]]) -> di
     """Returns each kind's counters, `[tables, 3]`, given what `Tables.stats` returned."""
     counters = {}
     for kind in counter_kinds(layout):
-        rows = [state_dicts.as_counter(stats[name].get(kind, 0), kind) for name in layout.tables]
+        rows = [value_checks.as_counter(stats[name].get(kind, 0), kind) for name in layout.tables]
         counters[kind] = jnp.array(np.stack(rows))
     return spmd.replicated(layout.mesh_config, counters)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,11 +19,16 @@ from jtbe._src.checkpoint.folders import Folder
 from jtbe._src.checkpoint.index_file import Checksums, Index
 from jtbe._src.layout.structure import Layout, Table
 from jtbe._src.mesh import spmd
-from jtbe._src.storage import state_dicts, stored_rows
-from jtbe._src.storage.streaming import Blocks
+from jtbe._src.storage import (
+    blocking,
+    state_dicts,
+    streaming,
+)
+from jtbe._src.storage.streaming import TableSource, TableStream
 from jtbe._src.tables.pytree import Tables
 
-_REMAP_CHUNK_ROWS = 1 << 22
+# The size of a chunk of an array that is not per row, such as a remap.
+_WHOLE_CHUNK_ROWS = 1 << 22
 
 
 @contextlib.contextmanager
@@ -65,13 +71,14 @@ def _write_table(
             if writes:
                 array_files.write(files, span, block)
 
-    blocks = Blocks(layout, table)
-    for span, stored in blocks.read(arrays):
-        write_chunks(span, state_dicts.to_logical(stored), blocks.size)
-    if "remap" in arrays and (all_hosts.is_first() or not _spans_hosts(layout)):
-        remap = np.asarray(arrays["remap"])
-        for span in stored_rows.blocks(len(remap), 1, _REMAP_CHUNK_ROWS):
-            write_chunks(span, {"remap": remap[span]}, _REMAP_CHUNK_ROWS)
+    stack, stream = layout.stacks[table.stack], TableStream(layout, table)
+    for span, stored in stream.read(arrays):
+        write_chunks(span, state_dicts.to_logical(stack, stored), stream.size)
+    if all_hosts.is_first() or not _spans_hosts(layout):
+        for name in stack.saved_names(per_row=False):
+            whole = np.asarray(arrays[name])
+            for span in blocking.blocks(len(whole), 1, _WHOLE_CHUNK_ROWS):
+                write_chunks(span, {name: whole[span]}, _WHOLE_CHUNK_ROWS)
     return chunks
 
 
@@ -148,9 +155,9 @@ def write(draft: Draft, tables: Tables) -> Checksums:
     return checksums
 
 
-def _read_table(
-    folder: Folder, index: Index, layout: Layout, table: Table, arrays: Any, failures: Failures
-) -> Mapping[str, Any]:
+def _source_of(
+    folder: Folder, index: Index, layout: Layout, failures: Failures, table: Table
+) -> TableSource:
     stack = layout.stacks[table.stack]
     likes = state_dicts.logical_shapes(stack, table)
     problem = f"table {table.name!r} is damaged in {str(folder)!r}. Restore an earlier checkpoint."
@@ -166,20 +173,20 @@ def _read_table(
         pending = {name: readers[name].start(span) for name in names}
         return {name: readers[name].finish(span, future) for name, future in pending.items()}
 
-    def source(span: slice) -> dict[str, Any]:
+    def read_block(span: slice) -> Mapping[str, np.ndarray | None]:
         with failures.catching(), _explained(problem):
-            rows = read_rows([name for name in likes if name != "remap"], span)
+            whole_names = stack.saved_names(per_row=False)
+            rows = read_rows([name for name in likes if name not in whole_names], span)
             return state_dicts.from_logical(stack, table, rows, span.stop - span.start)
         # This host has failed, and goes on with zeros for the sake of the collectives.
-        return dict.fromkeys(arrays, 0)
+        return dict.fromkeys(stack.saved_names(per_row=True))
 
-    arrays = Blocks(layout, table).write(arrays, source)
-    if "remap" in likes:
+    def read_whole(name: str) -> np.ndarray:
         # Raised at once, since JAX requires that hosts give it equal values to replicate.
         with all_hosts.together(), _explained(problem):
-            remap = read_rows(["remap"], slice(0, table.rows))["remap"]
-        arrays["remap"] = spmd.replicated(layout.mesh_config, jnp.array(remap))
-    return arrays
+            return read_rows([name], slice(0, likes[name].shape[0]))[name]
+
+    return TableSource(read_block, stack.saved_names(per_row=True), read_whole)
 
 
 @transfers.explicit()
@@ -192,11 +199,8 @@ def read(folder: Folder, like: Tables) -> Tables:
         layout.mesh_config, jnp.copy(like.seed) if has_seed else exact_counter.zeros()
     )
     fields: dict[str, Any] = {"max_counter": None, "seed": seed} | index.fields
-    failures, stacks = Failures(), {}
-    for key, stack in layout.stacks.items():
-        arrays: Any = stored_rows.zeros(layout, key)
-        for table in stack.tables:
-            arrays = _read_table(folder, index, layout, table, arrays, failures)
-        stacks[key] = arrays
+    failures = Failures()
+    source_of = functools.partial(_source_of, folder, index, layout, failures)
+    stacks = streaming.write_tables(layout, source_of)
     failures.finish()
     return dataclasses.replace(like, stacks=stacks, **fields)

@@ -92,10 +92,6 @@ class IdBatch:
         """Returns the shape of the output that the kernels write, which keeps any shard axes."""
         return self._shape(self.dims(layout))
 
-    def output_type(self, layout: Layout) -> jax.ShapeDtypeStruct:
-        """Returns the shape and dtype of the output that the kernels write."""
-        return jax.ShapeDtypeStruct(self.output_shape(layout), layout.lookup_dtype)
-
     def output_blocks(self, dims: Sequence[int]) -> list[OutputBlock]:
         """Returns where the bags lie in a pooled output of these dims. It needs offsets."""
         if self.batch_sizes is None:

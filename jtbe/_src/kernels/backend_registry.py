@@ -5,14 +5,15 @@ from collections.abc import Sequence
 
 from jtbe._src.base import checks
 from jtbe._src.base.logs import logger
+from jtbe._src.kernels.backend import Backend
 from jtbe._src.kernels.cuda_backend import CudaBackend
-from jtbe._src.kernels.ffi_backend import NativeBackend
+from jtbe._src.kernels.ffi_backend import FfiBackend
 from jtbe._src.kernels.xla_backend import XlaBackend
 
 cpu_module = importlib.import_module("jtbe._cpu")
 
 # By name: the platform that each is lowered for, and the backend.
-BACKENDS = {"cpu": ("cpu", NativeBackend("cpu", cpu_module.handlers(), "cpu"))}
+BACKENDS = {"cpu": ("cpu", FfiBackend("cpu", cpu_module.handlers(), "cpu"))}
 
 # One of these is empty: what the CUDA kernels were built with, or why there are none.
 cuda_build = cuda_problem = ""
@@ -37,7 +38,7 @@ def check(name: str) -> None:
     checks.known("backend", name, dict.fromkeys(["auto", "cpu", "cuda", "xla", *BACKENDS]))
 
 
-def select(name: str, platforms: Sequence[str], for_export: bool) -> NativeBackend | XlaBackend:
+def select(name: str, platforms: Sequence[str], for_export: bool) -> Backend:
     """The backend for a program that is being lowered for these platforms."""
     if name == "xla" or (name == "auto" and not {"cpu", "cuda"} & set(platforms)):
         logger.debug("Using the xla backend for %s.", ", ".join(platforms))

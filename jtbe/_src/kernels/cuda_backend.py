@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jtbe._src.base.types import Stacks
 from jtbe._src.inputs import bounds_check
 from jtbe._src.inputs.csr import IdBatch
-from jtbe._src.kernels.ffi_backend import NativeBackend, like
+from jtbe._src.kernels.ffi_backend import FfiBackend, like
 from jtbe._src.layout.structure import Layout
 
 _POLL_SECONDS = 0.25
@@ -33,7 +33,7 @@ class _Counts(NamedTuple):
     widest_dim: int
 
 
-class CudaBackend(NativeBackend):
+class CudaBackend(FfiBackend):
     def __init__(self, name: str, module: Any, platform: str) -> None:
         super().__init__(name, module.handlers(), platform)
         self._module = module

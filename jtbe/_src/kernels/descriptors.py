@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -86,9 +87,16 @@ def stack_spec(stack: Stack) -> list[int]:
         stack.dim,
         row_formats.NAMES.index(stack.format.name),
         list(RULES).index(stack.kind),
-        stack.narrow_slots,
-        0 if stack.kept_rows is None else stack.ids,
+        stack.has_bfloat16_slots,
+        0 if stack.kept_rows is None else stack.id_count,
         stack.format.exponent_bits,
         stack.format.exponent_bias,
         stack.sets,
     ]
+
+
+def fills(first_rows: jax.Array, seeds: jax.Array, bound: float) -> jax.Array:
+    """Returns the rows of Fill in ffi/common/random.h, as uint32."""
+    first_rows = jax.lax.bitcast_convert_type(first_rows, jnp.uint32)
+    bounds = jnp.full_like(first_rows, np.float32(bound).view(np.uint32))
+    return jnp.column_stack([first_rows, bounds, seeds])

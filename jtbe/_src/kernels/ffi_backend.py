@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe._src.base import exact_counter
+from jtbe._src.base import ordering
 from jtbe._src.base.types import Stacks
 from jtbe._src.inputs import bounds_check
 from jtbe._src.inputs.csr import IdBatch, as_float32
 from jtbe._src.kernels import descriptors
+from jtbe._src.kernels.backend import Backend
 from jtbe._src.layout.structure import BOUNDS, Layout
 
 _TOKEN = jax.ShapeDtypeStruct((1,), jnp.float32)
@@ -25,14 +26,14 @@ def _in_order(layout: Layout, stacks: Stacks) -> list[tuple[str, str]]:
     return [(k, name) for k in stacks for name in layout.stacks[k].arrays if name in stacks[k]]
 
 
-def _of_one_type(cotangents: Sequence[Any]) -> Sequence[Any]:
+def _of_one_type(cotangents: Sequence[Any]) -> Any:
     """Widens the cotangents to float32 if their types differ, since a call takes only one."""
     if len({y.dtype for y in cotangents if y is not None}) <= 1:
         return cotangents
     return as_float32(cotangents)
 
 
-class NativeBackend:
+class FfiBackend(Backend):
     """Registers a module's handlers for a platform, and builds calls to them."""
 
     def __init__(self, name: str, handlers: Mapping[str, Any], platform: str) -> None:
@@ -68,7 +69,7 @@ class NativeBackend:
         id_batches: Sequence[IdBatch],
         cotangents: Sequence[Any],
         results: Sequence[Any],
-    ) -> Sequence[Any]:
+    ) -> Any:
         cotangents = _of_one_type(cotangents)
         segments, labels = descriptors.segments(layout, id_batches)
         operands = [segments, descriptors.tables(layout, stacks), *extras]
@@ -98,8 +99,11 @@ class NativeBackend:
 
     def lookup(
         self, layout: Layout, stacks: Stacks, hyper: Any, id_batches: Sequence[IdBatch]
-    ) -> Sequence[Any]:
-        outputs = [id_batch.output_type(layout) for id_batch in id_batches]
+    ) -> Any:
+        outputs = [
+            jax.ShapeDtypeStruct(id_batch.output_shape(layout), layout.lookup_dtype)
+            for id_batch in id_batches
+        ]
         none = [None] * len(id_batches)
         return self._call(
             "lookup", layout, layout.bounds, [hyper], stacks, id_batches, none, [_TOKEN, *outputs]
@@ -112,7 +116,7 @@ class NativeBackend:
         hyper: Any,
         id_batches: Sequence[IdBatch],
         cotangents: Sequence[Any],
-    ) -> Sequence[Any]:
+    ) -> Any:
         results = [
             _TOKEN,
             *(jax.ShapeDtypeStruct(id_batch.ids.shape, jnp.float32) for id_batch in id_batches),
@@ -130,7 +134,7 @@ class NativeBackend:
         id_batches: Sequence[IdBatch],
         cotangents: Sequence[Any],
         token: Any,
-    ) -> Sequence[Any]:
+    ) -> Any:
         names = _in_order(layout, stacks)
         results = [
             jax.ShapeDtypeStruct((len(layout.tables), len(bounds_check.KINDS)), jnp.int32),
@@ -162,16 +166,10 @@ class NativeBackend:
         )
         return squares.sum()
 
-    def count(
-        self, layout: Layout, step: Any, counters: Sequence[Any], bounds_errors: Any, taken: Any
-    ) -> tuple[Any, Sequence[Any]]:
-        return exact_counter.after_update(step, counters, bounds_errors, taken)
-
     def put(
         self, layout: Layout, arrays: Mapping[str, Any], rows: Any, new: Any, token: Any
     ) -> dict[str, Any]:
-        # Never true, but XLA cannot tell: the write then waits for the token.
-        rows = jnp.where(token.sum() < 0, -1, rows)
+        rows = ordering.after(token, rows)
         return self.move(layout, arrays, rows, new, jnp.arange(len(rows), dtype=jnp.int32))
 
     def move(
@@ -188,7 +186,16 @@ class NativeBackend:
         pairs = [x for name in arrays for x in (arrays[name], sources[name])]
         return dict(zip(arrays, call(rows, source_rows, *pairs), strict=True))
 
-    def fill(self, layout: Layout, fills: Any, *, shape: tuple[int, ...]) -> Any:
+    def fill(
+        self,
+        layout: Layout,
+        first_rows: jax.Array,
+        seeds: jax.Array,
+        *,
+        bound: float,
+        shape: tuple[int, int],
+    ) -> Any:
+        fills = descriptors.fills(first_rows, seeds, bound)
         result = jax.ShapeDtypeStruct(shape, jnp.float32)
         return self.handler("fill", "ignore", result)(fills)
 

@@ -1,96 +1,90 @@
-"""The kernels in plain `jax.numpy`, for TPUs and `jax.export`. No work is table-sized."""
+"""The kernels in plain `jax.numpy`, for TPUs and `jax.export`. No work is as large as a table."""
 
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jtbe._src.base import exact_counter
+from jtbe._src.base import ordering
 from jtbe._src.base.arrays import find_last, take
 from jtbe._src.base.checks import INT32_MAX
 from jtbe._src.base.row_random import RowRandom
-from jtbe._src.base.types import Stacks
+from jtbe._src.base.types import Array, Arrays, Cotangents, Stacks, Token
 from jtbe._src.inputs.coo import CooIds, sum_by_row
 from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.kernels import hyperparams, xla_bounds_check, xla_update
+from jtbe._src.kernels.backend import Backend
 from jtbe._src.layout.structure import Layout, Stack
 from jtbe._src.optimizers import jnp_rules
 
 
-def _read(
-    stack: Stack, arrays: Mapping[str, Any], hyper: Any, coo: CooIds
-) -> tuple[jax.Array, jax.Array]:
-    """Whether each position reads a row of the stack, as a column, and that row or zeros."""
+def _read(stack: Stack, arrays: Arrays, hyper: Array, coo: CooIds) -> tuple[jax.Array, jax.Array]:
+    """Returns whether each position reads a row of the stack, `[n, 1]`, and that row `[n, dim]`."""
     reads, rows = coo.stored_rows(stack, arrays)
-    found = {name: take(array, rows) for name, array in arrays.items() if name != "remap"}
-    values = stack.format.decode(found, stack.dim)
+    stored = {name: take(arrays[name], rows) for name in stack.per_row_names() if name in arrays}
+    values = stack.format.decode(stored, stack.dim)
     if stack.decays:
         h = hyperparams.unpack(hyper[coo.table_index])
-        values *= jnp_rules.missed_decay(h, found["prev_iter"][:, None])
+        values *= jnp_rules.missed_decay(h, stored["prev_iter"][:, None])
     return reads[:, None], values
 
 
-def _clipped(hyper: Any, coo: CooIds, cotangent: Any, dim: int) -> jax.Array:
+def _clipped_cotangents(hyper: Array, coo: CooIds, cotangent: Array, dim: int) -> jax.Array:
+    """Returns each position's cotangent `[n, dim]`, within its table's `max_gradient`."""
     limit = hyperparams.unpack(hyper).max_gradient
     limit = jnp.where(limit > 0, limit, jnp.inf)[coo.table_index]
     return jnp.clip(coo.cotangents(cotangent, dim), -limit, limit)
 
 
-def _token(results: Sequence[jax.Array]) -> jax.Array:
-    """A number that needs all of the results."""
-    found = jnp.stack([jnp.isnan(x).any() for x in (*results, jnp.zeros(1))])
-    return found.any(keepdims=True).astype(jnp.float32)
-
-
-def _stacks_of(layout: Layout, coo: CooIds) -> list[Stack]:
+def _stacks_read(layout: Layout, coo: CooIds) -> list[Stack]:
+    if coo.is_empty:
+        return []
     return [layout.stacks[key] for key in sorted({table.stack for table in coo.tables})]
 
 
 def _gradient(
-    stack: Stack, hyper: Any, id_batches: Sequence[CooIds], cotangents: Sequence[Any]
+    stack: Stack, hyper: Array, coos: Sequence[CooIds], cotangents: Cotangents
 ) -> tuple[jax.Array, jax.Array] | None:
-    """The distinct rows that have one, padded with rows past the end, and their gradients."""
-    rows, values = [], []
-    for coo, cotangent in zip(id_batches, cotangents, strict=True):
+    """Returns a stack's gradient as `sum_by_row` gives it, or None if it can have none."""
+    all_rows, all_values = [], []
+    for coo, cotangent in zip(coos, cotangents, strict=True):
         if cotangent is None or coo.is_empty or all(t.stack != stack.key for t in coo.tables):
             continue
-        reads, own = coo.stored_rows(stack, {})
-        rows.append(own)
-        clipped = _clipped(hyper, coo, cotangent, stack.dim)
-        values.append(jnp.where(reads[:, None], coo.factor[:, None] * clipped, 0))
-    if not rows:
-        return None
-    return sum_by_row(rows, values, stack.rows)
+        reads, rows = coo.stored_rows(stack, {})
+        values = coo.factor[:, None] * _clipped_cotangents(hyper, coo, cotangent, stack.dim)
+        all_rows.append(rows)
+        all_values.append(jnp.where(reads[:, None], values, 0))
+    return sum_by_row(all_rows, all_values, stack.rows) if all_rows else None
 
 
-def _members(
+def _tables_of_rows(
     stack: Stack, id_batches: Sequence[IdBatch], rows: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The index of each row's table, and the row's number in that."""
+    """Returns the index of each row's table, and the row's number in that table, both `[n]`."""
     indices = jnp.array([table.index for table in stack.tables], jnp.int32)
     first_rows = jnp.array([table.first_row for table in stack.tables], jnp.int32)
     if id_batches[0].tables is not None:
-        # Other devices' tables overlap this one's.
-        chosen = jnp.concatenate([id_batch.table_indices for id_batch in id_batches])
-        first_rows = jnp.where(jnp.isin(indices, chosen), first_rows, stack.rows)
+        # Other devices' tables overlap this one's, so they are moved past the end.
+        used = jnp.concatenate([id_batch.table_indices for id_batch in id_batches])
+        first_rows = jnp.where(jnp.isin(indices, used), first_rows, stack.rows)
         first_rows, indices = jax.lax.sort((first_rows, indices))
     member = find_last(first_rows, rows)
     return indices[member], rows - first_rows[member]
 
 
-class XlaBackend:
-    """Has the methods of `NativeBackend`."""
+class XlaBackend(Backend):
+    """The backend that needs no native code."""
 
     def __init__(self, for_export: bool) -> None:
         self._for_export = for_export
 
     def _checked(self, layout: Layout, id_batches: Sequence[IdBatch]) -> list[CooIds]:
-        """The parts' terms, which wait for any report of their faults."""
-        found = [CooIds(layout, id_batch) for id_batch in id_batches]
+        """Returns the ids in COO form, which wait for any report of their bounds errors."""
+        coos = [CooIds(layout, id_batch) for id_batch in id_batches]
         if layout.bounds == "ignore" or not id_batches:
-            return found
+            return coos
         if self._for_export:
             problem = (
                 f"an exported program cannot report bad ids, as bounds={layout.bounds!r} asks."
@@ -99,103 +93,124 @@ class XlaBackend:
             if layout.bounds == "error":
                 raise ValueError(f"{problem} {fix}")
             warnings.warn(f"{problem} They will read as zeros. {fix}", stacklevel=1)
-            return found
-        failed = xla_bounds_check.report(layout, found)
-        for coo in found:
-            coo.is_valid &= ~failed
-        return found
+            return coos
+        reported = xla_bounds_check.report(layout, coos)
+        for coo in coos:
+            coo.is_valid = ordering.after(reported, coo.is_valid)
+        return coos
 
     def lookup(
-        self, layout: Layout, stacks: Stacks, hyper: Any, id_batches: Sequence[IdBatch]
-    ) -> Any:
+        self, layout: Layout, stacks: Stacks, hyper: Array, id_batches: Sequence[IdBatch]
+    ) -> tuple[Token, Sequence[jax.Array]]:
         outputs = []
         for coo in self._checked(layout, id_batches):
-            if coo.is_empty:
-                outputs.append(jnp.zeros(coo.output_shape, jnp.float32))
-                continue
             sums = {}
-            for stack in _stacks_of(layout, coo):
+            for stack in _stacks_read(layout, coo):
                 reads, rows = _read(stack, stacks[stack.key], hyper, coo)
                 sums[stack.key] = coo.sum_bags(jnp.where(reads, coo.factor[:, None] * rows, 0))
-            outputs.append(coo.to_output(sums))
-        return _token(outputs), [output.astype(layout.lookup_dtype) for output in outputs]
+            outputs.append(
+                coo.to_output(sums) if sums else jnp.zeros(coo.output_shape, jnp.float32)
+            )
+        token = ordering.token_of(outputs)
+        return token, [output.astype(layout.lookup_dtype) for output in outputs]
 
     def weight_grad(
         self,
         layout: Layout,
         stacks: Stacks,
-        hyper: Any,
+        hyper: Array,
         id_batches: Sequence[IdBatch],
-        cotangents: Sequence[Any],
-    ) -> Any:
+        cotangents: Cotangents,
+    ) -> tuple[Token, Sequence[jax.Array]]:
         grads = []
         for id_batch, cotangent in zip(id_batches, cotangents, strict=True):
+            assert cotangent is not None
             coo = CooIds(layout, id_batch)
             total = jnp.zeros(coo.ids.shape, jnp.float32)
-            for stack in [] if coo.is_empty else _stacks_of(layout, coo):
+            for stack in _stacks_read(layout, coo):
                 reads, rows = _read(stack, stacks[stack.key], hyper, coo)
-                products = rows * _clipped(hyper, coo, cotangent, stack.dim)
+                products = rows * _clipped_cotangents(hyper, coo, cotangent, stack.dim)
                 total += coo.scale * jnp.where(reads, products, 0).sum(axis=1)
             grads.append(total.reshape(id_batch.ids.shape))
-        return _token(grads), grads
+        return ordering.token_of(grads), grads
 
     def update(
         self,
         layout: Layout,
         stacks: Stacks,
-        hyper: Any,
+        hyper: Array,
         id_batches: Sequence[IdBatch],
-        cotangents: Sequence[Any],
-        token: Any,
-    ) -> Any:
-        found = self._checked(layout, id_batches)
+        cotangents: Cotangents,
+        token: Token,
+    ) -> tuple[jax.Array, Stacks]:
+        coos = self._checked(layout, id_batches)
         updated = dict(stacks)
         for key, arrays in stacks.items():
             stack = layout.stacks[key]
-            if (gradient := _gradient(stack, hyper, found, cotangents)) is None:
+            gradient = _gradient(stack, hyper, coos, cotangents)
+            if gradient is None:
                 continue
             rows, grads = gradient
             old = {name: take(array, rows) for name, array in arrays.items()}
-            table, own_rows = _members(stack, id_batches, rows)
-            new = xla_update.step(stack, old, hyper[table], own_rows, grads)
+            tables, numbers = _tables_of_rows(stack, id_batches, rows)
+            new = xla_update.step(stack, old, jnp.asarray(hyper)[tables], numbers, grads)
             updated[key] = self.put(layout, arrays, rows, new, token)
-        return xla_bounds_check.count(layout, found), updated
-
-    def count(
-        self, layout: Layout, step: Any, counters: Sequence[Any], bounds_errors: Any, taken: Any
-    ) -> tuple[Any, Sequence[Any]]:
-        return exact_counter.after_update(step, counters, bounds_errors, taken)
-
-    def put(
-        self, layout: Layout, arrays: Mapping[str, Any], rows: Any, new: Any, token: Any
-    ) -> dict[str, Any]:
-        # Never true, but XLA cannot tell: every write then waits for every read, with no copy.
-        waits = jnp.sum(token) + _token([x.astype(jnp.float32) for x in new.values()])[0]
-        rows = jnp.where(waits < 0, INT32_MAX, rows)
-        return {name: x.at[rows].set(new[name], mode="drop") for name, x in arrays.items()}
+        return xla_bounds_check.count(layout, coos), updated
 
     def norm(
         self,
         layout: Layout,
         stacks: Stacks,
-        hyper: Any,
+        hyper: Array,
         id_batches: Sequence[IdBatch],
-        cotangents: Sequence[Any],
-    ) -> Any:
-        found = [CooIds(layout, id_batch) for id_batch in id_batches]
+        cotangents: Cotangents,
+    ) -> jax.Array:
+        coos = [CooIds(layout, id_batch) for id_batch in id_batches]
         total = jnp.zeros((), jnp.float32)
         for key in stacks:
-            if gradient := _gradient(layout.stacks[key], hyper, found, cotangents):
-                total += jnp.square(gradient[1]).sum()
+            gradient = _gradient(layout.stacks[key], hyper, coos, cotangents)
+            if gradient is not None:
+                _, grads = gradient
+                total += jnp.square(grads).sum()
         return total
 
-    def fill(self, layout: Layout, fills: Any, *, shape: tuple[int, ...]) -> Any:
-        rows = jnp.arange(shape[0], dtype=jnp.int32)
-        first_rows = jax.lax.bitcast_convert_type(fills[:, 0], jnp.int32)
-        own = fills[find_last(first_rows, rows)]
-        random = RowRandom(own[:, 2:3], own[:, 3:4], rows.astype(jnp.uint32)[:, None] - own[:, :1])
-        scale = jax.lax.bitcast_convert_type(own[:, 1:2], jnp.float32)
-        return scale * random.signed(jnp.arange(shape[1], dtype=jnp.uint32))
+    def put(
+        self, layout: Layout, arrays: Arrays, rows: jax.Array, new: Arrays, token: Token
+    ) -> Arrays:
+        # Each array's new rows may have been computed from the old rows of all the arrays.
+        reads = jnp.sum(token) + ordering.token_of(new.values())
+        rows = ordering.after(reads, rows)
+        return {name: array.at[rows].set(new[name], mode="drop") for name, array in arrays.items()}
 
-    def zeros(self, layout: Layout, *, like: jax.ShapeDtypeStruct) -> Any:
+    def move(
+        self,
+        layout: Layout,
+        arrays: Arrays,
+        rows: jax.Array,
+        sources: Arrays,
+        source_rows: jax.Array,
+    ) -> Arrays:
+        moved: dict[str, jax.Array] = {}
+        for name, source in sources.items():
+            exists = (rows >= 0) & (source_rows >= 0) & (source_rows < len(source))
+            targets = jnp.where(exists, rows, INT32_MAX)
+            moved[name] = arrays[name].at[targets].set(take(source, source_rows), mode="drop")
+        return moved
+
+    def fill(
+        self,
+        layout: Layout,
+        first_rows: jax.Array,
+        seeds: jax.Array,
+        *,
+        bound: float,
+        shape: tuple[int, int],
+    ) -> jax.Array:
+        rows = jnp.arange(shape[0], dtype=jnp.int32)
+        table = find_last(first_rows, rows)
+        ids = (rows - first_rows[table]).astype(jnp.uint32)
+        random = RowRandom(seeds[table, :1], seeds[table, 1:], ids[:, None])
+        return np.float32(bound) * random.signed(jnp.arange(shape[1], dtype=jnp.uint32))
+
+    def zeros(self, layout: Layout, *, like: jax.ShapeDtypeStruct) -> jax.Array:
         return jnp.zeros(like.shape, like.dtype)

@@ -3,24 +3,31 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jtbe._src.base import checks
-from jtbe._src.base.types import Axes
+from jtbe._src.base.types import Axes, Mesh
+
+# Row counts, or ids: one on the host, or an array of them.
+_Count = TypeVar("_Count", int, jax.Array)
 
 
-def _axes(names: Any, what: str) -> Axes:
-    axes = () if names is None else (names,) if isinstance(names, str) else names
-    if not isinstance(axes, tuple | list) or not all(isinstance(axis, str) for axis in axes):
+def _axes(names: object, what: str) -> Axes:
+    """Returns None, the name of a mesh axis, or several names, as a tuple of names."""
+    if names is None:
+        return ()
+    if isinstance(names, str):
+        return (names,)
+    if not isinstance(names, tuple | list) or not all(isinstance(name, str) for name in names):
         raise TypeError(f"{what} must be the name of a mesh axis, or several, not {names!r}.")
-    return tuple(axes)
+    return tuple(names)
 
 
-def _rows_and_columns(spec: Any, what: str) -> tuple[Axes, Axes]:
+def _row_and_column_axes(spec: object, what: str) -> tuple[Axes, Axes]:
     if spec is None:
         return (), ()
     if not isinstance(spec, jax.P) or len(spec) > 2:
@@ -28,7 +35,8 @@ def _rows_and_columns(spec: Any, what: str) -> tuple[Axes, Axes]:
             f"{what} must be a PartitionSpec over (rows, columns), such as jax.P('x'), not "
             f"{spec!r}."
         )
-    rows, columns = (*spec, None, None)[:2]
+    rows = spec[0] if len(spec) > 0 else None
+    columns = spec[1] if len(spec) > 1 else None
     return _axes(rows, what), _axes(columns, what)
 
 
@@ -48,29 +56,42 @@ class TableWise:
     axis: str | Axes
     index: int | None = None
     _: dataclasses.KW_ONLY
-    within: Any = None
+    within: jax.P | None = None
 
     def __post_init__(self) -> None:
-        if not (axes := _axes(self.axis, "TableWise's axis")):
+        axes = _axes(self.axis, "TableWise's axis")
+        if not axes:
             raise ValueError("TableWise needs a mesh axis. For a replicated table, pass None.")
         object.__setattr__(self, "axis", self.axis if isinstance(self.axis, str) else axes)
         if self.index is not None:
             object.__setattr__(self, "index", checks.count(self.index, "index"))
-        _rows_and_columns(self.within, "within")
+        _row_and_column_axes(self.within, "within")
 
 
-def axes_of(sharding: Any) -> tuple[Axes, Axes, Axes]:
+# What a `TableSpec` says of where a table lies. None is replicated.
+Sharding = jax.P | TableWise | None
+
+
+def axes_of(sharding: object) -> tuple[Axes, Axes, Axes]:
     """Checks a `TableSpec`'s sharding. Returns the axes of its owners, rows and columns."""
     if isinstance(sharding, TableWise):
-        return _axes(sharding.axis, "axis"), *_rows_and_columns(sharding.within, "within")
-    return (), *_rows_and_columns(sharding, "sharding, unless it is a jtbe.sharding.TableWise,")
+        return _axes(sharding.axis, "axis"), *_row_and_column_axes(sharding.within, "within")
+    return (), *_row_and_column_axes(sharding, "sharding, unless it is a jtbe.sharding.TableWise,")
+
+
+def _spec_entry(axes: Axes) -> str | Axes | None:
+    if not axes:
+        return None
+    return axes[0] if len(axes) == 1 else axes
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """A table lies with one owner, whose row shard `id % row_shards` has an id's row.
+    """How a stack's tables are spread over a mesh.
 
-    A holder is one row shard of one owner. Its devices each have some of the columns.
+    Each table lies with one owner, whose row shard `id % row_shards` has an id's row. A local shard
+    is one row shard of one owner, and each of its devices has some of the columns. Each count is
+    the size of the mesh along the matching axes.
     """
 
     owner_axes: Axes = ()
@@ -86,61 +107,81 @@ class Placement:
 
     @property
     def axes(self) -> Axes:
-        """Those over which one copy is spread. The mesh's others hold replicas."""
+        """The axes over which one copy is spread. The mesh's others hold replicas."""
         return self.local_shard_axes + self.column_axes
 
     @property
     def local_shards(self) -> int:
         return self.owners * self.row_shards
 
-    def local_rows(self, rows: int) -> int:
+    def local_rows(self, rows: _Count) -> _Count:
+        """Returns the room that a table of so many rows takes in each of its row shards."""
         return -(-rows // self.row_shards)
 
-    def locate(self, owner: Any, first_row: Any, ids: Any) -> tuple[Any, Any]:
-        """The holder of each of a table's ids, and its row in that holder's array."""
+    def locate(
+        self, owner: int | jax.Array, first_row: int | jax.Array, ids: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Returns the local shard of each of a table's ids, and the id's row in that shard."""
         return owner * self.row_shards + ids % self.row_shards, first_row + ids // self.row_shards
 
-    def sharding(self, owner: int) -> Any:
-        """What a `TableSpec` would say of it."""
-        entries = [
-            axes[0] if len(axes) == 1 else axes or None
-            for axes in (self.row_axes, self.column_axes)
-        ]
-        spec = jax.P(*entries) if any(entries) else None
+    def sharding(self, owner: int) -> Sharding:
+        """Returns what a `TableSpec` would say of a table that lies with this owner."""
+        spec = None
+        if self.row_axes or self.column_axes:
+            spec = jax.P(_spec_entry(self.row_axes), _spec_entry(self.column_axes))
         return TableWise(self.owner_axes, owner, within=spec) if self.owner_axes else spec
 
     def __str__(self) -> str:
+        # This is part of a stack's key, which is a stored format.
         return f"_t{self.owners}r{self.row_shards}c{self.column_shards}" if self.axes else ""
 
 
+# The placement of a table of which every device has a copy.
 WHOLE = Placement()
 
 
 @dataclasses.dataclass(frozen=True)
 class MeshConfig:
-    """A collection's mesh, and how its batches lie on that."""
+    """A collection's mesh, and how its batches lie on that. The fields are as in `jtbe.init`."""
 
-    mesh: Any
+    mesh: Mesh
     batch_axes: Axes
-    exchange_dtype: Any
+    exchange_dtype: np.dtype
 
     @property
     def axes(self) -> Axes:
         return tuple(self.mesh.axis_names)
 
     def size(self, axes: Iterable[str]) -> int:
+        """Returns the number of devices along some axes."""
         return math.prod(self.mesh.shape[axis] for axis in axes)
 
     def indices(self, axes: Iterable[str]) -> np.ndarray:
-        """Each device's along these axes, taken as one, in the shape of the mesh."""
-        places = np.indices(tuple(self.mesh.shape.values()))
-        result = np.zeros_like(places[0])
+        """Returns each device's index along some axes, taken as one, in the shape of the mesh."""
+        coordinates = np.indices(tuple(self.mesh.shape.values()))
+        result = np.zeros_like(coordinates[0])
         for axis in axes:
-            result = result * self.mesh.shape[axis] + places[self.axes.index(axis)]
+            result = result * self.mesh.shape[axis] + coordinates[self.axes.index(axis)]
         return result
 
+    def placement(self, owner_axes: Axes, row_axes: Axes, column_axes: Axes) -> Placement:
+        """Returns the placement over these axes, leaving out any of size 1."""
 
-def _require_axes(mesh: Any, axes: Sequence[str], what: str) -> None:
+        def spread(axes: Axes) -> Axes:
+            return tuple(axis for axis in axes if self.mesh.shape[axis] > 1)
+
+        return Placement(
+            spread(owner_axes),
+            spread(row_axes),
+            spread(column_axes),
+            owners=self.size(owner_axes),
+            row_shards=self.size(row_axes),
+            column_shards=self.size(column_axes),
+        )
+
+
+def _require_axes(mesh: Mesh, axes: Sequence[str], what: str) -> None:
+    """Raises unless these are distinct axes of the mesh."""
     for axis in axes:
         try:
             checks.known("mesh axis", axis, mesh.axis_names)
@@ -151,12 +192,14 @@ def _require_axes(mesh: Any, axes: Sequence[str], what: str) -> None:
 
 
 def make_mesh_config(
-    mesh: Any, batch_axes: Any, exchange_dtype: Any = jnp.float32
+    mesh: object, batch_axes: object, exchange_dtype: jax.typing.DTypeLike = jnp.float32
 ) -> MeshConfig | None:
+    """Checks these arguments of `jtbe.init`. Returns None if there is no mesh."""
     dtype = checks.dtype(exchange_dtype, "exchange_dtype", ("float32", "bfloat16"))
     if mesh is None:
-        given = {"batch_axes": (batch_axes, None), "exchange_dtype": (dtype.name, "float32")}
-        checks.unused("without a mesh", **given)
+        checks.unused(
+            "without a mesh", batch_axes=(batch_axes, None), exchange_dtype=(dtype.name, "float32")
+        )
         return None
     if not isinstance(mesh, jax.sharding.Mesh | jax.sharding.AbstractMesh) or mesh.empty:
         raise TypeError(f"mesh must come from jax.make_mesh or jax.sharding.Mesh, not be {mesh!r}.")
@@ -165,30 +208,33 @@ def make_mesh_config(
     return MeshConfig(mesh, axes, dtype)
 
 
-def resolve(name: str, sharding: Any, on: MeshConfig | None) -> tuple[Placement, int | None]:
-    """A table's placement, and its owner if that is given."""
-    groups = axes_of(sharding)
-    if not any(groups):
+def resolve(
+    name: str, sharding: Sharding, mesh_config: MeshConfig | None
+) -> tuple[Placement, int | None]:
+    """Returns a table's placement, and its owner, which is None if that is left to `balance`."""
+    owner_axes, row_axes, column_axes = axes_of(sharding)
+    all_axes = owner_axes + row_axes + column_axes
+    if not all_axes:
         return WHOLE, 0
-    if on is None:
+    if mesh_config is None:
         raise ValueError(f"table {name!r} has sharding={sharding!r}, but no mesh. Pass mesh=.")
-    _require_axes(on.mesh, sum(groups, ()), f"the sharding of table {name!r}")
-    owners, rows, columns = (tuple(a for a in axes if on.mesh.shape[a] > 1) for axes in groups)
-    placement = Placement(owners, rows, columns, *map(on.size, groups))
-    index = sharding.index if isinstance(sharding, TableWise) else 0
-    if index is not None and index >= placement.owners:
+    _require_axes(mesh_config.mesh, all_axes, f"the sharding of table {name!r}")
+    placement = mesh_config.placement(owner_axes, row_axes, column_axes)
+    if not isinstance(sharding, TableWise):
+        return placement, 0
+    if sharding.index is not None and sharding.index >= placement.owners:
         raise ValueError(
-            f"table {name!r} is placed at index {index} of axis {sharding.axis!r}, which has size "
-            f"{placement.owners}. Use a smaller index, or None."
+            f"table {name!r} is placed at index {sharding.index} of axis {sharding.axis!r}, which "
+            f"has size {placement.owners}. Use a smaller index, or None."
         )
-    return placement, index
+    return placement, sharding.index
 
 
-def balance(sizes: Sequence[float], given: Sequence[int | None], owners: int) -> list[int]:
-    """Owners for the tables that have none: largest first, each to the emptiest."""
-    result, loads = list(given), [0.0] * owners
-    for i in sorted(range(len(sizes)), key=lambda i: (given[i] is None, -sizes[i])):
-        if (owner := given[i]) is None:
-            result[i] = owner = loads.index(min(loads))
-        loads[owner] += sizes[i]
-    return [owner or 0 for owner in result]
+def balance(sizes: Sequence[float], chosen: Sequence[int | None], owners: int) -> list[int]:
+    """Returns each table's owner. Those with none chosen go largest first, each to the emptiest."""
+    result, loads = [0] * len(sizes), [0.0] * owners
+    for table in sorted(range(len(sizes)), key=lambda i: (chosen[i] is None, -sizes[i])):
+        owner = chosen[table]
+        result[table] = loads.index(min(loads)) if owner is None else owner
+        loads[result[table]] += sizes[table]
+    return result

@@ -2,9 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
+import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jtbe._src.base import checks
 from jtbe._src.formats import row_formats
@@ -55,15 +56,15 @@ class TableSpec:
     Attributes:
       rows: the number of rows, up to 2**31 - 1. Ids run from 0 to `rows - 1`.
       dim: the width of a row, from 1 to 2**20.
-      dtype: the stored type: float32, bfloat16, float16, float8_e4m3fn (with a scale a row) or
-        int8 (with a scale and a bias a row). Arithmetic is float32 whatever it is.
+      dtype: the stored type: float32, bfloat16, float16, float8_e4m3fn (with one scale per row)
+        or int8 (with a scale and a bias per row). Arithmetic is float32 whatever it is.
       optimizer: one from `jtbe.optim`. It wins over the collection's.
       initializer: a `jax.nn.initializers` function. The default is uniform in ±1/√dim. One that
         treats all rows alike is called on blocks of about a million elements, so one that scales by
         the row count, such as `glorot_uniform`, sees a block's, and warns. Any other is called on
         the whole table, which may then have up to 2**28 elements.
-      stochastic_rounding: whether an update rounds narrow weights and moments at random, without
-        bias. Rounding to nearest loses every change of under half a step.
+      stochastic_rounding: whether an update rounds low-precision weights and moments at random,
+        without bias. Rounding to nearest loses every change of under half a step.
       sharding: how it lies on the collection's mesh: a `PartitionSpec` over (rows, columns), or a
         `jtbe.sharding.TableWise`. Sizes need not divide. Axes that it does not name hold replicas.
       memory: `"device"`; `"host"` for pinned host memory, which the kernels read and write in
@@ -77,11 +78,11 @@ class TableSpec:
     rows: int
     dim: int
     _: dataclasses.KW_ONLY
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
     optimizer: Optimizer | None = None
-    initializer: Callable[..., Any] | None = None
+    initializer: Callable[..., jax.typing.ArrayLike] | None = None
     stochastic_rounding: bool = True
-    sharding: Any = None
+    sharding: placements.Sharding = None
     memory: str = "device"
     cache: Cache | None = None
 
@@ -114,8 +115,8 @@ class FeatureSpec:
 
     Attributes:
       table: the table's name.
-      pooling: `"sum"`, `"mean"`, `"sqrtn"` (the sum over the root of the length) or `None`, for a
-        row an id. A bag's length counts every id but -1, and never depends on per-id weights.
+      pooling: `"sum"`, `"mean"`, `"sqrtn"` (the sum over the root of the length) or `None`, for one
+        row per id. A bag's length counts every id but -1, and never depends on per-id weights.
 
     Example:
       >>> features = {"item": "item", "history": jtbe.FeatureSpec("item", pooling="mean")}

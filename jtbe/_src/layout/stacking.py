@@ -6,27 +6,33 @@ The keys and the order that it gives are a stored format.
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jtbe._src.base import checks
+from jtbe._src.base.arrays import ceil_div
 from jtbe._src.base.checks import INT32_MAX
 from jtbe._src.formats.row_formats import Format
 from jtbe._src.layout import placements
-from jtbe._src.layout.placements import MeshConfig, Placement
+from jtbe._src.layout.placements import MeshConfig, Placement, Sharding
 from jtbe._src.layout.specs import Cache, FeatureSpec, TableSpec
-from jtbe._src.layout.structure import BOUNDS, WAYS, Layout, Stack, Table
+from jtbe._src.layout.stack_arrays import WAYS
+from jtbe._src.layout.structure import BOUNDS, Layout, Stack, Table
 from jtbe._src.optimizers import record
 from jtbe._src.optimizers.record import Optimizer
 
 OUTPUT_DTYPES = ("float32", "bfloat16", "float16", "uint8")
-# Of tables, and of features.
+# The most tables, and the most features, that a collection may have.
 MAX_NAMES = 100_000
 
+_T = TypeVar("_T")
 
-def named(specs: Any, kind: str, example: str) -> Mapping[str, Any]:
+
+def named(specs: Mapping[str, _T], kind: str, example: str) -> Mapping[str, _T]:
+    """Returns a user's dict of tables or of features, once it has checked the dict and its keys."""
     if not isinstance(specs, Mapping):
         raise TypeError(f"{kind}s must be a dict, as in {example}, not a {type(specs).__name__}.")
     if not specs:
@@ -41,9 +47,10 @@ def named(specs: Any, kind: str, example: str) -> Mapping[str, Any]:
     return specs
 
 
-def _features(
-    features: Mapping[str, FeatureSpec | str] | None, tables: Mapping[str, Any]
+def _feature_specs(
+    features: Mapping[str, FeatureSpec | str] | None, tables: Collection[str]
 ) -> dict[str, FeatureSpec]:
+    """Checks the `features` of `jtbe.init`, and returns a spec for each."""
     if features is None:
         return {name: FeatureSpec(name) for name in tables}
     result = {}
@@ -61,64 +68,76 @@ def _features(
 
 
 class Entry(NamedTuple):
-    """What the layout needs to know of a table."""
+    """What the layout needs to know of a table, whether it is trained or quantized."""
 
     rows: int
     dim: int
     format: Format
     optimizer: Optimizer
-    stochastic: bool = False
-    kept_rows: int | None = None
+    stochastic: bool = False  # Whether an update rounds anything at random.
+    kept_rows: int | None = None  # The stored rows of a pruned table.
     alone: bool = False  # Whether it must have a stack to itself.
-    sharding: Any = None
+    sharding: Sharding = None
     memory: str = "device"
     cache: Cache | None = None
 
 
+def _entry(name: str, spec: TableSpec, default_optimizer: Optimizer | None) -> Entry:
+    if not isinstance(spec, TableSpec):
+        raise TypeError(f"table {name!r} must be a jtbe.TableSpec, not {spec!r}.")
+    optimizer = spec.optimizer or default_optimizer
+    if optimizer is None:
+        raise ValueError(f"table {name!r} has no optimizer. Give it one, or jtbe.optim.frozen().")
+    if spec.memory == "host_slots" and all(s.kind != "element" for s in optimizer.rule.slots):
+        raise ValueError(
+            f"table {name!r} has memory='host_slots', but {optimizer.kind} has no slot as large "
+            "as the weights. Use memory='device' or 'host'."
+        )
+    rounds = optimizer.rule.trains and (spec.dtype != jnp.float32 or optimizer.narrow_slots)
+    return Entry(
+        spec.rows,
+        spec.dim,
+        Format(jnp.dtype(spec.dtype).name),
+        optimizer,
+        stochastic=bool(rounds and spec.stochastic_rounding),
+        sharding=spec.sharding,
+        memory=spec.memory,
+        cache=spec.cache,
+    )
+
+
 def entries(specs: Mapping[str, TableSpec], optimizer: Optimizer | None) -> dict[str, Entry]:
-    """Checks a collection's specs."""
+    """Checks a collection's specs and its default optimizer, and returns an entry for each table."""
     record.check(optimizer)
-    result = {}
-    for name, spec in named(specs, "table", '{"item": jtbe.TableSpec(rows, dim)}').items():
-        if not isinstance(spec, TableSpec):
-            raise TypeError(f"table {name!r} must be a jtbe.TableSpec, not {spec!r}.")
-        chosen = spec.optimizer or optimizer
-        if chosen is None:
-            raise ValueError(
-                f"table {name!r} has no optimizer. Give it one, or jtbe.optim.frozen()."
-            )
-        rounds = chosen.rule.trains and (spec.dtype != jnp.float32 or chosen.narrow_slots)
-        stochastic = bool(rounds and spec.stochastic_rounding)
-        kind = Format(spec.dtype.name)
-        if spec.memory == "host_slots" and all(s.kind != "element" for s in chosen.rule.slots):
-            raise ValueError(
-                f"table {name!r} has memory='host_slots', but {chosen.kind} has no slot as large "
-                "as the weights. Use memory='device' or 'host'."
-            )
-        where = spec.sharding, spec.memory, spec.cache
-        result[name] = Entry(spec.rows, spec.dim, kind, chosen, stochastic, None, False, *where)
-    return result
+    specs = named(specs, "table", '{"item": jtbe.TableSpec(rows, dim)}')
+    return {name: _entry(name, spec, optimizer) for name, spec in specs.items()}
 
 
-def within_int32(names: list[str], tables: Mapping[str, Entry]) -> Iterator[list[str]]:
+def within_int32(names: list[str], entries: Mapping[str, Entry]) -> Iterator[list[str]]:
     """Cuts tables into groups whose rows an int32 can number."""
     group: list[str] = []
     rows = 0
     for name in names:
-        if rows + tables[name].rows > INT32_MAX:
+        if rows + entries[name].rows > INT32_MAX:
             yield group
             group, rows = [], 0
         group.append(name)
-        rows += tables[name].rows
+        rows += entries[name].rows
     yield group
 
 
 def stack_prefix(entry: Entry) -> str:
-    moments = "_bfloat16" * entry.optimizer.narrow_slots
-    kept = "" if entry.kept_rows is None else f"_kept{entry.kept_rows}"
-    memory = f"_{entry.memory}" * (entry.memory != "device")
-    policy = f"_{entry.cache.policy}" if entry.cache else ""
-    return f"{entry.format}_d{entry.dim}_{entry.optimizer.kind}{moments}{kept}{memory}{policy}"
+    """Returns the start of a stack's key. Tables with the same one and placement can share it."""
+    words = [str(entry.format), f"d{entry.dim}", entry.optimizer.kind]
+    if entry.optimizer.narrow_slots:
+        words.append("bfloat16")
+    if entry.kept_rows is not None:
+        words.append(f"kept{entry.kept_rows}")
+    if entry.memory != "device":
+        words.append(entry.memory)
+    if entry.cache is not None:
+        words.append(entry.cache.policy)
+    return "_".join(words)
 
 
 def cache_lines(name: str, rows: int, cache: Cache, line_bytes: int) -> int:
@@ -131,7 +150,7 @@ def cache_lines(name: str, rows: int, cache: Cache, line_bytes: int) -> int:
             f"the cache of table {name!r} has {cache.bytes:,.0f} bytes, but one set of "
             f"{WAYS} rows takes {set_bytes:,}. Give it at least that."
         )
-    # Four lines a row leave no conflict to remove.
+    # Four lines per row leave no conflict to remove.
     return min(int(cache.bytes // set_bytes) * WAYS, 4 * rows)
 
 
@@ -140,92 +159,133 @@ def can_number(rows: int, lines: int) -> bool:
     return rows + lines + WAYS <= INT32_MAX
 
 
-def _sets(stack: Stack, given: Mapping[str, Entry]) -> int:
-    """Of the cache that a stack's tables share: the sum of what each asks for."""
-    local, lines = stack.local, [0] * stack.placement.owners
+def _cache_sets(stack: Stack, entries: Mapping[str, Entry]) -> int:
+    """Returns the sets of the cache that a stack's tables share: the sum of what each asks for."""
+    local, lines_by_owner = stack.local, [0] * stack.placement.owners
     line_bytes = local.line_bytes
     for table in local.tables:
-        cache = given[table.name].cache
+        cache = entries[table.name].cache
         assert cache is not None
-        lines[table.owner] += cache_lines(table.name, table.rows, cache, line_bytes)
-    if not can_number(local.rows, max(lines)):
+        lines_by_owner[table.owner] += cache_lines(table.name, table.rows, cache, line_bytes)
+    lines = max(lines_by_owner)
+    if not can_number(local.rows, lines):
         raise ValueError(
             f"table {stack.tables[0].name!r} and its like have {local.rows:,} rows and "
-            f"{max(lines):,} cache lines on a device, which together must be under "
+            f"{lines:,} cache lines on a device, which together must be under "
             f"{INT32_MAX - WAYS:,}. Shard them, or use a smaller cache."
         )
-    return -(-max(lines) // WAYS)
+    return ceil_div(lines, WAYS)
+
+
+def _stack_key(
+    entries: Mapping[str, Entry], placement: Placement, owners: Mapping[str, int]
+) -> str:
+    """Returns a key that depends on the stack's tables, so that a restore into others fails."""
+    contents = [
+        [name, entries[name].rows, owner] if placement.owners > 1 else [name, entries[name].rows]
+        for name, owner in owners.items()
+    ]
+    fingerprint = hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:12]
+    return f"{stack_prefix(entries[next(iter(owners))])}{placement}_{fingerprint}"
 
 
 def make_stack(
-    given: Mapping[str, Entry],
-    index: Mapping[str, int],
+    entries: Mapping[str, Entry],
+    indices: Mapping[str, int],
     placement: Placement,
-    owners: Mapping[str, int | None],
+    chosen_owners: Mapping[str, int | None],
 ) -> Stack:
-    """Of the tables that `owners` names."""
-    sizes = [given[name].rows for name in owners]
-    chosen = placements.balance(sizes, list(owners.values()), placement.owners)
-    # Named after its contents, so that a restore into other tables fails.
-    contents = list(zip(owners, sizes, *[chosen] * (placement.owners > 1), strict=True))
-    fingerprint = hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:12]
-    e = given[contents[0][0]]
-    key = f"{stack_prefix(e)}{placement}_{fingerprint}"
-    tables, ends = [], [0] * placement.owners
-    for name, owner in zip(owners, chosen, strict=True):
-        e = given[name]
-        where = key, ends[owner], e.stochastic, owner
-        tables.append(Table(name, index[name], e.rows, e.dim, e.optimizer, *where))
-        ends[owner] += placement.local_rows(e.rows)
-    kind, narrow = e.optimizer.kind, e.optimizer.narrow_slots
+    """Returns a stack of the tables that `chosen_owners` names.
+
+    Args:
+      entries: those of at least these tables.
+      indices: each table's place in the collection.
+      placement: that of all of them.
+      chosen_owners: each table's owner, or None to balance it against the others.
+    """
+    sizes = [entries[name].rows for name in chosen_owners]
+    balanced = placements.balance(sizes, list(chosen_owners.values()), placement.owners)
+    owners = dict(zip(chosen_owners, balanced, strict=True))
+    key = _stack_key(entries, placement, owners)
+    tables, rows_used = [], [0] * placement.owners
+    for name, owner in owners.items():
+        entry = entries[name]
+        tables.append(
+            Table(
+                name,
+                indices[name],
+                entry.rows,
+                entry.dim,
+                entry.optimizer,
+                stack=key,
+                first_row=rows_used[owner],
+                stochastic=entry.stochastic,
+                owner=owner,
+            )
+        )
+        rows_used[owner] += placement.local_rows(entry.rows)
+
+    shared = entries[tables[0].name]
     stack = Stack(
-        key, kind, e.dim, e.format, narrow, tuple(tables), e.kept_rows, placement, e.memory
+        key,
+        shared.optimizer.kind,
+        shared.dim,
+        shared.format,
+        has_bfloat16_slots=shared.optimizer.narrow_slots,
+        tables=tuple(tables),
+        kept_rows=shared.kept_rows,
+        placement=placement,
+        memory=shared.memory,
+        policy=shared.cache.policy if shared.cache else None,
     )
-    if e.cache is None:
-        return stack
-    stack = dataclasses.replace(stack, policy=e.cache.policy)
-    return dataclasses.replace(stack, sets=_sets(stack, given))
+    return dataclasses.replace(stack, sets=_cache_sets(stack, entries)) if shared.cache else stack
+
+
+def _make_stacks(entries: Mapping[str, Entry], mesh_config: MeshConfig | None) -> list[Stack]:
+    """Puts the tables that can share arrays into stacks, in order of name."""
+    indices = {name: index for index, name in enumerate(sorted(entries))}
+    groups: dict[tuple[str, Placement, str | None], list[str]] = {}
+    owners = {}
+    for name in indices:
+        entry = entries[name]
+        placement, owners[name] = placements.resolve(name, entry.sharding, mesh_config)
+        is_alone = entry.alone or entry.kept_rows is not None
+        group = stack_prefix(entry), placement, name if is_alone else None
+        groups.setdefault(group, []).append(name)
+    return [
+        make_stack(entries, indices, placement, {name: owners[name] for name in names})
+        for (_, placement, _), members in groups.items()
+        for names in within_int32(members, entries)
+    ]
 
 
 def build_layout(
-    given: Mapping[str, Entry],
+    entries: Mapping[str, Entry],
     features: Mapping[str, FeatureSpec | str] | None,
     bounds: str,
     backend: str,
-    output_dtype: Any = jnp.float32,
+    output_dtype: DTypeLike = jnp.float32,
     read_only: bool = False,
     mesh_config: MeshConfig | None = None,
 ) -> Layout:
-    """Stacks a collection's tables."""
+    """Returns a collection's layout. It checks the features, `bounds` and `output_dtype`."""
     checks.known("bounds", bounds, BOUNDS)
-    output_dtype = checks.dtype(output_dtype, "output_dtype", OUTPUT_DTYPES)
-    for name, entry in given.items():
-        if output_dtype == jnp.uint8 and entry.optimizer.rule.trains:
+    dtype = checks.dtype(output_dtype, "output_dtype", OUTPUT_DTYPES)
+    for name, entry in entries.items():
+        if dtype == jnp.uint8 and entry.optimizer.rule.trains:
             raise ValueError(
                 f"uint8 output has no gradient, so table {name!r} would never train. Ask for it "
                 "when serving, in jtbe.quant.quantize."
             )
-    index = {name: i for i, name in enumerate(sorted(given))}
-    groups: dict[tuple[str, Placement, str | None], list[str]] = {}
-    owners = {}
-    for name in index:
-        placement, owners[name] = placements.resolve(name, given[name].sharding, mesh_config)
-        alone = given[name].alone or given[name].kept_rows is not None
-        key = stack_prefix(given[name]), placement, name if alone else None
-        groups.setdefault(key, []).append(name)
-
-    stacks = [
-        make_stack(given, index, placement, {name: owners[name] for name in names})
-        for (_, placement, _), group in groups.items()
-        for names in within_int32(group, given)
-    ]
+    stacks = _make_stacks(entries, mesh_config)
+    tables = [table for stack in stacks for table in stack.tables]
     return Layout(
-        dict(sorted((table.name, table) for stack in stacks for table in stack.tables)),
-        dict(sorted((stack.key, stack) for stack in stacks)),
-        _features(features, given),
-        bounds,
-        backend,
-        output_dtype,
-        read_only,
-        mesh_config,
+        tables={table.name: table for table in sorted(tables, key=lambda table: table.name)},
+        stacks={stack.key: stack for stack in sorted(stacks, key=lambda stack: stack.key)},
+        features=_feature_specs(features, entries),
+        bounds=bounds,
+        backend=backend,
+        output_dtype=dtype,
+        read_only=read_only,
+        mesh_config=mesh_config,
     )

@@ -1,4 +1,4 @@
-"""Where each table lies: the static half of a `Tables`.
+"""The static half of a `Tables`: which tables share a stack, and where each lies in it.
 
 The stacks' keys, shapes and order of tables are a stored format, since Orbax saves the leaves.
 """
@@ -8,44 +8,55 @@ import functools
 import math
 import zlib
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jtbe._src.base import checks
+from jtbe._src.base.arrays import ceil_div
+from jtbe._src.base.types import Arrays
 from jtbe._src.formats.row_formats import Format
+from jtbe._src.layout import stack_arrays
 from jtbe._src.layout.placements import WHOLE, MeshConfig, Placement
 from jtbe._src.layout.specs import FeatureSpec
+from jtbe._src.layout.stack_arrays import REMAP, TAGS, WAYS, Role, StackArray
 from jtbe._src.optimizers import record
-from jtbe._src.optimizers.record import Optimizer, Rule, Slot
+from jtbe._src.optimizers.record import Optimizer, Rule
 
 # In the order of the Bounds enum in ffi/common/descriptors.h.
 BOUNDS = ("ignore", "warn", "error")
 
-# A cache's arrays. Its lines have the name of the array that they copy, after the prefix.
-WAYS = 32
-CACHE = "cache_"
-TAGS = "cache_tags"  # [sets, ways]: one more than each line's row, or zero.
-STAMPS = "cache_stamps"  # [sets, ways]: the clock at each line's last prefetch.
-CLOCK = "cache_clock"  # [1]: it counts prefetches.
-USES = "uses"  # [rows]: how often each row was prefetched, under LFU. It travels like a slot.
+
+# The shape and dtype of some arrays, by name.
+Shapes = Mapping[str, jax.ShapeDtypeStruct]
 
 
-def total_bytes(arrays: Iterable[Any]) -> int:
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays)
+def total_bytes(shapes: Iterable[jax.ShapeDtypeStruct]) -> int:
+    return sum(math.prod(shape.shape) * shape.dtype.itemsize for shape in shapes)
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
+    """One table of a collection.
+
+    Attributes:
+      index: its place among the collection's tables, in order of name.
+      rows: the number of its ids. A pruned table stores fewer rows than that.
+      stack: the key of its stack.
+      first_row: where its rows start, in each of the local shards that has some of them.
+      stochastic: whether an update rounds anything at random.
+      owner: its index along the owner axes of its stack's placement.
+    """
+
     name: str
-    index: int  # In order of name.
+    index: int
     rows: int
     dim: int
     optimizer: Optimizer
     stack: str
-    first_row: int  # In the array of each of its holders.
-    stochastic: bool  # Whether an update rounds anything at random.
+    first_row: int
+    stochastic: bool
     owner: int = 0
 
     @property
@@ -58,105 +69,70 @@ class Table:
 
 @dataclasses.dataclass(frozen=True)
 class Stack:
-    """Tables of one dim, format, kind of optimizer, placement and memory. They share arrays."""
+    """Tables of one dim, format, kind of optimizer, placement and memory, which share arrays.
+
+    Attributes:
+      key: its name among the leaves of `Tables`.
+      kind: the name of its optimizers' rule.
+      has_bfloat16_slots: whether the slots that are as large as the weights are bfloat16.
+      kept_rows: the stored rows of a pruned table, which has a stack to itself. Otherwise None.
+      memory: as in `TableSpec`.
+      policy: that of its cache, if it has one.
+      sets: the sets in each device's cache, or 0.
+    """
 
     key: str
     kind: str
     dim: int
     format: Format
-    narrow_slots: bool
+    has_bfloat16_slots: bool
     tables: tuple[Table, ...]
-    kept_rows: int | None  # Of a pruned table, which has a stack to itself.
+    kept_rows: int | None
     placement: Placement = WHOLE
     memory: str = "device"
-    policy: str | None = None  # Of its cache.
-    sets: int = 0  # Of each device's cache.
+    policy: str | None = None
+    sets: int = 0
 
     @property
     def rule(self) -> Rule:
         return self.tables[0].optimizer.rule
-
-    @functools.cached_property
-    def ids(self) -> int:
-        return max(table.first_row + table.rows for table in self.tables)
-
-    @functools.cached_property
-    def most_rows(self) -> int:
-        """The row count of its largest table."""
-        return max(table.rows for table in self.tables)
-
-    @property
-    def rows(self) -> int:
-        return self.ids if self.kept_rows is None else self.kept_rows
 
     @property
     def decays(self) -> bool:
         """Whether a lookup applies the decay that its rows have missed."""
         return self.rule.decays_on_lookup
 
-    def weights(self) -> dict[str, jax.ShapeDtypeStruct]:
-        arrays = self.format.arrays(self.rows, self.dim)
-        if self.kept_rows is not None:
-            arrays["remap"] = jax.ShapeDtypeStruct((self.ids,), jnp.int32)
-        return arrays
+    @functools.cached_property
+    def id_count(self) -> int:
+        """The end of its tables' ids, which follow each other."""
+        return max(table.first_row + table.rows for table in self.tables)
 
-    def slots(self) -> dict[str, jax.ShapeDtypeStruct]:
-        moment = jnp.bfloat16 if self.narrow_slots else jnp.float32
-        kinds = {
-            "element": jax.ShapeDtypeStruct((self.rows, self.dim), moment),
-            "row": jax.ShapeDtypeStruct((self.rows,), jnp.float32),
-            "count": jax.ShapeDtypeStruct((self.rows,), jnp.int32),
-        }
-        return {slot.name: kinds[slot.kind] for slot in self.rule.slots}
+    @property
+    def rows(self) -> int:
+        """The number of stored rows."""
+        return self.id_count if self.kept_rows is None else self.kept_rows
 
-    def row_arrays(self) -> dict[str, jax.ShapeDtypeStruct]:
-        return self.weights() | self.slots()
+    @functools.cached_property
+    def most_rows(self) -> int:
+        """The row count of its largest table."""
+        return max(table.rows for table in self.tables)
 
-    def line_arrays(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """Those of which a cache line holds a row."""
-        uses = {USES: jax.ShapeDtypeStruct((self.rows,), jnp.int32)} if self.policy == "lfu" else {}
-        return self.row_arrays() | uses
+    def stored_rows(self, table: Table) -> int:
+        """Returns how many rows are stored for one of its tables."""
+        return table.rows if self.kept_rows is None else self.kept_rows
 
     @property
     def lines(self) -> int:
+        """The lines in each device's cache."""
         return self.sets * WAYS
 
     @property
     def line_bytes(self) -> int:
-        """With its tag and its stamp."""
-        return total_bytes(self.line_arrays().values()) // self.rows + 8
-
-    def _cache(self) -> dict[str, jax.ShapeDtypeStruct]:
-        lines = {
-            CACHE + name: jax.ShapeDtypeStruct((self.lines, *like.shape[1:]), like.dtype)
-            for name, like in self.line_arrays().items()
-        }
-        ways = jax.ShapeDtypeStruct((self.sets, WAYS), jnp.int32)
-        return lines | {TAGS: ways, STAMPS: ways, CLOCK: jax.ShapeDtypeStruct((1,), jnp.int32)}
-
-    def with_cache(self, names: Iterable[str]) -> list[str]:
-        """These arrays, and all that it takes to find their rows, in the kernels' order."""
-        names = list(names)
-        return [*names, *(CACHE + name for name in names), TAGS] if self.sets else names
-
-    def on_host(self, name: str) -> bool:
-        if self.memory == "host_slots":
-            return Slot(name) in self.rule.slots
-        return self.memory == "host" and not name.startswith(CACHE)
-
-    def stored_rows(self, table: Table) -> int:
-        return table.rows if self.kept_rows is None else self.kept_rows
-
-    def remapped(
-        self, arrays: Mapping[str, jax.Array], reads: jax.Array, ids: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        if self.kept_rows is None:
-            return reads, ids
-        rows = jnp.asarray(arrays["remap"]).at[ids].get(mode="clip")
-        return reads & (rows >= 0) & (rows < self.kept_rows), rows
+        """The size of a cache line, with its int32 tag and stamp."""
+        return total_bytes(map(self.whole_shape, self.per_row_names())) // self.rows + 8
 
     def alone(self, table: Table) -> "Stack":
-        """A table as it would lie by itself, in one device's memory."""
+        """Returns the stack that a table would have by itself, in one device's memory."""
         tables = (dataclasses.replace(table, first_row=0, owner=0),)
         return dataclasses.replace(
             self, tables=tables, placement=WHOLE, memory="device", policy=None, sets=0
@@ -165,61 +141,145 @@ class Stack:
     @functools.cached_property
     def local(self) -> "Stack":
         """One device's share, without any remap. The tables of different owners overlap in it."""
-        dim = self.format.whole_bytes(-(-self.dim // self.placement.column_shards))
-        tables = tuple(
-            dataclasses.replace(t, rows=self.placement.local_rows(self.stored_rows(t)), dim=dim)
-            for t in self.tables
+        dim = self.format.whole_bytes(ceil_div(self.dim, self.placement.column_shards))
+        tables = []
+        for table in self.tables:
+            rows = self.placement.local_rows(self.stored_rows(table))
+            tables.append(dataclasses.replace(table, rows=rows, dim=dim))
+        return dataclasses.replace(
+            self, dim=dim, tables=tuple(tables), kept_rows=None, placement=WHOLE
         )
-        return dataclasses.replace(self, dim=dim, tables=tables, kept_rows=None, placement=WHOLE)
-
-    def has_columns(self, name: str) -> bool:
-        """Whether column shards divide this array. Each has a copy of the others."""
-        name = name.removeprefix(CACHE)
-        return name == "weight" or Slot(name) in self.rule.slots
 
     @functools.cached_property
-    def arrays(self) -> Mapping[str, jax.ShapeDtypeStruct]:
-        """In the kernels' order. On a mesh, the devices' shares lie side by side in them."""
-        arrays = self.line_arrays() | (self._cache() if self.sets else {})
-        for name, like in self.local.arrays.items() if self.placement.axes else ():
-            shards = self.placement.column_shards if self.has_columns(name) else 1
-            shape = (
-                like.shape[0] * self.placement.local_shards,
-                *(n * shards for n in like.shape[1:]),
-            )
-            arrays[name] = jax.ShapeDtypeStruct(shape, like.dtype)
-        return arrays
+    def declared(self) -> Mapping[str, StackArray]:
+        """Its arrays by name, in the order that the kernels take them."""
+        return stack_arrays.declare(self)
 
-    def spec(self, name: str) -> jax.P:
-        """How that array lies on the mesh. A remap is replicated."""
-        rows = self.placement.local_shard_axes if name != "remap" else ()
-        columns = self.placement.column_axes if self.has_columns(name) else ()
-        return jax.P(rows or None, columns) if columns else jax.P(*[rows] * bool(rows))
+    def names(self, *roles: Role) -> list[str]:
+        """Returns the names of the arrays that have one of these roles."""
+        return [name for name, array in self.declared.items() if array.role in roles]
+
+    def per_row_names(self) -> list[str]:
+        """Returns the names of the arrays that have an entry for each stored row."""
+        return [name for name, array in self.declared.items() if array.is_per_row]
+
+    def saved_names(self, *, per_row: bool) -> list[str]:
+        """Returns the names of the saved arrays that have an entry per row, or of the others."""
+        saved = [array for array in self.declared.values() if array.is_saved]
+        return [array.name for array in saved if array.is_per_row == per_row]
+
+    def with_cache(self, names: Iterable[str]) -> list[str]:
+        """Returns these arrays' names, and those of all that it takes to find their cached rows."""
+        names = list(names)
+        if not self.sets:
+            return names
+        return [*names, *map(stack_arrays.lines_name, names), TAGS]
 
     def read_by_lookup(self) -> list[str]:
-        return self.with_cache([*self.weights(), *["prev_iter"] * self.decays])
+        """Returns the names of the arrays that the lookup's kernel takes."""
+        arrays = self.declared.values()
+        return self.with_cache(array.name for array in arrays if array.is_read_by_lookup)
+
+    def written_by_update(self) -> list[str]:
+        """Returns the names of the arrays that the update's kernel takes and returns."""
+        return self.with_cache(self.names(Role.WEIGHT, Role.SCALE, Role.SLOT))
+
+    def whole_shape(self, name: str) -> jax.ShapeDtypeStruct:
+        """Returns the shape that an array would have if the stack were not sharded."""
+        array = self.declared[name]
+        length = self.rows if array.length is None else array.length
+        return jax.ShapeDtypeStruct((length, *array.row_shape), array.dtype)
+
+    def weights(self) -> Shapes:
+        """Returns the whole shapes of the arrays that it takes to know an id's values."""
+        names = self.names(Role.WEIGHT, Role.SCALE, Role.REMAP)
+        return {name: self.whole_shape(name) for name in names}
+
+    def slots(self) -> Shapes:
+        """Returns the whole shapes of the optimizer's slots."""
+        return {name: self.whole_shape(name) for name in self.names(Role.SLOT)}
+
+    def local_shape(self, name: str) -> jax.ShapeDtypeStruct:
+        """Returns the shape of one device's share of an array."""
+        return (self if self.declared[name].is_replicated else self.local).whole_shape(name)
+
+    def _global_shape(self, name: str) -> jax.ShapeDtypeStruct:
+        array, placement = self.declared[name], self.placement
+        if array.is_replicated or not placement.axes:
+            return self.whole_shape(name)
+        length, *row_shape = self.local_shape(name).shape
+        if array.splits_columns:
+            row_shape[0] *= placement.column_shards
+        return jax.ShapeDtypeStruct((length * placement.local_shards, *row_shape), array.dtype)
+
+    @functools.cached_property
+    def arrays(self) -> Shapes:
+        """The shapes of its leaves in `Tables`. The devices' shares lie side by side in them."""
+        return {name: self._global_shape(name) for name in self.declared}
+
+    def spec(self, name: str) -> jax.P:
+        """Returns how an array lies on the mesh."""
+        array, placement = self.declared[name], self.placement
+        row_axes = () if array.is_replicated else placement.local_shard_axes
+        if array.splits_columns and placement.column_axes:
+            return jax.P(row_axes or None, placement.column_axes)
+        return jax.P(row_axes) if row_axes else jax.P()
+
+    def remapped(
+        self, arrays: Arrays, reads: jax.Array, ids: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Turns ids into the numbers of stored rows, which differ only in a pruned table.
+
+        Args:
+          arrays: the stack's, with its remap if it has one.
+          reads: `[n]`, whether each id is one of the table's.
+          ids: `[n]`.
+
+        Returns:
+          Whether each id has a stored row, and the number of that row in its table, both `[n]`.
+        """
+        if self.kept_rows is None:
+            return reads, ids
+        rows = jnp.asarray(arrays[REMAP]).at[ids].get(mode="clip")
+        return reads & (rows >= 0) & (rows < self.kept_rows), rows
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Layout:
+    """All that is static about a collection of tables. `stacking.build_layout` makes one.
+
+    Attributes:
+      tables: in order of name.
+      stacks: in order of key.
+      features: in declared order.
+      bounds, backend, output_dtype: as in `jtbe.init`.
+      read_only: whether the tables are quantized for serving.
+      mesh_config: None unless they lie on a mesh.
+    """
+
     tables: Mapping[str, Table]
     stacks: Mapping[str, Stack]
-    features: Mapping[str, FeatureSpec]  # In declared order.
+    features: Mapping[str, FeatureSpec]
     bounds: str
     backend: str
-    output_dtype: Any
+    output_dtype: np.dtype
     read_only: bool
     mesh_config: MeshConfig | None = None
 
     def table(self, name: str) -> Table:
+        """Returns the table that a user has named, or raises with the nearest name."""
         checks.known("table", name, self.tables)
         return self.tables[name]
 
     def table_of(self, feature: str) -> Table:
         return self.tables[self.features[feature].table]
 
+    def is_in_one_memory(self, stack: Stack) -> bool:
+        """Returns whether a stack's arrays are ordinary ones, with no mesh and no host memory."""
+        return self.mesh_config is None and stack.memory == "device"
+
     @property
-    def lookup_dtype(self) -> Any:
+    def lookup_dtype(self) -> np.dtype:
         """The type that the lookup's kernel writes. A uint8 output is made from float32."""
         return jnp.dtype(jnp.float32) if self.output_dtype == jnp.uint8 else self.output_dtype
 
@@ -227,10 +287,20 @@ class Layout:
     def trainable(self) -> bool:
         return any(stack.rule.trains for stack in self.stacks.values())
 
+    @property
+    def has_dense_gradients(self) -> bool:
+        """Whether the tables are ordinary parameters, as those of a `DenseEmbeddingBag` are."""
+        return next(iter(self.tables.values())).optimizer == record.ASCENT
+
     @functools.cached_property
     def hosted(self) -> list[tuple[str, str]]:
-        """The stack and name of each array in host memory."""
-        return [(k, name) for k, s in self.stacks.items() for name in s.arrays if s.on_host(name)]
+        """The stack's key and the name of each array in host memory."""
+        return [
+            (key, name)
+            for key, stack in self.stacks.items()
+            for name, array in stack.declared.items()
+            if array.on_host
+        ]
 
     def require_writable(self, name: str) -> None:
         if self.read_only:
@@ -240,25 +310,20 @@ class Layout:
                 "apply jax.lax.stop_gradient to its output."
             )
 
-    @property
-    def is_plain_array(self) -> bool:
-        """Whether an update only computes an array, and is no step of training."""
-        return next(iter(self.tables.values())).optimizer in (record.ASCENT, record.ASSIGN)
-
     @functools.cached_property
     def refresh_every(self) -> int | None:
-        """The steps between updates of `max_counter`. None if no table has that."""
-        counted = [t for t in self.tables.values() if t.optimizer.rule.max_counter_slot]
-        for table in counted:
-            if table.optimizer.refresh_every != counted[0].optimizer.refresh_every:
+        """The steps between updates of `max_counter`. None if no table's optimizer has that."""
+        users = [table for table in self.tables.values() if table.optimizer.rule.max_counter_slot]
+        for table in users:
+            if table.optimizer.refresh_every != users[0].optimizer.refresh_every:
                 raise ValueError(
-                    f"tables {counted[0].name!r} and {table.name!r} share one max_counter, so "
+                    f"tables {users[0].name!r} and {table.name!r} share one max_counter, so "
                     "give them the same max_counter_update_freq."
                 )
-        return counted[0].optimizer.refresh_every if counted else None
+        return users[0].optimizer.refresh_every if users else None
 
     @functools.cached_property
-    def _identity(self) -> tuple[Any, ...]:
+    def _identity(self) -> tuple[object, ...]:
         options = self.bounds, self.backend, self.output_dtype, self.read_only, self.mesh_config
         placements = tuple((stack.placement, stack.sets) for stack in self.stacks.values())
         return tuple(self.tables.values()), tuple(self.features.items()), placements, options
@@ -279,15 +344,17 @@ class Layout:
 
     def __str__(self) -> str:
         shown = [
-            f"{t.name!r}: {t.rows:,} x {t.dim} {t.optimizer.kind}"
-            for t in list(self.tables.values())[:8]
+            f"{table.name!r}: {table.rows:,} x {table.dim} {table.optimizer.kind}"
+            for table in list(self.tables.values())[:8]
         ]
-        return "{" + ", ".join(shown + ["..."] * (len(self.tables) > 8)) + "}"
+        if len(self.tables) > len(shown):
+            shown.append("...")
+        return "{" + ", ".join(shown) + "}"
 
 
-def layout_of(owner: Any) -> Layout:
-    """That of `Tables` or of an embedding module."""
-    layout = getattr(owner, "_layout", None) or getattr(owner, "layout", None)
+def layout_of(tables: object) -> Layout:
+    """Returns the layout of `Tables` or of an embedding module."""
+    layout = getattr(tables, "_layout", None) or getattr(tables, "layout", None)
     if not isinstance(layout, Layout):
-        raise TypeError(f"expected jtbe.Tables or an EmbeddingBag, not {type(owner).__name__}.")
+        raise TypeError(f"expected jtbe.Tables or an EmbeddingBag, not {type(tables).__name__}.")
     return layout

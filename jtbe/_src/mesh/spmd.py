@@ -1,8 +1,12 @@
-"""Runs a function on each device's share: in a `shard_map`, or in the user's own."""
+"""Runs a function on each device's share of some arrays: in a `shard_map`, or in the user's own.
+
+Without a mesh, each function here does the obvious thing on one device. Wherever `specs` go with a
+pytree of arrays, they are a pytree of `PartitionSpec` that is a prefix of it.
+"""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jtbe._src.base import jax_compat
-from jtbe._src.base.types import Axes
+from jtbe._src.base.types import Arrays, Axes
 from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.layout.placements import MeshConfig
 from jtbe._src.layout.structure import Layout
@@ -19,187 +23,252 @@ _T = TypeVar("_T")
 
 
 def is_manual(mesh_config: MeshConfig | None) -> bool:
-    """Whether this is inside a `shard_map` over the grid, so that arrays are one device's."""
+    """Returns whether this is inside a `shard_map` over the mesh, where arrays are one device's."""
     current = jax.sharding.get_abstract_mesh()
     if mesh_config is None or not current.manual_axes:
         return False
-    if {axis: current.shape[axis] for axis in current.manual_axes} != dict(mesh_config.mesh.shape):
+    shape = dict(mesh_config.mesh.shape)
+    if {axis: current.shape[axis] for axis in current.manual_axes} != shape:
         raise ValueError(
-            f"these tables lie on the mesh {dict(mesh_config.mesh.shape)}, but the shard_map around them "
+            f"these tables lie on the mesh {shape}, but the shard_map around them "
             f"is over the axes {current.manual_axes} of {dict(current.shape)}. Map over all of "
             "their mesh, or use them outside it."
         )
     return True
 
 
-def _varying(x: Any) -> frozenset[str]:
-    return jax_compat.varying_axes(jax.typeof(x))
+def index(axes: Axes) -> jax.Array:
+    """Returns this device's index along some mesh axes, taken as one. With none, it is 0."""
+    return jax.lax.axis_index(axes) if axes else jnp.int32(0)
 
 
-def _checks_varying(mesh_config: MeshConfig) -> bool:
+def _varying(array: jax.Array) -> frozenset[str]:
+    """Returns the mesh axes along which JAX takes an array to differ between devices."""
+    return jax_compat.varying_axes(jax.typeof(array))
+
+
+def _tracks_varying(mesh_config: MeshConfig) -> bool:
+    """Returns whether the enclosing `shard_map` has `check_vma=True`."""
     return bool(_varying(jax.lax.axis_index(mesh_config.axes[0])))
 
 
-# JAX cannot tell that replicas which take the same step stay equal, and has no cast that says so.
-_declare_p = Primitive("jtbe_declare_varying")
-_declare_p.def_impl(lambda x, *, axes: x)
-_declare_p.def_abstract_eval(jax_compat.with_varying_axes)
-mlir.register_lowering(_declare_p, lambda ctx, x, *, axes: [x])
-batching.primitive_batchers[_declare_p] = lambda xs, dims, axes: (_declare(axes, *xs), dims[0])
+# An identity that sets the axes along which an array varies. JAX cannot tell that replicas which
+# take the same step stay equal, and has no cast that says so.
+_declare_varying_p = Primitive("jtbe_declare_varying")
 
 
-def _declare(axes: frozenset[str], x: Any) -> Any:
-    return x if _varying(x) == axes else _declare_p.bind(x, axes=axes)
+def _declare_varying(axes: frozenset[str], array: jax.Array) -> jax.Array:
+    return array if _varying(array) == axes else _declare_varying_p.bind(array, axes=axes)
 
 
-def _named(spec: jax.P) -> frozenset[str]:
+def _batch_declare_varying(
+    arrays: Sequence[jax.Array], batch_axes: Sequence[int], *, axes: frozenset[str]
+) -> tuple[jax.Array, int]:
+    return _declare_varying(axes, arrays[0]), batch_axes[0]
+
+
+_declare_varying_p.def_impl(lambda array, *, axes: array)
+_declare_varying_p.def_abstract_eval(jax_compat.with_varying_axes)
+mlir.register_lowering(_declare_varying_p, lambda context, array, *, axes: [array])
+batching.primitive_batchers[_declare_varying_p] = _batch_declare_varying
+
+
+def _axes_in(spec: jax.P) -> frozenset[str]:
     return frozenset(jax.tree.leaves(tuple(spec)))
 
 
-def _map(function: Callable[[jax.P, Any], Any], specs: Any, tree: _T) -> _T:
-    """`specs` is a prefix of `tree`."""
-    return jax.tree.map(
-        lambda spec, node: jax.tree.map(functools.partial(function, spec), node), specs, tree
-    )
+def _map_with_specs(
+    function: Callable[[jax.P, jax.Array], jax.Array], specs: object, tree: _T
+) -> _T:
+    """Returns the pytree with `function(spec, array)` in place of each array."""
+
+    def map_subtree(spec: jax.P, subtree: object) -> object:
+        return jax.tree.map(functools.partial(function, spec), subtree)
+
+    return jax.tree.map(map_subtree, specs, tree)
 
 
-def _explicit(mesh_config: MeshConfig, spec: jax.P) -> jax.NamedSharding:
-    """The part of a sharding that belongs to an array's type."""
-    entries = [jax.tree.leaves(entry) for entry in spec]
-    kept = (
-        tuple(a for a in entry if a in mesh_config.mesh.explicit_axes) or None for entry in entries
-    )
-    return jax.NamedSharding(mesh_config.mesh, jax.P(*kept))
+def _resharded(mesh_config: MeshConfig, spec: jax.P, array: jax.Array) -> jax.Array:
+    """Reshards an array along the explicit axes of a spec, which belong to an array's type."""
+    entries = []
+    for entry in spec:
+        explicit = [a for a in jax.tree.leaves(entry) if a in mesh_config.mesh.explicit_axes]
+        entries.append(tuple(explicit) or None)
+    return jax.sharding.reshard(array, jax.NamedSharding(mesh_config.mesh, jax.P(*entries)))
 
 
-def typed(mesh_config: MeshConfig | None, specs: Any, tree: _T) -> _T:
+def _made_varying(mesh_config: MeshConfig, spec: jax.P, array: jax.Array) -> jax.Array:
+    """Casts an array in a user's `shard_map` to vary along the axes of a spec, and no others."""
+    if extra := _varying(array) - _axes_in(spec):
+        raise ValueError(
+            f"an input differs along mesh axis {min(extra)!r}, but the tables have "
+            f"batch_axes={mesh_config.batch_axes}. Add that axis, or do not split the batch over "
+            "it."
+        )
+    missing = tuple(sorted(_axes_in(spec) - _varying(array)))
+    return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+
+def typed(mesh_config: MeshConfig | None, specs: object, tree: _T) -> _T:
     """Gives arrays the types that these specs call for, on any kind of mesh."""
-
-    def vary(spec: jax.P, x: Any) -> Any:
-        if extra := _varying(x) - _named(spec):
-            raise ValueError(
-                f"an input differs along mesh axis {min(extra)!r}, but the tables have "
-                f"batch_axes={mesh_config.batch_axes}. Add that axis, or do not split the batch over it."  # type: ignore[union-attr]
-            )
-        missing = tuple(sorted(_named(spec) - _varying(x)))
-        return jax.lax.pcast(x, missing, to="varying") if missing else x
-
-    if mesh_config is not None and is_manual(mesh_config):
-        return _map(vary, specs, tree) if _checks_varying(mesh_config) else tree
-    if mesh_config is None or not mesh_config.mesh.explicit_axes:
+    if mesh_config is None:
         return tree
-    return _map(lambda spec, x: jax.sharding.reshard(x, _explicit(mesh_config, spec)), specs, tree)
+    if is_manual(mesh_config):
+        if not _tracks_varying(mesh_config):
+            return tree
+        return _map_with_specs(functools.partial(_made_varying, mesh_config), specs, tree)
+    if not mesh_config.mesh.explicit_axes:
+        return tree
+    return _map_with_specs(functools.partial(_resharded, mesh_config), specs, tree)
+
+
+def _varying_everywhere(mesh_config: MeshConfig, tree: _T) -> _T:
+    """Declares that arrays differ between all devices, so that any of them can be combined."""
+    if not _tracks_varying(mesh_config):
+        return tree
+    return jax.tree.map(functools.partial(_declare_varying, frozenset(mesh_config.axes)), tree)
 
 
 def run(
-    mesh_config: MeshConfig | None, function: Callable[..., _T], args: Any, specs: Any, out: Any
+    mesh_config: MeshConfig | None,
+    function: Callable[..., _T],
+    args: Sequence[object],
+    in_specs: object,
+    out_specs: object,
 ) -> _T:
-    """Calls `function(*args)` on each device. Its results must be as equal as `out` says."""
+    """Calls `function(*args)` on each device. Its results must be as equal as `out_specs` say."""
     if mesh_config is None:
         return function(*args)
     if not is_manual(mesh_config):
         mapped = jax.shard_map(
-            function, mesh=mesh_config.mesh, in_specs=specs, out_specs=out, check_vma=False
+            function, mesh=mesh_config.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
         )
-        return mapped(*typed(mesh_config, specs, args))
-    if not _checks_varying(mesh_config):
+        return mapped(*typed(mesh_config, in_specs, args))
+    if not _tracks_varying(mesh_config):
         return function(*args)
-    results = function(*_per_device(mesh_config, args))
-    return _map(lambda spec, x: _declare(_named(spec), x), out, results)
+    results = function(*_varying_everywhere(mesh_config, args))
+    return _map_with_specs(
+        lambda spec, array: _declare_varying(_axes_in(spec), array), out_specs, results
+    )
 
 
-def _per_device(mesh_config: MeshConfig, tree: _T) -> _T:
-    if not _checks_varying(mesh_config):
-        return tree
-    return jax.tree.map(functools.partial(_declare, frozenset(mesh_config.axes)), tree)
+def stack_specs(
+    layout: Layout, stacks: Mapping[str, Mapping[str, object]]
+) -> dict[str, dict[str, jax.P]]:
+    """Returns the spec of each of these stacks' arrays."""
+    return {key: {name: layout.stacks[key].spec(name) for name in stacks[key]} for key in stacks}
+
+
+def run_on_stack(
+    layout: Layout,
+    key: str,
+    function: Callable[..., _T],
+    arrays: Arrays,
+    *replicated_args: object,
+    out_specs: object = None,
+) -> _T:
+    """Calls `function(arrays, *replicated_args)` on each device, with its share of a stack.
+
+    Unless there are `out_specs`, the function returns new versions of the arrays.
+    """
+    specs = stack_specs(layout, {key: arrays})[key]
+    in_specs = specs, *(jax.P() for _ in replicated_args)
+    out_specs = specs if out_specs is None else out_specs
+    return run(layout.mesh_config, function, (arrays, *replicated_args), in_specs, out_specs)
 
 
 def repeat_while(
-    mesh_config: MeshConfig, condition: Callable[[_T], Any], body: Callable[[_T], _T], x: _T
+    mesh_config: MeshConfig,
+    condition: Callable[[_T], jax.Array],
+    body: Callable[[_T], _T],
+    state: _T,
 ) -> _T:
-    """A loop, which may hold collectives: every device must give the same condition."""
-    return jax.lax.while_loop(
-        condition, lambda x: _per_device(mesh_config, body(x)), _per_device(mesh_config, x)
-    )
+    """Runs a loop that may hold collectives. Every device must give the same condition."""
+
+    def typed_body(state: _T) -> _T:
+        return _varying_everywhere(mesh_config, body(state))
+
+    return jax.lax.while_loop(condition, typed_body, _varying_everywhere(mesh_config, state))
 
 
 def in_chunks(
     mesh_config: MeshConfig,
-    count: Any,
+    count: jax.Array,
     chunk: int,
     bound: int,
-    body: Callable[[Any, _T], _T],
-    x: _T,
+    body: Callable[[jax.Array | int, _T], _T],
+    state: _T,
 ) -> _T:
-    """Calls `body(start, x)` until every device has covered its `count`, of at most `bound`."""
+    """Calls `body(start, state)` for a new state, until every device has covered its items.
+
+    Args:
+      count: how many items this device has.
+      chunk: how many a call covers.
+      bound: the most that any device can have.
+    """
     if chunk >= bound:
-        return body(0, x)
+        return body(0, state)
     end = jax.lax.pmax(count, mesh_config.axes)
-    loop = repeat_while(
-        mesh_config, lambda s: s[0] < end, lambda s: (s[0] + chunk, body(*s)), (jnp.int32(0), x)
-    )
-    return loop[1]
+
+    def has_items_left(carry: tuple[jax.Array, _T]) -> jax.Array:
+        start, _ = carry
+        return start < end
+
+    def take_chunk(carry: tuple[jax.Array, _T]) -> tuple[jax.Array, _T]:
+        start, state = carry
+        return start + chunk, body(start, state)
+
+    _, state = repeat_while(mesh_config, has_items_left, take_chunk, (jnp.int32(0), state))
+    return state
 
 
-def index(axes: Axes) -> Any:
-    return jax.lax.axis_index(axes) if axes else jnp.int32(0)
+def replicated(mesh_config: MeshConfig | None, tree: _T) -> _T:
+    """Puts small arrays where a step leaves them, so that the next step is not compiled anew."""
+    if mesh_config is None or is_manual(mesh_config):
+        return tree
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)):
+        return typed(mesh_config, jax.P(), tree)
+    return jax.device_put(tree, jax.NamedSharding(mesh_config.mesh, jax.P()))
 
 
-def split_axes(mesh_config: MeshConfig, id_batch: IdBatch) -> Axes:
-    """The mesh axes over which a part's examples are divided. None, if they do not divide."""
+def split_axes(mesh_config: MeshConfig | None, id_batch: IdBatch) -> Axes:
+    """Returns the mesh axes over which an id batch's examples are divided: none, if they cannot be."""
+    if mesh_config is None:
+        return ()
     if is_manual(mesh_config):
         return mesh_config.batch_axes
-    count = id_batch.ids.shape[id_batch.example_axis] if id_batch.example_axis else 0
-    return (
-        mesh_config.batch_axes
-        if count and count % mesh_config.size(mesh_config.batch_axes) == 0
-        else ()
-    )
+    examples = id_batch.ids.shape[id_batch.example_axis] if id_batch.example_axis else 0
+    divides = examples > 0 and examples % mesh_config.size(mesh_config.batch_axes) == 0
+    return mesh_config.batch_axes if divides else ()
 
 
 def id_batch_specs(
     mesh_config: MeshConfig | None, id_batches: Sequence[IdBatch]
 ) -> tuple[jax.P, ...]:
-    """One for each part, which serves for all its arrays and for its output."""
+    """Returns a spec for each id batch, which serves for all its arrays and for its output."""
 
     def spec(id_batch: IdBatch) -> jax.P:
-        if mesh_config is None or not (axes := split_axes(mesh_config, id_batch)):
+        axes = split_axes(mesh_config, id_batch)
+        if not axes:
             return jax.P()
-        return jax.P(*[None] * (id_batch.ids.ndim + id_batch.example_axis), axes)
+        leading_axes = [None] * (id_batch.ids.ndim + id_batch.example_axis)
+        return jax.P(*leading_axes, axes)
 
-    return tuple(map(spec, id_batches))
+    return tuple(spec(id_batch) for id_batch in id_batches)
 
 
 def like_id_batches(
-    layout: Layout, id_batches: Sequence[IdBatch], arrays: Sequence[Any]
-) -> tuple[Any, ...]:
-    """Gives something of each part's, such as its output, the types that a lookup would."""
-    return typed(layout.mesh_config, id_batch_specs(layout.mesh_config, id_batches), tuple(arrays))
+    layout: Layout, id_batches: Sequence[IdBatch], values: Sequence[_T]
+) -> tuple[_T, ...]:
+    """Gives something of each id batch's, such as its output, the types that a lookup would."""
+    return typed(layout.mesh_config, id_batch_specs(layout.mesh_config, id_batches), tuple(values))
 
 
-def by_example(mesh_config: MeshConfig | None, id_batch: IdBatch, output: Any) -> Any:
-    """Splits the pooled output of a flat part too, as a model's other arrays are."""
-    if (
-        mesh_config is None
-        or is_manual(mesh_config)
-        or id_batch.example_axis
-        or output.ndim < 2
-        or not id_batch.pooled
-    ):
+def by_example(mesh_config: MeshConfig | None, id_batch: IdBatch, output: jax.Array) -> jax.Array:
+    """Splits the pooled output of an id batch with no shard axis, as a model's other arrays are."""
+    if mesh_config is None or is_manual(mesh_config):
+        return output
+    if id_batch.example_axis or not id_batch.pooled or output.ndim < 2:
         return output
     divides = len(output) % mesh_config.size(mesh_config.batch_axes) == 0
     return typed(mesh_config, jax.P(mesh_config.batch_axes), output) if divides else output
-
-
-def stack_specs(layout: Layout, stacks: Any) -> dict[str, dict[str, jax.P]]:
-    return {key: {name: layout.stacks[key].spec(name) for name in stacks[key]} for key in stacks}
-
-
-def replicated(mesh_config: MeshConfig | None, tree: _T) -> _T:
-    """Puts small arrays where a step leaves them, so that the next one is not compiled anew."""
-    if mesh_config is None or is_manual(mesh_config):
-        return tree
-    everywhere = jax.NamedSharding(mesh_config.mesh, jax.P())
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)):
-        return typed(mesh_config, jax.P(), tree)
-    return jax.device_put(tree, everywhere)

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from jtbe._src.base import checks
 from jtbe._src.layout.specs import Cache, FeatureSpec, TableSpec
-from jtbe._src.layout.structure import WAYS
+from jtbe._src.layout.stack_arrays import WAYS
 from jtbe._src.migrate import optimizers
 from jtbe._src.migrate.arguments import ALWAYS_MET, Arguments, choose
 from jtbe._src.optimizers.record import Optimizer

@@ -12,8 +12,12 @@ from jtbe._src.migrate.state import GROUPS, filled, weight_key
 from jtbe._src.migrate.tensors import host_array, leaves_of
 from jtbe._src.optimizers import step_stamps
 from jtbe._src.optimizers.record import RULES
-from jtbe._src.storage import access, state_dicts, stored_rows
-from jtbe._src.storage.state_dicts import require_keys
+from jtbe._src.storage import (
+    value_checks,
+)
+from jtbe._src.storage.streaming import TableSource
+from jtbe._src.storage.table_rows import TableRows
+from jtbe._src.storage.value_checks import require_keys
 from jtbe._src.tables.pytree import Tables, require_tables
 
 # What may follow a table's name in the key of a fused slot.
@@ -103,7 +107,7 @@ def _table_slots(layout: Layout, table: Table, found: _Found) -> dict[str, np.nd
             array = array.mean(axis=1, dtype=np.float64)
         elif not found.fused:
             array = array.astype(like.dtype)  # A dense optimizer has no moments in low precision.
-        slots[slot] = state_dicts.as_stored(array, like.shape, like.dtype, what)
+        slots[slot] = value_checks.as_stored(array, like.shape, like.dtype, what)
     return slots
 
 
@@ -159,7 +163,12 @@ def import_optimizer(
             "the table's kind, pass a dict that holds its state too.",
             stacklevel=2,
         )
-    tables = filled(tables, lambda table, block: stored_rows.slicer(slots[table.name])(block))
+
+    def source_of(table: Table) -> TableSource | None:
+        imported = slots[table.name]
+        return TableSource.of_stored(layout.stacks[table.stack], imported) if imported else None
+
+    tables = filled(tables, source_of)
     return tables if step is None else tables.with_step(step)
 
 
@@ -185,7 +194,7 @@ def export_optimizer(
     for name, table in layout.tables.items():
         shards = checks.count(column_shards.get(name, 1), f"column_shards[{name!r}]", minimum=1)
         keys = _slot_keys(layout, table)
-        stored = access.rows_of(layout, table, tables.stacks).to_host() if keys else {}
+        stored = TableRows(layout, table, tables.stacks).to_host() if keys else {}
         for slot in keys:
             if stored[slot].dtype == np.int32:
                 stored[slot] = step_stamps.recorded_steps(

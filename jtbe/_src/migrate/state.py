@@ -1,12 +1,9 @@
 """The weights in TorchRec's state dicts, in and out."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jtbe._src.formats.packing import KINDS
@@ -15,8 +12,14 @@ from jtbe._src.layout.structure import Layout, Table
 from jtbe._src.migrate.configs import TableConfig, features_of, read_configs
 from jtbe._src.migrate.tensors import host_array, leaves_of
 from jtbe._src.quant import serving as quant
-from jtbe._src.storage import access, state_dicts, stored_rows
-from jtbe._src.storage.state_dicts import require_keys
+from jtbe._src.storage import (
+    blocking,
+    streaming,
+    value_checks,
+)
+from jtbe._src.storage.streaming import TableSource
+from jtbe._src.storage.table_rows import TableRows
+from jtbe._src.storage.value_checks import require_keys
 from jtbe._src.tables.pytree import Tables, require_tables
 
 GROUPS = "embedding_bags", "embeddings"
@@ -52,15 +55,9 @@ def _entries(state: Any, prefix: str | None) -> dict[str, Any]:
     return collections[matches[0]]
 
 
-def filled(tables: Tables, rows_of: Callable[[Table, slice], Any]) -> Tables:
-    """Copies each stack once, and then sets its tables a block at a time."""
-    stacks = {}
-    for key, stack in tables.layout.stacks.items():
-        stacks[key] = jax.tree.map(jnp.copy, tables.stacks[key])
-        for table in stack.tables:
-            source = functools.partial(rows_of, table)
-            if jax.tree.leaves(source(slice(0, 1))):
-                stacks[key] = stored_rows.fill(tables.layout, table, stacks[key], source)
+def filled(tables: Tables, source_of: Callable[[Table], TableSource | None]) -> Tables:
+    """Returns a copy of the tables, with what each table's source gives in place of the old."""
+    stacks = streaming.write_tables(tables.layout, source_of, onto=tables.stacks)
     return dataclasses.replace(tables, stacks=stacks)
 
 
@@ -87,9 +84,9 @@ def import_weights(tables: Tables, state: Mapping[str, Any], prefix: str | None 
         array = host_array(entries[f"{name}.weight"], what := f"the weight of table {name!r}")
         if array.dtype == np.uint8:
             raise TypeError(f"{what} is quantized. Use jtbe.migrate.import_quantized.")
-        state_dicts.refuse_codes(array, what)
-        weights[name] = state_dicts.real(array, (table.rows, table.dim), what)
-    return filled(tables, lambda table, block: weights[table.name][block].astype(np.float32))
+        value_checks.refuse_codes(array, what)
+        weights[name] = value_checks.real(array, (table.rows, table.dim), what)
+    return filled(tables, lambda table: TableSource.of_values(np.asarray(weights[table.name])))
 
 
 def _format(config: TableConfig, given: Any) -> Any:
@@ -164,15 +161,15 @@ def _weight(tables: Tables, table: Table) -> np.ndarray:
     if not layout.read_only:
         dtype = np.float16 if stack.format.name == "float16" else np.float32
         weight = np.empty((table.rows, table.dim), dtype)
-        for block in stored_rows.blocks(table.rows, table.dim):
-            weight[block] = access.weights_on_host(layout, table, tables.stacks, block)
+        for block in blocking.blocks(table.rows, table.dim):
+            weight[block] = TableRows(layout, table, tables.stacks).read_block(block)
         return weight
     if stack.kept_rows is not None or stack.format.name in ("int8", "packed_fp8"):
         raise ValueError(
             f"table {table.name!r} is pruned, 'fp8' or 'int8_training', and TorchRec's state dict "
             "has no place for those. Quantize it to 'int8'."
         )
-    data = access.rows_of(layout, table, tables.stacks).to_host()["weight"].view(np.uint8)
+    data = TableRows(layout, table, tables.stacks).to_host()["weight"].view(np.uint8)
     return np.pad(data, [(0, 0), (0, -data.shape[1] % _ROW_ALIGNMENT)])
 
 

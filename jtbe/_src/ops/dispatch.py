@@ -1,181 +1,199 @@
-"""Reading and updating whole `Tables`, on parts, with no differentiation."""
+"""Looks up and updates whole `Tables`, given id batches. Nothing here is differentiated.
+
+It picks the arrays that an operation needs, and runs the primitive or its sharded counterpart.
+"""
 
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jtbe._src.base import exact_counter
+from jtbe._src.base.types import Array, Cotangents, Stacks, Token
 from jtbe._src.inputs import bounds_check
 from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.kernels import descriptors, hyperparams, primitives
 from jtbe._src.layout.structure import Layout
-from jtbe._src.mesh import collectives, spmd
+from jtbe._src.mesh import spmd
 from jtbe._src.sharded import sharded_kernels
-from jtbe._src.storage import residency, stored_rows
+from jtbe._src.storage import whole_stacks
 from jtbe._src.tables.pytree import Tables
 
 
-def _kernels_of(layout: Layout) -> Any:
-    return primitives if layout.mesh_config is None else sharded_kernels
-
-
-def _over_devices(layout: Layout, x: Any) -> Any:
-    """The largest of the values that devices have, if this runs on each of them."""
-    if layout.mesh_config is None or not spmd.is_manual(layout.mesh_config):
-        return x
-    return jax.lax.pmax(x, layout.mesh_config.axes)
-
-
-def _current_hyper(tables: Tables) -> Any:
+def _current_hyper(tables: Tables) -> jax.Array:
     return hyperparams.current(
         tables.layout, tables.step, tables.rates, tables.seed, tables.max_counter
     )
 
 
-def _read_operands(tables: Tables, id_batches: Sequence[IdBatch]) -> tuple[dict[str, Any], Any]:
-    layout = tables.layout
-    stacks = [layout.stacks[key] for key in descriptors.stacks_read(layout, id_batches)]
-    arrays = {s.key: {n: tables.stacks[s.key][n] for n in s.read_by_lookup()} for s in stacks}
-    decays = any(stack.decays for stack in stacks)
-    return arrays, _current_hyper(tables) if decays else hyperparams.fixed(layout)
+def _read_operands(tables: Tables, id_batches: Sequence[IdBatch]) -> tuple[Stacks, Array]:
+    """Returns the arrays and the hyperparameters that it takes to read these ids."""
+    layout, stacks, decays = tables.layout, {}, False
+    for key in descriptors.stacks_read(layout, id_batches):
+        stack = layout.stacks[key]
+        stacks[key] = {name: tables.stacks[key][name] for name in stack.read_by_lookup()}
+        decays |= stack.decays
+    return stacks, _current_hyper(tables) if decays else hyperparams.fixed(layout)
 
 
 @jax.jit
 @jax.named_scope("jtbe.lookup")
-def read(tables: Tables, id_batches: Sequence[IdBatch]) -> tuple[Any, tuple[Any, ...]]:
-    """Returns a token, and each part's output."""
-    return _kernels_of(tables.layout).lookup(
-        tables.layout, *_read_operands(tables, id_batches), id_batches
-    )
+def read(tables: Tables, id_batches: Sequence[IdBatch]) -> tuple[Token, tuple[jax.Array, ...]]:
+    """Returns a token, and each id batch's output."""
+    layout = tables.layout
+    lookup = sharded_kernels.lookup if layout.mesh_config else primitives.lookup
+    stacks, hyper = _read_operands(tables, id_batches)
+    return lookup(layout, stacks, hyper, id_batches)
 
 
 @jax.jit
 @jax.named_scope("jtbe.weight_grad")
 def weight_grads(
-    tables: Tables, id_batches: Sequence[IdBatch], cotangents: Sequence[Any]
-) -> tuple[Any, tuple[Any, ...]]:
-    """Returns a token, and the gradient of each part's per-id weights."""
-    operands = *_read_operands(tables, id_batches), id_batches, cotangents
-    return _kernels_of(tables.layout).weight_grad(tables.layout, *operands)
+    tables: Tables, id_batches: Sequence[IdBatch], cotangents: Cotangents
+) -> tuple[Token, tuple[jax.Array, ...]]:
+    """Returns a token, and the gradient of each id batch's per-id weights."""
+    layout = tables.layout
+    weight_grad = sharded_kernels.weight_grad if layout.mesh_config else primitives.weight_grad
+    stacks, hyper = _read_operands(tables, id_batches)
+    return weight_grad(layout, stacks, hyper, id_batches, cotangents)
 
 
 def _trained(
-    layout: Layout, id_batches: Sequence[IdBatch], cotangents: Sequence[Any]
-) -> tuple[list[str], list[Any]]:
-    """The stacks that a gradient changes, and its cotangents."""
-    # Dropping a frozen feature's cotangent also spares the model the work of computing it.
-    cotangents = [
-        None if all(layout.table_of(feature).frozen for feature in id_batch.features) else cotangent
-        for id_batch, cotangent in zip(id_batches, cotangents, strict=True)
-    ]
-    trained = [
-        id_batch for id_batch, y in zip(id_batches, cotangents, strict=True) if y is not None
-    ]
+    layout: Layout, id_batches: Sequence[IdBatch], cotangents: Cotangents
+) -> tuple[list[str], Cotangents]:
+    """Returns the keys of the stacks that a gradient changes, and the cotangents that do so."""
+    trained, needed = [], []
+    for id_batch, cotangent in zip(id_batches, cotangents, strict=True):
+        # Dropping a frozen feature's cotangent also spares the model the work of computing it.
+        is_frozen = all(layout.table_of(feature).frozen for feature in id_batch.features)
+        needed.append(None if is_frozen else cotangent)
+        if needed[-1] is not None:
+            trained.append(id_batch)
     keys = descriptors.stacks_read(layout, trained)
-    return [key for key in keys if layout.stacks[key].rule.trains], cotangents
+    return [key for key in keys if layout.stacks[key].rule.trains], needed
 
 
 @functools.partial(jax.jit, static_argnums=0)
 @jax.named_scope("jtbe.norm")
 def squared_norm(
-    layout: Layout, id_batches: Sequence[IdBatch], cotangents: Sequence[Any]
+    layout: Layout, id_batches: Sequence[IdBatch], cotangents: Cotangents
 ) -> jax.Array:
+    """Returns the squared norm of the gradient of the tables that are not frozen."""
+    norm = sharded_kernels.norm if layout.mesh_config else primitives.norm
     keys, cotangents = _trained(layout, id_batches, cotangents)
-    stacks: dict[str, Any] = {key: {} for key in keys}
     # With no settings, so that max_gradient clips nothing.
-    return _kernels_of(layout).norm(
-        layout, stacks, 0 * hyperparams.fixed(layout), id_batches, cotangents
-    )
+    hyper = 0 * hyperparams.fixed(layout)
+    return norm(layout, {key: {} for key in keys}, hyper, id_batches, cotangents)
 
 
-def _largest_count(tables: Tables, key: str) -> jax.Array:
-    layout, stack = tables.layout, tables.layout.stacks[key]
-    slot = stack.rule.max_counter_slot
-    assert slot is not None
-
-    def local(arrays: Any) -> jax.Array:
-        most = residency.largest(layout, stack.local, arrays, slot)
-        return collectives.reduce(jax.lax.pmax, most, stack.placement.local_shard_axes)
-
-    arrays = {name: tables.stacks[key][name] for name in stack.with_cache([slot])}
-    return stored_rows.run(layout, key, local, arrays, out=jax.P())
-
-
-def _refreshed_max_counter(tables: Tables, taken: Any) -> Any:
-    if not (every := tables.layout.refresh_every):
+def _refreshed_max_counter(tables: Tables, is_taken: jax.Array | bool) -> jax.Array | None:
+    """Returns the `max_counter` of the coming step, which is computed anew every so many steps."""
+    layout = tables.layout
+    if not layout.refresh_every:
         return tables.max_counter
-    stacks = [key for key, s in tables.layout.stacks.items() if s.rule.max_counter_slot]
-    return jax.lax.cond(
-        (exact_counter.remainder(hyperparams.next_step(tables.step), every) == 0) & taken,
-        lambda: 1 + jnp.stack([_largest_count(tables, key) for key in stacks]).max(),
-        lambda: tables.max_counter,
-    )
+
+    def refresh() -> jax.Array:
+        largest = [
+            whole_stacks.largest(layout, key, tables.stacks[key], stack.rule.max_counter_slot)
+            for key, stack in layout.stacks.items()
+            if stack.rule.max_counter_slot
+        ]
+        return 1 + jnp.stack(largest).max()
+
+    phase = exact_counter.remainder(hyperparams.next_step(tables.step), layout.refresh_every)
+    return jax.lax.cond((phase == 0) & is_taken, refresh, lambda: tables.max_counter)
+
+
+def _updated_stacks(
+    tables: Tables, id_batches: Sequence[IdBatch], cotangents: Cotangents, token: Token
+) -> tuple[jax.Array, Stacks]:
+    """Returns the counts of bounds errors `[tables, kinds]`, and the arrays that the step changed."""
+    layout = tables.layout
+    keys, cotangents = _trained(layout, id_batches, cotangents)
+    if not keys:
+        check = sharded_kernels.check_bounds if layout.mesh_config else primitives.check_bounds
+        return check(layout, id_batches), {}
+    update = sharded_kernels.update if layout.mesh_config else primitives.update
+    stacks = {
+        key: {name: tables.stacks[key][name] for name in layout.stacks[key].written_by_update()}
+        for key in keys
+    }
+    return update(layout, stacks, _current_hyper(tables), id_batches, cotangents, token)
 
 
 def _counted(
     tables: Tables, bounds_errors: jax.Array, taken: jax.Array
-) -> tuple[Any, Sequence[Any]]:
-    """Returns the step counter, and those of each kind of fault, after an update."""
+) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """Returns the step counter and the counters of bounds errors, after `taken` updates."""
     # They are floats, but whole numbers, which have no derivative.
-    old = jax.lax.stop_gradient(
-        (tables.step, [tables.counters[kind] for kind in bounds_check.KINDS])
-    )
-    if tables.layout.mesh_config is not None:  # XLA cannot partition a kernel.
-        return exact_counter.after_update(*old, bounds_errors, taken)
-    return primitives.count(tables.layout, *old, bounds_errors, taken)
+    step = jax.lax.stop_gradient(tables.step)
+    counters = jax.lax.stop_gradient([tables.counters[kind] for kind in bounds_check.KINDS])
+    new_counters: Sequence[jax.Array]
+    if tables.layout.mesh_config:  # XLA cannot partition a kernel.
+        step, new_counters = exact_counter.after_update(step, counters, bounds_errors, taken)
+    else:
+        step, new_counters = primitives.count(tables.layout, step, counters, bounds_errors, taken)
+    return step, dict(zip(bounds_check.KINDS, new_counters, strict=True))
+
+
+def _is_true_on_any_device(layout: Layout, flag: jax.Array) -> jax.Array:
+    """Returns a boolean that all devices agree on, though each has its own in a `shard_map`."""
+    if layout.mesh_config is None or not spmd.is_manual(layout.mesh_config):
+        return flag
+    return jax.lax.pmax(flag.astype(jnp.int32), layout.mesh_config.axes) != 0
 
 
 @jax.jit
 @jax.named_scope("jtbe.update")
 def _step(
-    tables: Tables, id_batches: Sequence[IdBatch], cotangents: Sequence[Any], token: Any, skip: Any
+    tables: Tables,
+    id_batches: Sequence[IdBatch],
+    cotangents: Cotangents,
+    token: Token,
+    skip: jax.Array | None,
 ) -> Tables:
-    layout = tables.layout
-    taken: Any = True
+    """Returns tables that hold only the arrays and counters that changed. It would copy others."""
+    is_taken: jax.Array | bool = True
     if skip is not None:
-        skip = _over_devices(layout, skip.astype(jnp.int32)) != 0
+        skip = _is_true_on_any_device(tables.layout, skip)
         # Padding touches nothing, and unlike a cond it keeps the step in one CUDA graph.
         id_batches = [
             dataclasses.replace(id_batch, ids=jnp.where(skip, -1, id_batch.ids))
             for id_batch in id_batches
         ]
-        taken = ~skip
-    keys, cotangents = _trained(layout, id_batches, cotangents)
-    tables = dataclasses.replace(tables, max_counter=_refreshed_max_counter(tables, taken))
-    stepped = {s.key: s.with_cache(s.row_arrays()) for s in map(layout.stacks.__getitem__, keys)}
-    stacks = {key: {name: tables.stacks[key][name] for name in stepped[key]} for key in keys}
-    hyper = _current_hyper(tables)
-    bounds_errors, stacks = _kernels_of(layout).update(
-        layout, stacks, hyper, id_batches, cotangents, token
-    )
-    count, counters = _counted(tables, bounds_errors, jnp.int32(taken))
-    by_kind = dict(zip(bounds_check.KINDS, counters, strict=True))
-    return dataclasses.replace(tables, stacks=stacks, step=count, counters=by_kind)
+        is_taken = ~skip
+    tables = dataclasses.replace(tables, max_counter=_refreshed_max_counter(tables, is_taken))
+    bounds_errors, stacks = _updated_stacks(tables, id_batches, cotangents, token)
+    step, counters = _counted(tables, bounds_errors, jnp.int32(is_taken))
+    return dataclasses.replace(tables, stacks=stacks, step=step, counters=counters)
+
+
+def _require_one_copy(layout: Layout) -> None:
+    """Raises inside a map over devices that the tables know nothing of."""
+    mesh = jax.sharding.get_abstract_mesh()
+    mapped = [axis for axis in mesh.manual_axes if mesh.shape[axis] > 1]
+    if mapped and layout.mesh_config is None:
+        raise NotImplementedError(
+            f"tables with no mesh cannot be updated inside shard_map or pmap (axis {mapped[0]!r}), "
+            "where each device's copy would take a different step. Make them with mesh=."
+        )
 
 
 def step(
     tables: Tables,
     id_batches: Sequence[IdBatch],
-    cotangents: Sequence[Any],
-    token: Any,
-    skip: Any = None,
+    cotangents: Cotangents,
+    token: Token,
+    skip: jax.Array | None = None,
 ) -> Tables:
-    """Takes one optimizer step. A part whose cotangent is None is only checked."""
+    """Takes one optimizer step. An id batch whose cotangent is None is only checked."""
+    layout = tables.layout
     for id_batch, cotangent in zip(id_batches, cotangents, strict=True):
         if cotangent is not None:
-            tables.layout.require_writable(tables.layout.features[id_batch.features[0]].table)
-    mesh = jax.sharding.get_abstract_mesh()
-    shared = [axis for axis in mesh.manual_axes if mesh.shape[axis] > 1]
-    if shared and tables.layout.mesh_config is None:
-        raise NotImplementedError(
-            f"tables with no mesh cannot be updated inside shard_map or pmap (axis {shared[0]!r}), "
-            "where each device's copy would take a different step. Make them with mesh=."
-        )
-    # The jitted half returns only the arrays that it changed: it would copy any others.
+            layout.require_writable(layout.table_of(id_batch.features[0]).name)
+    _require_one_copy(layout)
     changed = _step(tables, id_batches, cotangents, token, skip)
     stacks = {key: {**old, **changed.stacks.get(key, {})} for key, old in tables.stacks.items()}
     counters = {**tables.counters, **changed.counters}

@@ -9,7 +9,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jtbe._src.inputs.csr import IdBatch
-from jtbe._src.kernels import descriptors, primitives
+from jtbe._src.kernels import descriptors, kernel_primitive
 from jtbe._src.layout.structure import Layout
 from jtbe._src.tables.pytree import Tables
 
@@ -57,8 +57,8 @@ def _outputs(*avals: Any, layout: Layout, tree: Any, source: Source | None) -> l
 
 
 def _batch(leaves: Any, axes: Any, **params: Any) -> tuple[Any, list[int]]:
-    size = primitives.batch_size(leaves, axes)
-    outputs = lookup_call_p.bind(*primitives.batch_first(leaves, axes, size), **params)
+    size = kernel_primitive.batch_size(leaves, axes)
+    outputs = lookup_call_p.bind(*kernel_primitive.batch_first(leaves, axes, size), **params)
     return outputs, [0] * len(outputs)
 
 

@@ -7,11 +7,12 @@ A field that is renamed in the code keeps its old name there, and gets a line he
 import dataclasses
 from collections.abc import Mapping
 
-from jtbe._src.layout.structure import Layout
+from jtbe._src.layout.structure import Layout, Stack
 
 # For each class, the stored name of each field that has another name in the code.
 _STORED_NAMES: dict[type, dict[str, str]] = {
     Layout: {"mesh_config": "grid"},
+    Stack: {"has_bfloat16_slots": "narrow_slots"},
 }
 
 

@@ -18,11 +18,19 @@ from jtbe._src.kernels import hyperparams
 from jtbe._src.layout import stacking
 from jtbe._src.layout.specs import MAX_DIM, FeatureSpec
 from jtbe._src.layout.stacking import Entry
-from jtbe._src.layout.structure import Layout, Stack
+from jtbe._src.layout.structure import Layout, Table
 from jtbe._src.ops import int8_output
 from jtbe._src.optimizers import builtin as optim
 from jtbe._src.optimizers import jnp_rules
-from jtbe._src.storage import access, state_dicts, stored_rows
+from jtbe._src.storage import (
+    blocking,
+    streaming,
+    table_rows,
+    value_checks,
+)
+from jtbe._src.storage.local_rows import TableSpan
+from jtbe._src.storage.streaming import TableSource
+from jtbe._src.storage.table_rows import TableRows
 from jtbe._src.tables import initialization
 from jtbe._src.tables.pytree import Tables, require_tables
 
@@ -143,7 +151,7 @@ def pack(
       (100, 16)
     """
     weight = _host(weight)
-    state_dicts.refuse_codes(weight, "weight")
+    value_checks.refuse_codes(weight, "weight")
     if not (jnp.issubdtype(weight.dtype, jnp.floating) or weight.dtype.kind in "iu"):
         raise TypeError(f"weight must be real numbers, not {weight.dtype}.")
     if weight.ndim != 2 or not weight.shape[1]:
@@ -153,7 +161,7 @@ def pack(
     width = KINDS[format].row_bytes(dim)
     padding = -width % checks.count(row_alignment, "row_alignment", minimum=1)
     data = np.zeros((rows, width + padding), np.uint8)
-    for block in stored_rows.blocks(rows, dim, _BLOCK_ELEMENTS):
+    for block in blocking.blocks(rows, dim, _BLOCK_ELEMENTS):
         data[block, :width] = _encode(weight[block], block.start, format, stored, "the weight")
     return PackedTable(data, format, dim, exponent_bits=exponent_bits, exponent_bias=exponent_bias)
 
@@ -169,19 +177,24 @@ def _sharded(entries: Mapping[str, Entry], sharding: Any) -> dict[str, Entry]:
 
 
 def _assemble(
-    layout: Layout, rows_of: Callable[[str, slice], np.ndarray], remaps: Mapping[str, Any]
+    layout: Layout,
+    rows_of: Callable[[str, slice], np.ndarray],
+    remaps: Mapping[str, Any],
+    *,
+    is_collective: bool,
 ) -> Tables:
     """Fills the stacks block by block, so that nothing else is as large as a table."""
 
-    def stored(stack: Stack, name: str, block: slice) -> dict[str, np.ndarray]:
-        return packing.to_arrays(rows_of(name, block), stack.format, stack.dim)
+    def source_of(table: Table) -> TableSource:
+        stack = layout.stacks[table.stack]
+        return TableSource(
+            lambda block: packing.to_arrays(rows_of(table.name, block), stack.format, stack.dim),
+            names=stack.saved_names(per_row=True),
+            read_whole=lambda _: remaps[table.name],
+            is_collective=is_collective,
+        )
 
-    stacks = {}
-    for key, stack in layout.stacks.items():
-        stacks[key] = stored_rows.zeros(layout, key)
-        for table in stack.tables:
-            source = functools.partial(stored, stack, table.name), remaps.get(table.name)
-            stacks[key] = stored_rows.fill(layout, table, stacks[key], *source, _BLOCK_ELEMENTS)
+    stacks = streaming.write_tables(layout, source_of, block_elements=_BLOCK_ELEMENTS)
     return initialization.assemble(layout, stacks, exact_counter.zeros())
 
 
@@ -223,19 +236,19 @@ def from_packed(
     def rows_of(name: str, block: slice) -> np.ndarray:
         return np.asarray(tables[name].data[block, : tables[name]._row_bytes()])
 
-    return _assemble(layout, rows_of, {name: table.remap for name, table in tables.items()})
+    return _assemble(
+        layout, rows_of, {name: table.remap for name, table in tables.items()}, is_collective=False
+    )
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _owed_decay(
-    tables: Tables, key: str, index: Any, where: stored_rows.Where, ids: Any
-) -> jax.Array:
+def _owed_decay(tables: Tables, key: str, index: Any, where: TableSpan, ids: Any) -> jax.Array:
     """Returns the factor that each id's row owes, `[n, 1]`, in the table of that index."""
     layout = tables.layout
     hyper = hyperparams.current(layout, tables.step, tables.rates, tables.seed, None)
     names = layout.stacks[key].with_cache(["prev_iter"])
     slot = {name: tables.stacks[key][name] for name in names}
-    last = stored_rows.get(layout, key, slot, where, ids)["prev_iter"]
+    last = table_rows.read_stored(layout, key, slot, where, ids)["prev_iter"]
     return jnp_rules.missed_decay(hyperparams.unpack(hyper[None, index]), last[:, None])
 
 
@@ -243,10 +256,10 @@ def _decayed_weights(tables: Tables, name: str, block: slice) -> np.ndarray:
     """Returns a block of rows as a lookup would give them, on the host."""
     table = tables.layout.tables[name]
     stack = tables.layout.stacks[table.stack]
-    values = access.weights_on_host(tables.layout, table, tables.stacks, block)
+    values = TableRows(tables.layout, table, tables.stacks).read_block(block)
     if not stack.decays:
         return values
-    where, ids = stored_rows.Where.of(stack, table), stored_rows.padded_ids(stack, block)
+    where, ids = TableSpan.of(stack, table), blocking.padded_ids(stack, block)
     owed = _owed_decay(tables, stack.key, table.index, where, ids)
     return values * np.asarray(owed)[: len(values)]
 
@@ -317,7 +330,7 @@ def quantize(
         values = _decayed_weights(tables, name, block)
         return _encode(values, block.start, names[name], entries[name].format, f"table {name!r}")
 
-    return _assemble(layout, rows_of, {})
+    return _assemble(layout, rows_of, {}, is_collective=True)
 
 
 @transfers.explicit()

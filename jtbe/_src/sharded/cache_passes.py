@@ -1,109 +1,148 @@
-"""Routes a batch's ids to the devices that hold them, and admits those rows to the caches."""
+"""Routes a batch's ids to the devices that hold them, and admits those rows to the caches.
+
+A long batch is taken in several passes, which bounds the memory that `cache_policy.admit` needs.
+"""
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jtbe._src.base import exact_counter
-from jtbe._src.base.arrays import take
-from jtbe._src.base.types import Axes
+from jtbe._src.base.arrays import ceil_div, take
+from jtbe._src.base.types import Arrays, Axes, Stacks
 from jtbe._src.inputs.coo import CooIds
 from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.kernels import hyperparams
-from jtbe._src.layout.structure import CLOCK, Layout, Stack
+from jtbe._src.layout.stack_arrays import CLOCK
+from jtbe._src.layout.structure import Layout, Stack
 from jtbe._src.mesh import collectives, spmd
 from jtbe._src.mesh.collectives import AllToAll
+from jtbe._src.sharded import routing
 from jtbe._src.sharded.local_shard import LocalShard
 from jtbe._src.sharded.routing import Request
 from jtbe._src.sharded.row_exchange import RowExchange
 from jtbe._src.storage import cache_policy
 
 
+class _State(NamedTuple):
+    """One device's share of a stack, between passes."""
+
+    arrays: Arrays
+    passes: jax.Array
+    counts: jax.Array  # `[tables, 5]`: the sum of the passes' `cache_policy.PASS_COUNTERS`.
+
+
+# It makes one pass, given rows `[n]` and how many ids each stands for.
+_Admit = Callable[[_State, jax.Array, jax.Array], _State]
+
+
 def _requests(layout: Layout, stack: Stack, id_batches: Sequence[IdBatch]) -> Iterator[Request]:
-    for i, id_batch in enumerate(id_batches):
-        chosen = [layout.table_of(feature).stack == stack.key for feature in id_batch.features]
-        if any(chosen) and not (coo := CooIds(layout, id_batch)).is_empty:
-            yield Request(i, coo, chosen)
+    """Yields a request for each id batch that has ids for the stack."""
+    for index, id_batch in enumerate(id_batches):
+        is_chosen = [layout.table_of(feature).stack == stack.key for feature in id_batch.features]
+        if any(is_chosen):
+            coo = CooIds(layout, id_batch)
+            if not coo.is_empty:
+                yield Request(index, coo, is_chosen)
 
 
-def _own_passes(stack: Stack, requests: Sequence[Request], size: int, admit: Any, x: Any) -> Any:
-    rows = jnp.concatenate([request.locate(stack, {})[1] for request in requests])
-    passes = -(-len(rows) // size)
+def _passes_without_mesh(
+    stack: Stack, requests: Sequence[Request], ids_per_pass: int, admit: _Admit, state: _State
+) -> _State:
+    _, rows = routing.locate_all(stack, {}, requests)
+    passes = ceil_div(len(rows), ids_per_pass)
     rows = jnp.pad(rows, (0, -len(rows) % passes), constant_values=stack.rows).reshape(passes, -1)
-    if passes == 1:
-        return admit(x, rows[0], jnp.ones_like(rows[0]))
-    return jax.lax.scan(lambda x, rows: (admit(x, rows, jnp.ones_like(rows)), None), x, rows)[0]
+
+    def make_pass(state: _State, rows: jax.Array) -> tuple[_State, None]:
+        return admit(state, rows, jnp.ones_like(rows)), None
+
+    state, _ = make_pass(state, rows[0]) if passes == 1 else jax.lax.scan(make_pass, state, rows)
+    return state
 
 
-def _received_passes(exchange: RowExchange, size: int, admit: Any, x: Any) -> Any:
-    """A round of the exchange is a pass."""
+def _passes_on_mesh(
+    exchange: RowExchange, ids_per_pass: int, admit: _Admit, state: _State
+) -> _State:
+    """Makes a pass of each round of the exchange."""
     queue, entries = exchange.queue, jnp.concatenate(exchange.entries)
-    queue.chunk = min(queue.chunk, max(size // exchange.all_to_all.senders, 1))
-    counts = jax.ops.segment_sum(jnp.ones_like(entries), entries, queue.size)
+    per_sender = max(ids_per_pass // exchange.all_to_all.senders, 1)
+    queue.capacity = queue.capacity._replace(per_round=min(queue.capacity.per_round, per_sender))
+    ids_by_entry = jax.ops.segment_sum(jnp.ones_like(entries), entries, queue.size)
 
-    def take_round(sent: Any, x: Any) -> Any:
+    def take_round(sent: jax.Array | int, state: _State) -> _State:
         window = queue.window(sent)
-        wanted = exchange.all_to_all.send_to_local_shards(take(counts, window))
-        return admit(x, exchange.ask(window).rows.ravel(), wanted.ravel())
+        counts = exchange.all_to_all.send_to_local_shards(take(ids_by_entry, window))
+        return admit(state, exchange.ask(window).rows.ravel(), counts.ravel())
 
-    return queue.in_rounds(take_round, x)
+    return queue.in_rounds(take_round, state)
 
 
-def _on_one_device(
+def _counters(stack: Stack, requests: Sequence[Request], state: _State) -> jax.Array:
+    """Returns the `cache_policy.COUNTERS` of each of the stack's tables, over the whole mesh."""
+    counts = collectives.reduce(jax.lax.psum, state.counts, stack.placement.local_shard_axes)
+    requested = {load.table for request in requests for load in request.loads()}
+    calls = state.passes * np.array([table in requested for table in stack.tables], np.int32)
+    misses = counts[:, cache_policy.PASS_COUNTERS.index("num_unique_misses")]
+    return jnp.column_stack([calls, counts, jnp.minimum(misses, 1)])
+
+
+def _prefetch_on_device(
     layout: Layout,
     stack: Stack,
-    splits: Sequence[Axes],
-    size: int,
-    arrays: Any,
+    split_axes: Sequence[Axes],
+    ids_per_pass: int,
+    arrays: Arrays,
     id_batches: Sequence[IdBatch],
-    ahead: Any,
-) -> tuple[Any, jax.Array]:
-    """The new arrays, and the counters of each of the stack's tables."""
+    ahead: jax.Array,
+) -> tuple[Arrays, jax.Array]:
+    """Returns this device's new arrays of a stack, and the counters of the stack's tables."""
 
-    def admit(state: Any, rows: jax.Array, counts: jax.Array) -> Any:
-        arrays, found = cache_policy.admit(layout, stack, state[0], rows, counts, ahead)
-        return arrays, state[1] + 1, state[2] + found
+    def admit(state: _State, rows: jax.Array, counts: jax.Array) -> _State:
+        arrays, counted = cache_policy.admit(layout, stack, state.arrays, rows, counts, ahead)
+        return _State(arrays, state.passes + 1, state.counts + counted)
 
-    arrays = {**arrays, CLOCK: arrays[CLOCK] + 1}
-    state = arrays, jnp.int32(0), jnp.zeros((len(stack.tables), 5), jnp.int32)
+    no_counts = jnp.zeros((len(stack.tables), len(cache_policy.PASS_COUNTERS)), jnp.int32)
+    state = _State({**arrays, CLOCK: arrays[CLOCK] + 1}, jnp.int32(0), no_counts)
     requests = list(_requests(layout, stack, id_batches))
-    for split in dict.fromkeys(splits[request.id_batch] for request in requests):
-        own = [request for request in requests if splits[request.id_batch] == split]
+    for axes in dict.fromkeys(split_axes[request.batch_index] for request in requests):
+        alike = [request for request in requests if split_axes[request.batch_index] == axes]
         if layout.mesh_config is None:
-            state = _own_passes(stack, own, size, admit, state)
-            continue
-        # Every replica gets every id, so that their caches stay equal too.
-        all_to_all = AllToAll(layout.mesh_config, stack.placement, split, replicas=True)
-        local_shard = LocalShard(layout, stack, hyperparams.fixed(layout))
-        state = _received_passes(
-            RowExchange(stack, {}, all_to_all, local_shard, own), size, admit, state
-        )
-    arrays, passes, found = state
-    found = collectives.reduce(jax.lax.psum, found, stack.placement.local_shard_axes)
-    named = {table for request in requests for table, _, _ in request.features()}
-    calls = passes * np.array([table in named for table in stack.tables], np.int32)
-    return arrays, jnp.column_stack([calls, found, jnp.minimum(found[:, 2], 1)])
+            state = _passes_without_mesh(stack, alike, ids_per_pass, admit, state)
+        else:
+            # Every replica gets every id, so that their caches stay equal too.
+            all_to_all = AllToAll(layout.mesh_config, stack.placement, axes, to_replicas=True)
+            local_shard = LocalShard(layout, stack, hyperparams.fixed(layout))
+            exchange = RowExchange(stack, {}, all_to_all, local_shard, alike)
+            state = _passes_on_mesh(exchange, ids_per_pass, admit, state)
+    return state.arrays, _counters(stack, requests, state)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 @jax.named_scope("jtbe.prefetch")
 def prefetch(
-    layout: Layout, size: int, ahead: int, stacks: Any, counters: Any, id_batches: Sequence[IdBatch]
-) -> Any:
-    mesh_config, result = layout.mesh_config, {}
-    splits = [
-        spmd.split_axes(mesh_config, id_batch) if mesh_config else () for id_batch in id_batches
-    ]
+    layout: Layout,
+    ids_per_pass: int,
+    ahead: int,
+    stacks: Stacks,
+    counters: Mapping[str, jax.Array],
+    id_batches: Sequence[IdBatch],
+) -> tuple[Stacks, dict[str, jax.Array]]:
+    """Returns these cached stacks after a prefetch, and the caches' entries of `Tables.counters`."""
+    mesh_config, new_stacks = layout.mesh_config, {}
+    split_axes = [spmd.split_axes(mesh_config, id_batch) for id_batch in id_batches]
     total = jnp.zeros((len(layout.tables), len(cache_policy.COUNTERS)), jnp.int32)
     for key, specs in spmd.stack_specs(layout, stacks).items():
-        local = functools.partial(_on_one_device, layout, layout.stacks[key], splits, size)
-        every = specs, spmd.id_batch_specs(mesh_config, id_batches), jax.P()
-        operands = (stacks[key], id_batches, jnp.int32(ahead)), every
-        result[key], found = spmd.run(mesh_config, local, *operands, (specs, jax.P()))
-        total = total.at[np.array([table.index for table in layout.stacks[key].tables])].set(found)
+        stack = layout.stacks[key]
+        on_device = functools.partial(_prefetch_on_device, layout, stack, split_axes, ids_per_pass)
+        operands = stacks[key], id_batches, jnp.int32(ahead)
+        in_specs = specs, spmd.id_batch_specs(mesh_config, id_batches), jax.P()
+        new_stacks[key], counts = spmd.run(
+            mesh_config, on_device, operands, in_specs, (specs, jax.P())
+        )
+        total = total.at[np.array([table.index for table in stack.tables])].set(counts)
     columns = zip(cache_policy.COUNTERS, total.T, strict=True)
-    return result, {kind: exact_counter.add(counters[kind], column) for kind, column in columns}
+    return new_stacks, {kind: exact_counter.add(counters[kind], column) for kind, column in columns}

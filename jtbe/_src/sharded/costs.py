@@ -55,7 +55,7 @@ def balanced_owners(
 def bytes_held(stack: Stack) -> tuple[int, int]:
     """Returns a device's bytes of a stack: those in its memory, and those in its host's."""
     arrays = stack.local.arrays
-    host = total_bytes(like for name, like in arrays.items() if stack.on_host(name))
+    host = total_bytes(like for name, like in arrays.items() if stack.declared[name].on_host)
     return total_bytes(arrays.values()) - host, host
 
 
@@ -68,7 +68,8 @@ def of_stack(mesh_config: MeshConfig, stack: Stack, uses: Sequence[Sequence[Use]
     )
     memory, host = bytes_held(stack)
     read, written = (
-        total_bytes(x.values()) / local.rows for x in (local.weights(), local.row_arrays())
+        total_bytes(x.values()) / local.rows
+        for x in (local.weights(), {**local.weights(), **local.slots()})
     )
     vector = local.dim * mesh_config.exchange_dtype.itemsize
 

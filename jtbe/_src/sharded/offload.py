@@ -9,6 +9,7 @@ from typing import NamedTuple
 from jtbe._src.layout import placements, stacking, structure
 from jtbe._src.layout.placements import Placement
 from jtbe._src.layout.specs import Cache
+from jtbe._src.layout.stack_arrays import WAYS
 from jtbe._src.layout.stacking import Entry
 from jtbe._src.sharded import costs
 from jtbe._src.sharded.costs import Budget, Choice, Use
@@ -85,7 +86,7 @@ class _StackSize:
             return 0, 0
         rows, lines = self.largest_share()
         table = dataclasses.replace(self._local.tables[0], rows=rows)
-        sets = -(-lines // structure.WAYS)
+        sets = -(-lines // WAYS)
         return costs.bytes_held(dataclasses.replace(self._local, tables=(table,), sets=sets))
 
 

@@ -1,115 +1,150 @@
-"""A device's ids for one stack, by the holder of each."""
+"""Sorts a device's ids for one stack by the local shard that has each one's row.
+
+Buffers have static shapes, and any share of the ids may go to one local shard. So they travel in
+rounds of a fixed size, as many as the fullest queue of the mesh needs. That is usually one.
+"""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jtbe._src.base.types import Arrays
 from jtbe._src.inputs.coo import CooIds
 from jtbe._src.layout.structure import Stack, Table
 from jtbe._src.mesh import spmd
 from jtbe._src.mesh.collectives import AllToAll
 
-_T = TypeVar("_T")
+_State = TypeVar("_State")
 
-# A round carries this many times a holder's even share. The rest takes further rounds.
+# A round carries this many times a local shard's even share.
 SLACK = 1.5
 
 
 def sends_rows(pooled: bool, bags: float, ids: float, rows: int, row_shards: int) -> bool:
-    """Whether a feature's distinct rows are fewer to send than its bags, summed on each shard."""
+    """Returns whether a feature's distinct rows are fewer to send than its sums on each shard."""
     return not pooled or SLACK * min(ids, rows) < bags * row_shards
 
 
-def load_of(coo: CooIds) -> list[tuple[int, float]]:
-    """Each feature's bags, and a guess at its ids: shapes do not show how a Batch's divide."""
+class FeatureLoad(NamedTuple):
+    """The work that one feature of an id batch brings."""
+
+    table: Table
+    bags: int
+    ids: float  # A guess, since shapes do not show how a Batch's ids divide among its features.
+
+
+def feature_loads(coo: CooIds) -> list[FeatureLoad]:
+    """Returns the load of each of an id batch's features."""
     id_batch = coo.id_batch
     if id_batch.offsets is None:
-        return [(coo.bags, id_batch.ids.size)]
+        return [FeatureLoad(coo.tables[0], coo.bags, id_batch.ids.size)]
     bags = np.diff(id_batch.edges) * math.prod(id_batch.ids.shape[:-1])
-    return [(int(n), id_batch.ids.size * n / max(bags.sum(), 1)) for n in bags]
+    total = max(bags.sum(), 1)
+    return [
+        FeatureLoad(table, int(count), id_batch.ids.size * count / total)
+        for table, count in zip(coo.tables, bags, strict=True)
+    ]
 
 
 class Request(NamedTuple):
-    """The features of one part that go by one exchange."""
+    """The features of one id batch that go by one exchange."""
 
-    id_batch: int
+    batch_index: int  # Among the call's id batches.
     coo: CooIds
-    chosen: Sequence[bool]
+    is_chosen: Sequence[bool]  # One for each feature.
 
-    def features(self) -> list[tuple[Table, int, float]]:
-        """The table, bags and likely ids of each."""
-        found = zip(self.coo.tables, load_of(self.coo), self.chosen, strict=True)
-        return [(table, *load) for table, load, chosen in found if chosen]
+    def loads(self) -> list[FeatureLoad]:
+        """Returns the load of each chosen feature."""
+        pairs = zip(feature_loads(self.coo), self.is_chosen, strict=True)
+        return [load for load, is_chosen in pairs if is_chosen]
 
-    def locate(self, stack: Stack, arrays: Mapping[str, Any]) -> tuple[jax.Array, jax.Array]:
-        """Each position's holder and its row there. Both are past the end if it reads none."""
+    def locate(self, stack: Stack, arrays: Arrays) -> tuple[jax.Array, jax.Array]:
+        """Returns each position's local shard and its row there, both `[n]`.
+
+        Both are past the end for a position that reads no row. `arrays` need hold only the remap.
+        """
         coo, placement = self.coo, stack.placement
-        reads, ids = coo.is_valid & coo.by_feature(self.chosen, bool), coo.ids
-        if stack.kept_rows is not None:
-            ids = arrays["remap"].at[ids].get(mode="clip")
-            reads &= (ids >= 0) & (ids < stack.kept_rows)
-        where = coo.by_table(lambda t: t.owner), coo.by_table(lambda t: t.first_row)
-        local_shard, row = placement.locate(*where, ids)
-        return jnp.where(reads, local_shard, placement.local_shards), jnp.where(
-            reads, row, stack.local.rows
-        )
+        reads = coo.is_valid & coo.by_feature(self.is_chosen, bool)
+        reads, numbers = stack.remapped(arrays, reads, coo.ids)
+        owners = coo.by_table(lambda table: table.owner)
+        first_rows = coo.by_table(lambda table: table.first_row)
+        local_shards, rows = placement.locate(owners, first_rows, numbers)
+        local_shards = jnp.where(reads, local_shards, placement.local_shards)
+        return local_shards, jnp.where(reads, rows, stack.local.rows)
 
 
-def capacities(stack: Stack, requests: Sequence[Request], distinct: bool) -> tuple[int, int]:
-    """How many entries a round carries to each holder, and the most that one could be sent."""
+def locate_all(
+    stack: Stack, arrays: Arrays, requests: Sequence[Request]
+) -> tuple[jax.Array, jax.Array]:
+    """Returns what `Request.locate` does, for the positions of all the requests in turn."""
+    local_shards, rows = zip(*(request.locate(stack, arrays) for request in requests), strict=True)
+    return jnp.concatenate(local_shards), jnp.concatenate(rows)
+
+
+class Capacity(NamedTuple):
+    """How many entries a device may send to each local shard."""
+
+    per_round: int
+    total: int  # In the worst case.
+
+
+def capacity(stack: Stack, requests: Sequence[Request], *, distinct: bool) -> Capacity:
+    """Returns the capacity for these requests' ids, or if `distinct` for their distinct rows."""
     placement = stack.placement
-    likely: dict[Table, float] = {}
-    most = np.zeros(placement.owners, np.int64)
+    likely_ids: dict[Table, float] = {}
+    # These three are by owner.
+    most_ids = np.zeros(placement.owners, np.int64)
+    most_rows, likely_entries = np.zeros_like(most_ids), np.zeros(placement.owners)
     for request in requests:
-        features = request.features()
-        most[list({table.owner for table, _, _ in features})] += request.coo.ids.size
-        for table, _, ids in features:
-            likely[table] = likely.get(table, 0) + ids
-    shares, heights = np.zeros(placement.owners), np.zeros_like(most)
-    for table, ids in likely.items():
+        loads = request.loads()
+        most_ids[list({load.table.owner for load in loads})] += request.coo.ids.size
+        for load in loads:
+            likely_ids[load.table] = likely_ids.get(load.table, 0) + load.ids
+    for table, ids in likely_ids.items():
         rows = placement.local_rows(stack.stored_rows(table))
-        shares[table.owner] += min(SLACK * ids / placement.row_shards, rows if distinct else np.inf)
-        heights[table.owner] += rows
-    bound = int((np.minimum(most, heights) if distinct else most).max())
-    return min(bound, math.ceil(shares.max())), bound
-
-
-def distinct(*keys: jax.Array) -> tuple[list[jax.Array], jax.Array, jax.Array]:
-    """The keys sorted, and their ranks among the distinct: in that order, and as given."""
-    position = jnp.arange(len(keys[0]), dtype=jnp.int32)
-    *ordered, position = jax.lax.sort((*keys, position), num_keys=len(keys), is_stable=False)
-    is_new = jnp.stack([key != jnp.roll(key, 1) for key in ordered]).any(axis=0).at[0].set(False)
-    rank = jnp.cumsum(is_new, dtype=jnp.int32)
-    return ordered, rank, jnp.zeros_like(rank).at[position].set(rank, unique_indices=True)
+        share = SLACK * ids / placement.row_shards
+        likely_entries[table.owner] += min(share, rows) if distinct else share
+        most_rows[table.owner] += rows
+    total = int((np.minimum(most_ids, most_rows) if distinct else most_ids).max())
+    return Capacity(min(total, math.ceil(likely_entries.max())), total)
 
 
 class Queue:
-    """Entries in order of holder, which travel in rounds of a fixed size."""
+    """The places of some entries that are sorted by local shard, and travel in rounds.
 
-    def __init__(
-        self, all_to_all: AllToAll, local_shards: jax.Array, chunk: int, bound: int
-    ) -> None:
-        self.all_to_all, self.chunk, self.bound, self.size = (
-            all_to_all,
-            chunk,
-            bound,
-            len(local_shards),
-        )
-        every = jnp.arange(all_to_all.placement.local_shards + 1, dtype=jnp.int32)
-        edges = jnp.searchsorted(local_shards, every, method="scan_unrolled").astype(jnp.int32)
-        self.starts, self.counts = edges[:-1], jnp.diff(edges)
+    Args:
+      all_to_all: what they travel by.
+      local_shards: `[size]`, rising. An entry whose local shard is past the end goes nowhere.
+      capacity: how many may go to each.
+    """
 
-    def window(self, sent: Any, length: int | None = None) -> jax.Array:
-        """The next entries for each holder, `[holders, chunk]`. Any too many are past the end."""
-        steps = jnp.reshape(sent, (-1, 1)) + jnp.arange(length or self.chunk, dtype=jnp.int32)[None]
-        return jnp.where(steps < self.counts[:, None], self.starts[:, None] + steps, self.size)
+    def __init__(self, all_to_all: AllToAll, local_shards: jax.Array, capacity: Capacity) -> None:
+        self._mesh_config = all_to_all.mesh_config
+        self.capacity, self.size = capacity, len(local_shards)
+        all_shards = jnp.arange(all_to_all.placement.local_shards + 1, dtype=jnp.int32)
+        edges = jnp.searchsorted(local_shards, all_shards, method="scan_unrolled").astype(jnp.int32)
+        self._starts, self._counts = edges[:-1], jnp.diff(edges)
 
-    def in_rounds(self, body: Callable[[Any, _T], _T], x: _T) -> _T:
-        """Calls `body(sent, x)` until every device's queue is through."""
-        return spmd.in_chunks(
-            self.all_to_all.mesh_config, self.counts.max(), self.chunk, self.bound, body, x
-        )
+    @property
+    def needs_one_round(self) -> bool:
+        return self.capacity.per_round >= self.capacity.total
+
+    def window(self, sent: jax.Array | int, length: int | None = None) -> jax.Array:
+        """Returns the places of the next entries for each local shard, `[local shards, length]`.
+
+        Args:
+          sent: how many entries have gone, to all local shards or `[local shards]`.
+          length: the default is a round's. Where fewer are left, the places are past the end.
+        """
+        length = length or self.capacity.per_round
+        turns = jnp.reshape(sent, (-1, 1)) + jnp.arange(length, dtype=jnp.int32)[None]
+        return jnp.where(turns < self._counts[:, None], self._starts[:, None] + turns, self.size)
+
+    def in_rounds(self, body: Callable[[jax.Array | int, _State], _State], state: _State) -> _State:
+        """Calls `body(sent, state)` for a new state, until every device's queue is through."""
+        per_round, total = self.capacity
+        return spmd.in_chunks(self._mesh_config, self._counts.max(), per_round, total, body, state)

@@ -1,139 +1,168 @@
-"""One device's stored rows, wherever they live: on it, in host memory, or in a cache line.
+"""One device's stored rows, wherever they live: on the device, in host memory or in a cache line.
 
-XLA would fetch a whole array from host memory to index it, so only kernels touch those. The
-functions take a device's share of a stack, and its arrays. ffi/common/cache.h has the C++ side.
+XLA would fetch a whole array from host memory to index it, so only kernels touch those arrays.
+Every `stack` here is one device's share, `Stack.local`, and `arrays` are that device's. A row or a
+line past the end stands for none. ffi/common/cache.h finds a row's line in the same way.
 """
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from jtbe._src.base import row_random
-from jtbe._src.base.arrays import take
+from jtbe._src.base.arrays import ceil_div, take
+from jtbe._src.base.types import Arrays, Token
 from jtbe._src.kernels import primitives
-from jtbe._src.layout.structure import CACHE, TAGS, USES, WAYS, Layout, Stack
+from jtbe._src.layout.stack_arrays import TAGS, WAYS, Role, lines_name
+from jtbe._src.layout.structure import Layout, Stack
 
-Arrays = Mapping[str, Any]
+_T = TypeVar("_T")
 
+# A pass over a whole array in host memory takes this many rows at a time.
 _BLOCK_ROWS = 1 << 18
 
 
 def set_of(stack: Stack, rows: jax.Array) -> jax.Array:
+    """Returns the cache set in which each row may lie, `[n]`."""
     return (row_random.mix((rows + 1).astype(jnp.uint32)) % stack.sets).astype(jnp.int32)
 
 
-def find(stack: Stack, arrays: Arrays, rows: jax.Array) -> jax.Array:
-    """Each row's line, or the one past the end."""
+def find_lines(stack: Stack, arrays: Arrays, rows: jax.Array) -> jax.Array:
+    """Returns the cache line of each row, `[n]`, or the line past the end if it is not cached."""
     sets = set_of(stack, rows)
     matches = take(arrays[TAGS], sets) == rows[:, None] + 1
     way = jnp.where(matches, jnp.arange(WAYS, dtype=jnp.int32), -1).max(axis=1)
     return jnp.where(way >= 0, sets * WAYS + way, stack.lines)
 
 
-def _lines(arrays: Arrays, names: Iterable[str]) -> dict[str, Any]:
-    return {name: arrays[CACHE + name] for name in names}
+def set_ways(array: jax.Array, lines: jax.Array, values: jax.Array | int) -> jax.Array:
+    """Returns an array `[sets, WAYS]` with new values for some lines `[n]`."""
+    return array.at[lines // WAYS, lines % WAYS].set(values, mode="drop")
 
 
-def _as_lines(arrays: Arrays) -> dict[str, Any]:
-    return {CACHE + name: array for name, array in arrays.items()}
+def _cache_lines(arrays: Arrays, names: Iterable[str]) -> dict[str, jax.Array]:
+    """Returns the cache's counterpart of each of these arrays, under that array's name."""
+    return {name: arrays[lines_name(name)] for name in names}
 
 
-def get(layout: Layout, stack: Stack, arrays: Arrays, rows: jax.Array) -> dict[str, Any]:
-    """Rows `[n]` of these arrays, with zeros for any past the end."""
-    own = {name: array for name, array in arrays.items() if not name.startswith(CACHE)}
+def _under_cache_names(lines: Arrays) -> dict[str, jax.Array]:
+    return {lines_name(name): array for name, array in lines.items()}
+
+
+def get(layout: Layout, stack: Stack, arrays: Arrays, rows: jax.Array) -> dict[str, jax.Array]:
+    """Returns rows `[n]` of the per-row arrays among `arrays`, with zeros for any past the end."""
+    sources = {name: arrays[name] for name in stack.per_row_names() if name in arrays}
     if stack.memory == "device":
-        return {name: take(array, rows) for name, array in own.items()}
-    found = {name: jnp.zeros((len(rows), *x.shape[1:]), x.dtype) for name, x in own.items()}
-    places = jnp.arange(len(rows), dtype=jnp.int32)
+        return {name: take(array, rows) for name, array in sources.items()}
+    result = {
+        name: jnp.zeros((len(rows), *array.shape[1:]), array.dtype)
+        for name, array in sources.items()
+    }
+    positions = jnp.arange(len(rows), dtype=jnp.int32)
     if stack.sets:
-        lines = find(stack, arrays, rows)
-        found = primitives.move(layout, found, places, _lines(arrays, own), lines)
+        lines = find_lines(stack, arrays, rows)
+        result = primitives.move(layout, result, positions, _cache_lines(arrays, sources), lines)
         rows = jnp.where(lines < stack.lines, stack.rows, rows)
-    return primitives.move(layout, found, places, own, rows)
+    return primitives.move(layout, result, positions, sources, rows)
 
 
 def put(
-    layout: Layout, stack: Stack, arrays: Arrays, rows: jax.Array, new: Arrays, token: Any
-) -> dict[str, Any]:
-    """Sets distinct rows of some arrays, where they live."""
+    layout: Layout, stack: Stack, arrays: Arrays, rows: jax.Array, new: Arrays, token: Token
+) -> dict[str, jax.Array]:
+    """Returns the arrays with distinct rows `[n]` set to `new`, each where it lives now.
+
+    This is for a step or a prefetch. Other writes go through `local_rows.write`.
+    """
     result = dict(arrays)
     if stack.sets:
-        lines = find(stack, arrays, rows)
-        result |= _as_lines(primitives.put(layout, _lines(arrays, new), lines, new, token))
+        lines = find_lines(stack, arrays, rows)
+        cached = primitives.put(layout, _cache_lines(arrays, new), lines, new, token)
+        result |= _under_cache_names(cached)
         rows = jnp.where(lines < stack.lines, stack.rows, rows)
     return result | primitives.put(layout, {name: arrays[name] for name in new}, rows, new, token)
 
 
-def write_back(layout: Layout, stack: Stack, arrays: Arrays, lines: Any, rows: Any) -> Any:
-    """Copies distinct lines to their rows in host memory."""
-    names = [n for n in stack.line_arrays() if stack.rule.trains or n not in stack.weights()]
-    if not names:
+def write_back(
+    layout: Layout, stack: Stack, arrays: Arrays, lines: jax.Array, rows: jax.Array
+) -> dict[str, jax.Array]:
+    """Returns the arrays with distinct lines `[n]` copied to their rows in host memory."""
+    unchanging = [] if stack.rule.trains else stack.names(Role.WEIGHT, Role.SCALE)
+    targets = {name: arrays[name] for name in stack.per_row_names() if name not in unchanging}
+    if not targets:
         return dict(arrays)
-    host = {name: arrays[name] for name in names}
-    return {**arrays, **primitives.move(layout, host, rows, _lines(arrays, names), lines)}
+    return {
+        **arrays,
+        **primitives.move(layout, targets, rows, _cache_lines(arrays, targets), lines),
+    }
 
 
-def load(layout: Layout, stack: Stack, arrays: Arrays, lines: Any, rows: Any) -> dict[str, Any]:
-    """The inverse of `write_back`."""
-    host = {name: arrays[name] for name in stack.line_arrays()}
-    return {**arrays, **_as_lines(primitives.move(layout, _lines(arrays, host), lines, host, rows))}
+def load(
+    layout: Layout, stack: Stack, arrays: Arrays, lines: jax.Array, rows: jax.Array
+) -> dict[str, jax.Array]:
+    """Returns the arrays with rows `[n]` copied from host memory to distinct lines."""
+    sources = {name: arrays[name] for name in stack.per_row_names()}
+    loaded = primitives.move(layout, _cache_lines(arrays, sources), lines, sources, rows)
+    return {**arrays, **_under_cache_names(loaded)}
 
 
-def set_ways(array: jax.Array, lines: jax.Array, values: Any) -> jax.Array:
-    return array.at[lines // WAYS, lines % WAYS].set(values, mode="drop")
-
-
-def evict(layout: Layout, stack: Stack, arrays: Arrays, rows: jax.Array) -> dict[str, Any]:
-    """Sends distinct rows back to host memory, if they are cached."""
-    lines = find(stack, arrays, rows)
+def evict(layout: Layout, stack: Stack, arrays: Arrays, rows: jax.Array) -> dict[str, jax.Array]:
+    """Returns the arrays with those of some distinct rows that are cached back in host memory."""
+    lines = find_lines(stack, arrays, rows)
     return write_back(layout, stack, arrays, lines, rows) | {TAGS: set_ways(arrays[TAGS], lines, 0)}
 
 
-def flush(layout: Layout, stack: Stack, arrays: Arrays) -> dict[str, Any]:
+def flush(layout: Layout, stack: Stack, arrays: Arrays) -> dict[str, jax.Array]:
+    """Returns the arrays with every cached row copied to host memory. The rows stay cached."""
     lines = jnp.arange(stack.lines, dtype=jnp.int32)
     return write_back(layout, stack, arrays, lines, arrays[TAGS].ravel() - 1)
 
 
-def _over_blocks(rows: int, body: Any, x: Any) -> Any:
-    """Calls `body(rows, x)`. The last block overlaps the one before."""
-    block = min(rows, _BLOCK_ROWS)
+def empty_cache(layout: Layout, stack: Stack, arrays: Arrays) -> dict[str, jax.Array]:
+    """Returns the arrays with a cache that was just flushed empty, and its policy reset."""
+    result = {**arrays, TAGS: jnp.zeros_like(arrays[TAGS])}
+    for name in stack.names(Role.CACHE_POLICY):
+        result[name] = _filled(layout, arrays[name], stack.declared[name].initial)
+    return result
 
-    def step(index: Any, x: Any) -> Any:
-        return body(jnp.minimum(index * block, rows - block) + jnp.arange(block, dtype="i4"), x)
+
+def _fold_blocks(rows: int, body: Callable[[jax.Array, _T], _T], state: _T) -> _T:
+    """Calls `body(rows of a block, state)` on every block. The last overlaps the one before it."""
+    size = min(rows, _BLOCK_ROWS)
+
+    def visit(block: jax.Array | int, state: _T) -> _T:
+        first = jnp.minimum(block * size, rows - size)
+        return body(first + jnp.arange(size, dtype=jnp.int32), state)
 
     # The first is outside the loop, which then carries the type that a shard_map gives it.
-    return jax.lax.fori_loop(jnp.int32(1), jnp.int32(-(-rows // block)), step, step(0, x))
+    blocks = jnp.int32(ceil_div(rows, size))
+    return jax.lax.fori_loop(jnp.int32(1), blocks, visit, visit(0, state))
 
 
 def largest(layout: Layout, stack: Stack, arrays: Arrays, name: str) -> jax.Array:
-    """Of a slot that is never negative."""
-    if not stack.on_host(name):
+    """Returns the maximum of a non-negative optimizer slot over this device's rows."""
+    if not stack.declared[name].on_host:
         return arrays[name].max()
 
-    def look(rows: jax.Array, most: jax.Array) -> jax.Array:
+    def include(rows: jax.Array, most: jax.Array) -> jax.Array:
         return jnp.maximum(most, get(layout, stack, arrays, rows)[name].max())
 
-    return _over_blocks(stack.rows, look, jnp.float32(0))
+    return _fold_blocks(stack.rows, include, jnp.float32(0))
 
 
-def _cleared(layout: Layout, array: jax.Array) -> jax.Array:
-    zero = {"": jnp.zeros((1, *array.shape[1:]), array.dtype)}
+def _filled(layout: Layout, array: jax.Array, value: float) -> jax.Array:
+    """Returns an array in host memory with every element set to `value`, in place."""
+    row = jnp.full((1, *array.shape[1:]), value, array.dtype)
 
-    def clear(rows: jax.Array, array: Any) -> Any:
-        return primitives.move(layout, array, rows, zero, jnp.zeros_like(rows))
+    def fill(rows: jax.Array, array: jax.Array) -> jax.Array:
+        source_rows = jnp.zeros_like(rows)
+        return primitives.move(layout, {"array": array}, rows, {"array": row}, source_rows)["array"]
 
-    return _over_blocks(len(array), clear, {"": array})[""]
-
-
-def host_zeros(layout: Layout, like: jax.ShapeDtypeStruct) -> jax.Array:
-    """Moving `jnp.zeros` there would first make them on the device."""
-    empty = jax.lax.empty(like.shape, like.dtype)
-    return _cleared(layout, jax.device_put(empty, jax.memory.Space.Host))
+    return _fold_blocks(len(array), fill, array)
 
 
-def forget(layout: Layout, arrays: Arrays) -> dict[str, Any]:
-    """Empties a cache that was just flushed, and zeroes the counts of its policy."""
-    uses = {USES: _cleared(layout, arrays[USES])} if USES in arrays else {}
-    return {**arrays, **uses, TAGS: jnp.zeros_like(arrays[TAGS])}
+def full_on_host(layout: Layout, shape: jax.ShapeDtypeStruct, value: float) -> jax.Array:
+    """Returns a new array in host memory. Moving `jnp.full` there would make it on the device."""
+    empty = jax.lax.empty(shape.shape, shape.dtype)
+    return _filled(layout, jax.device_put(empty, jax.memory.Space.Host), value)

@@ -1,206 +1,175 @@
-"""Between the stacked leaves and a dict of host arrays by table."""
+"""Converts between the stacked leaves of `Tables` and a dict of host arrays by table.
 
-import numbers
-from collections.abc import Collection, Mapping
-from typing import Any
+A table's entry holds its logical arrays, which are the same however it is stacked and sharded.
+Their names and shapes are a stored format, which checkpoints share.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jtbe._src.base import checks, exact_counter
-from jtbe._src.layout.structure import Layout, Stack, Table
+from jtbe._src.base.types import Stacks
+from jtbe._src.layout.structure import Layout, Shapes, Stack, Table
 from jtbe._src.mesh import spmd
-from jtbe._src.storage import access, stored_rows
+from jtbe._src.storage import streaming, value_checks
+from jtbe._src.storage.streaming import TableSource
+from jtbe._src.storage.table_rows import TableRows
+from jtbe._src.storage.value_checks import require_keys
+
+HostArrays = Mapping[str, np.ndarray]
 
 
-def item(value: Any) -> Any:
-    """A 0-d array as a Python number; anything else as it is."""
-    return value.item() if getattr(value, "shape", None) == () else value
+class TablesState(Protocol):
+    """The fields of `Tables` that a state dict is made from."""
+
+    @property
+    def layout(self) -> Layout: ...
+    @property
+    def stacks(self) -> Stacks: ...
+    @property
+    def step(self) -> jax.Array: ...
+    @property
+    def rates(self) -> jax.Array: ...
+    @property
+    def seed(self) -> jax.Array: ...
+    @property
+    def max_counter(self) -> jax.Array | None: ...
 
 
-def as_counter(value: Any, what: str) -> jax.Array:
-    count = item(value)
-    if isinstance(count, bool) or not isinstance(count, numbers.Integral):
-        raise TypeError(f"the {what} must be an int, not {count!r}.")
-    if not 0 <= int(count) < 1 << 63:
-        raise ValueError(f"the {what} must be from 0 to 2**63 - 1, not {count}.")
-    return exact_counter.encode(int(count))
+def logical_shapes(stack: Stack, table: Table) -> Shapes:
+    """Returns the shapes of a table's logical arrays."""
+    alone, shapes = stack.alone(table), {}
+    for name, array in alone.declared.items():
+        if not array.is_saved:
+            continue
+        for column in array.saved_columns:
+            shapes[column] = jax.ShapeDtypeStruct((alone.rows, 1), np.float32)
+        if not array.saved_columns:
+            shapes[name] = alone.whole_shape(name)
+    return shapes
 
 
-def real(value: Any, shape: tuple[int, ...], what: str) -> Any:
-    array = value if isinstance(value, jax.Array) else np.asarray(value)
-    if not (jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.kind in "iu"):
-        raise TypeError(f"{what} must be real numbers, not {array.dtype}.")
-    if array.shape != shape:
-        raise ValueError(f"{what} must have shape {shape}, not {array.shape}.")
-    return array
-
-
-def refuse_codes(value: Any, what: str) -> None:
-    if getattr(value, "dtype", None) in (jnp.float8_e4m3fn, jnp.int8):
-        raise TypeError(
-            f"{what} is {value.dtype}, as are codes without their scales. Give the values as "
-            "floats: those of Tables.weight, or a state dict's weight * scale + bias."
-        )
-
-
-def as_float32(value: Any, shape: tuple[int, ...], what: str) -> Any:
-    refuse_codes(value, what)
-    return real(value, shape, what).astype(np.float32, copy=False)
-
-
-def as_stored(value: Any, shape: tuple[int, ...], dtype: Any, what: str) -> np.ndarray:
-    """Refuses a value that a narrower type would change."""
-    array = np.asarray(real(value, shape, what))
-    with np.errstate(invalid="ignore", over="ignore"):
-        stored = array.astype(dtype, copy=False)
-    if dtype not in (np.float32, array.dtype) and not np.array_equal(
-        stored.astype(np.float64), array.astype(np.float64), equal_nan=True
-    ):
-        raise ValueError(
-            f"{what} is {array.dtype}, with values that {stored.dtype} cannot hold. To load "
-            "weights of another type, use with_weight."
-        )
-    # The kernels would read these two codes as 480.
-    if dtype == jnp.float8_e4m3fn and ((stored.view(np.uint8) | 0x80) == 0xFF).any():
-        raise ValueError(f"{what} holds NaN, so it is not from state_dict. Use with_weight.")
-    return stored
-
-
-def _columns(name: str) -> list[str]:
-    """A stack's scales are stored as columns `[rows, 1]` of float32, which broadcast over a row."""
-    return {"scale": ["scale"], "scale_bias": ["scale", "bias"]}.get(name, [])
-
-
-def encoding(stack: Stack) -> dict[str, np.ndarray]:
-    """What packed bytes stand for, which their shape does not show."""
-    kind = stack.format
-    if not kind.packed:
-        return {}
-    return {
-        "encoding": np.array(
-            [stack.dim, kind.bits, kind.exponent_bits, kind.exponent_bias], np.int32
-        )
-    }
-
-
-def _rounds_at_random(layout: Layout) -> bool:
-    return any(table.stochastic for table in layout.tables.values())
-
-
-def to_logical(stored: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Some stored rows, under a state dict's names."""
-    result = {name: rows for name, rows in stored.items() if not _columns(name)}
+def to_logical(stack: Stack, stored: HostArrays) -> dict[str, np.ndarray]:
+    """Returns some rows of stored arrays as the same rows of logical ones."""
+    plain, columns = {}, {}
     for name, rows in stored.items():
-        for i, column in enumerate(columns := _columns(name)):
-            result[column] = rows.reshape(len(rows), len(columns))[:, [i]].astype(np.float32)
-    return result
-
-
-def logical_shapes(stack: Stack, table: Table) -> dict[str, jax.ShapeDtypeStruct]:
-    result: dict[str, Any] = {}
-    for name, like in stack.alone(table).arrays.items():
-        column = jax.ShapeDtypeStruct((like.shape[0], 1), np.float32)
-        result |= dict.fromkeys(_columns(name), column) or {name: like}
-    return result
-
-
-def export(layout: Layout, fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Takes the fields of `Tables`."""
-    tables = {
-        name: encoding(layout.stacks[table.stack])
-        | to_logical(access.rows_of(layout, table, fields["stacks"]).to_host())
-        for name, table in layout.tables.items()
-    }
-    return {**export_scalars(layout, fields), "tables": tables}
-
-
-def export_scalars(layout: Layout, fields: Mapping[str, Any]) -> dict[str, Any]:
-    state = {"step": exact_counter.decode(fields["step"])}
-    rows = zip(layout.tables, np.asarray(fields["rates"]), strict=True)
-    if overrides := {name: float(rate) for name, (is_set, rate) in rows if is_set}:
-        state["learning_rates"] = overrides
-    if fields["max_counter"] is not None:
-        state["max_counter"] = float(fields["max_counter"])
-    if _rounds_at_random(layout):
-        state["seed"] = exact_counter.decode(fields["seed"])
-    return state
-
-
-def require_keys(
-    given: Any, what: str, required: Collection[str], optional: Collection[str] = ()
-) -> None:
-    if not isinstance(given, Mapping):
-        raise TypeError(f"{what} must be a dict, not a {type(given).__name__}.")
-    missing = [key for key in required if key not in given]
-    unknown = [key for key in given if key not in required and key not in optional]
-    if missing or unknown:
-        problems = [f"lacks {missing}"] * bool(missing) + [f"has unknown {unknown}"] * bool(unknown)
-        raise ValueError(
-            f"{what} {' and '.join(problems)}. It must come from the same tables and optimizers. "
-            "To load weights alone, use with_weight."
-        )
+        column_names = stack.declared[name].saved_columns
+        for i, column in enumerate(column_names):
+            columns[column] = rows.reshape(len(rows), len(column_names))[:, [i]].astype(np.float32)
+        if not column_names:
+            plain[name] = rows
+    return plain | columns
 
 
 def from_logical(
-    stack: Stack, table: Table, given: Mapping[str, Any], rows: int | None = None
+    stack: Stack, table: Table, logical: Mapping[str, object], rows: int | None = None
 ) -> dict[str, np.ndarray]:
-    """The inverse of `to_logical`, with checks: of a table, or so many rows and no remap."""
+    """Checks a table's logical arrays, and returns them as stored ones.
 
-    def read(key: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-        return as_stored(given[key], shape, dtype, f"the {key} of table {table.name!r}")
+    Args:
+      rows: if given, `logical` is a block of so many rows, and has only the per-row arrays.
+    """
+    alone = stack.alone(table)
+    names = alone.saved_names(per_row=True)
+    if rows is None:
+        names += alone.saved_names(per_row=False)
 
-    result = {}
-    for name, like in stack.alone(table).arrays.items():
-        shape = like.shape if rows is None else (rows, *like.shape[1:])
-        if columns := [read(key, (shape[0], 1), like.dtype) for key in _columns(name)]:
-            result[name] = np.hstack(columns).reshape(shape)
-        elif rows is None or name != "remap":
-            result[name] = read(name, shape, like.dtype)
-    return result
+    def checked(name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        what = f"the {name} of table {table.name!r}"
+        return value_checks.as_stored(logical[name], shape, dtype, what)
+
+    stored = {}
+    for name in names:
+        whole, column_names = alone.whole_shape(name), alone.declared[name].saved_columns
+        shape = whole.shape if rows is None else (rows, *whole.shape[1:])
+        if column_names:
+            columns = [checked(column, (shape[0], 1), whole.dtype) for column in column_names]
+            stored[name] = np.hstack(columns).reshape(shape)
+        else:
+            stored[name] = checked(name, shape, whole.dtype)
+    return stored
+
+
+def _encoding(stack: Stack) -> dict[str, np.ndarray]:
+    """Returns the entry that says what packed bytes stand for, which their shape does not show."""
+    row_format = stack.format
+    if not row_format.packed:
+        return {}
+    fields = [stack.dim, row_format.bits, row_format.exponent_bits, row_format.exponent_bias]
+    return {"encoding": np.array(fields, np.int32)}
+
+
+def export_scalars(tables: TablesState) -> dict[str, Any]:
+    """Returns all of the state dict but its "tables"."""
+    layout = tables.layout
+    state: dict[str, Any] = {"step": exact_counter.decode(tables.step)}
+    rates = zip(layout.tables, np.asarray(tables.rates), strict=True)
+    if overrides := {name: float(rate) for name, (is_set, rate) in rates if is_set}:
+        state["learning_rates"] = overrides
+    if tables.max_counter is not None:
+        state["max_counter"] = float(tables.max_counter)
+    if any(table.stochastic for table in layout.tables.values()):
+        state["seed"] = exact_counter.decode(tables.seed)
+    return state
+
+
+def export(tables: TablesState) -> dict[str, Any]:
+    """Returns the state dict."""
+    layout, by_table = tables.layout, {}
+    for name, table in layout.tables.items():
+        stack = layout.stacks[table.stack]
+        stored = TableRows(layout, table, tables.stacks).to_host()
+        by_table[name] = _encoding(stack) | to_logical(stack, stored)
+    return {**export_scalars(tables), "tables": by_table}
 
 
 def restore_scalars(layout: Layout, state: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the fields of `Tables` that the state sets, but for the stacks."""
-    required = ["step", "tables"] + ["max_counter"] * (layout.refresh_every is not None)
+    """Checks a state dict's keys. Returns the fields of `Tables` that it sets, but for `stacks`."""
+    required = ["step", "tables"]
+    if layout.refresh_every is not None:
+        required.append("max_counter")
     # A seed from a run that rounded otherwise does no harm.
     require_keys(state, "the state dict", required, ("learning_rates", "seed"))
     require_keys(state["tables"], "the state dict's 'tables'", layout.tables)
     overrides = state.get("learning_rates", {})
     require_keys(overrides, "the state dict's 'learning_rates'", (), layout.tables)
+
     rates = np.zeros((len(layout.tables), 2), np.float32)
     for name, rate in overrides.items():
-        rates[layout.tables[name].index] = 1, checks.number(item(rate), f"the rate of {name!r}")
-    fields = {"step": as_counter(state["step"], "step"), "rates": jnp.array(rates)}
+        rate = checks.number(value_checks.item(rate), f"the rate of {name!r}")
+        rates[layout.tables[name].index] = 1, rate
+    fields = {"step": value_checks.as_counter(state["step"], "step"), "rates": jnp.array(rates)}
     if "seed" in state:
-        fields["seed"] = as_counter(state["seed"], "seed")
+        fields["seed"] = value_checks.as_counter(state["seed"], "seed")
     if "max_counter" in state:
-        largest = checks.number(item(state["max_counter"]), "max_counter", positive=True)
-        fields["max_counter"] = jnp.float32(largest)
+        largest = value_checks.item(state["max_counter"])
+        fields["max_counter"] = jnp.float32(checks.number(largest, "max_counter", positive=True))
     return spmd.replicated(layout.mesh_config, fields)
 
 
-def require_same_kind(stack: Stack, table: Table, given: Mapping[str, Any], what: str) -> None:
-    require_keys(given, what, [*logical_shapes(stack, table), *encoding(stack)])
-    for name, ours in encoding(stack).items():
-        if not np.array_equal(given[name], ours):
+def _require_same_kind(stack: Stack, table: Table, logical: HostArrays) -> None:
+    """Raises unless a table's entry has the arrays and the encoding of that table."""
+    what = f"the state of table {table.name!r}"
+    require_keys(logical, what, [*logical_shapes(stack, table), *_encoding(stack)])
+    for name, expected in _encoding(stack).items():
+        if not np.array_equal(logical[name], expected):
             raise ValueError(
-                f"{what} has the dim, bits, exponent bits and bias {given[name]}, not {ours}. "
-                "Restore it into tables that were quantized the same way."
+                f"{what} has the dim, bits, exponent bits and bias {logical[name]}, not "
+                f"{expected}. Restore it into tables that were quantized the same way."
             )
 
 
 def restore(layout: Layout, state: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the fields of `Tables` that the state sets."""
-    fields, stacks = restore_scalars(layout, state), {}
-    for key, stack in layout.stacks.items():
-        arrays = stored_rows.zeros(layout, key)
-        for table in stack.tables:
-            given = state["tables"][table.name]
-            require_same_kind(stack, table, given, f"the state of table {table.name!r}")
-            stored = from_logical(stack, table, given)
-            remap = stored.pop("remap", None)
-            arrays = stored_rows.fill(layout, table, arrays, stored_rows.slicer(stored), remap)
-        stacks[key] = arrays
-    return {**fields, "stacks": stacks}
+    """Returns the fields of `Tables` that a state dict sets."""
+    fields = restore_scalars(layout, state)
+
+    def source_of(table: Table) -> TableSource:
+        stack, logical = layout.stacks[table.stack], state["tables"][table.name]
+        _require_same_kind(stack, table, logical)
+        return TableSource.of_stored(stack, from_logical(stack, table, logical))
+
+    return {**fields, "stacks": streaming.write_tables(layout, source_of)}

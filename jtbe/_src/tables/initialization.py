@@ -1,172 +1,93 @@
-"""Makes tables, with no table-sized temporary."""
+"""`init`, which checks a collection's specs and makes its `Tables`."""
 
 import functools
 import numbers
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jtbe._src.base import exact_counter, row_random, transfers
-from jtbe._src.formats import row_formats
-from jtbe._src.kernels import backend_registry, host_memory, primitives
+from jtbe._src.base.types import Array, Arrays, Mesh, Stacks
+from jtbe._src.kernels import backend_registry, host_memory
 from jtbe._src.layout import placements, stacking
 from jtbe._src.layout.placements import MeshConfig
 from jtbe._src.layout.specs import FeatureSpec, TableSpec
-from jtbe._src.layout.structure import Layout, Stack
+from jtbe._src.layout.structure import Layout, Table
 from jtbe._src.mesh import spmd
-from jtbe._src.mesh.members import Members
 from jtbe._src.optimizers.record import Optimizer
-from jtbe._src.storage import device_rows, stored_rows
-from jtbe._src.tables import initializers, summaries
-from jtbe._src.tables.initializers import BLOCK_ELEMENTS, Calls
+from jtbe._src.storage import table_rows
+from jtbe._src.storage.local_rows import TableSpan
+from jtbe._src.tables import first_values, initializers, summaries
+from jtbe._src.tables.initializers import Calls
 from jtbe._src.tables.pytree import Tables, counter_kinds
 from jtbe._src.tables.row_dependence import Program
 
 
-def _as_key(key: Any) -> jax.Array:
-    dtype, shape = getattr(key, "dtype", np.dtype(object)), getattr(key, "shape", None)
-    if isinstance(key, numbers.Integral) or (shape == () and jnp.issubdtype(dtype, jnp.integer)):
+def _as_key(key: int | Array) -> jax.Array:
+    """Returns a typed random key, given that, a seed or the data of an old-style key."""
+    if isinstance(key, numbers.Integral):
         return jax.random.key(key)
-    if shape == () and jnp.issubdtype(dtype, jax.dtypes.prng_key):
+    dtype, shape = getattr(key, "dtype", np.dtype(object)), getattr(key, "shape", None)
+    if shape == () and jnp.issubdtype(dtype, jnp.integer):
+        return jax.random.key(key)
+    if isinstance(key, jax.Array) and shape == () and jnp.issubdtype(dtype, jax.dtypes.prng_key):
         return key
     if dtype == np.uint32 and np.ndim(key) == 1:
-        return jax.random.wrap_key_data(key)
+        return jax.random.wrap_key_data(jnp.asarray(key))
     raise TypeError(f"key must be an int seed or one jax.random key, not {key!r}.")
 
 
-def _table_key(key: jax.Array, words: Any) -> jax.Array:
-    """By name, so that a table's values do not depend on the other tables."""
-    return jax.random.fold_in(jax.random.fold_in(key, words[0]), words[1])
+def _initialized(
+    layout: Layout, table: Table, arrays: Arrays, calls: Calls | Program, key: jax.Array
+) -> dict[str, jax.Array]:
+    """Returns a stack's arrays, with a table's weights from its initializer."""
+    stack = layout.stacks[table.stack]
+    weights, span = {name: arrays[name] for name in stack.weights()}, TableSpan.of(stack, table)
+    if isinstance(calls, Calls):
+        weights = first_values.run_initializer(calls, layout, stack.key, weights, span, key)
+    else:
+        # It has been traced on the whole table, which thus counts as its first block.
+        evaluate = jax.jit(functools.partial(jax.core.eval_jaxpr, calls.jaxpr))
+        (values,) = evaluate(calls.consts, jax.random.fold_in(key, 0))
+        weights = table_rows.write_consecutive(layout, stack.key, weights, span, 0, values)
+    return {**arrays, **weights}
 
 
-@jax.jit
-def _seeds(key: jax.Array, words: Any) -> jax.Array:
-    return jax.vmap(lambda w: jax.random.bits(_table_key(key, w), (2,), jnp.uint32))(words)
-
-
-def _uniform(layout: Layout, stack: Stack, seeds: jax.Array) -> dict[str, Any]:
-    scale = np.float32(stack.dim**-0.5).view(np.uint32)
-    places = np.array([(table.first_row, scale) for table in stack.tables], np.uint32)
-    chosen = seeds[np.array([table.index for table in stack.tables])]
-    fills = jnp.concatenate([places, chosen], axis=1)
-    if stack.format == row_formats.FLOAT32:
-        return {"weight": primitives.fill(layout, fills, shape=(stack.rows, stack.dim))}
-
-    block = min(stack.rows, max(1, BLOCK_ELEMENTS // stack.dim))
-
-    def write(index: Any, arrays: Any) -> Any:
-        start = jnp.minimum(index * block, stack.rows - block)
-        shifted = fills.at[:, 0].subtract(start.astype(jnp.uint32))
-        values = primitives.fill(layout, shifted, shape=(block, stack.dim))
-        return device_rows.set_block(device_rows.Store.of(layout, stack), arrays, start, values)
-
-    return jax.lax.fori_loop(0, -(-stack.rows // block), write, zeros(layout, stack.weights()))
-
-
-def zeros(layout: Layout, arrays: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: primitives.zeros(layout, like=like) for name, like in arrays.items()}
-
-
-def _uniform_share(layout: Layout, stack: Stack, arrays: Any, seeds: jax.Array) -> dict[str, Any]:
-    """The same values, for one device. It makes whole rows, since a scale spans one."""
-    placement, members, end = stack.placement, Members(stack), stack.local.rows
-    block = min(end, max(1, BLOCK_ELEMENTS // stack.dim))
-    seeds = seeds[np.array([table.index for table in stack.tables])]
-    sizes, owners = jnp.array([(table.rows, table.owner) for table in stack.tables], "i4").T
-
-    def write(index: Any, arrays: Any) -> Any:
-        rows = jnp.minimum(index * block, end - block) + jnp.arange(block, dtype=jnp.int32)
-        table, numbers = members.find(rows)
-        ids = numbers * placement.row_shards + spmd.index(placement.row_axes)
-        random = row_random.RowRandom(seeds[table, :1], seeds[table, 1:], ids.astype("u4")[:, None])
-        values = np.float32(stack.dim**-0.5) * random.signed(jnp.arange(stack.dim, dtype="u4"))
-        exists = (numbers < placement.local_rows(sizes[table])) & (ids < sizes[table])
-        rows = jnp.where(exists & (owners[table] == members.owner), rows, end)
-        return stored_rows.put_own(layout, stack, arrays, rows, values)
-
-    return jax.lax.fori_loop(0, -(-end // block), write, arrays)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _fill(layout: Layout, seeds: jax.Array) -> dict[str, Any]:
-    def make(stack: Stack) -> dict[str, Any]:
-        if layout.mesh_config is None and stack.memory == "device":
-            return _uniform(layout, stack, seeds) | zeros(layout, stack.slots())
-        local = functools.partial(_uniform_share, layout, stack)
-        return stored_rows.run(
-            layout, stack.key, local, stored_rows.zeros(layout, stack.key), seeds
-        )
-
-    return {key: make(stack) for key, stack in layout.stacks.items()}
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=3)
-def _initialize(
-    calls: Calls, layout: Layout, stack_key: str, arrays: Any, where: stored_rows.Where, key: Any
-) -> dict[str, Any]:
-    local = functools.partial(_initialize_share, calls, layout, layout.stacks[stack_key])
-    return stored_rows.run(layout, stack_key, local, arrays, where, key)
-
-
-def _initialize_share(
-    calls: Calls, layout: Layout, stack: Stack, arrays: Any, where: stored_rows.Where, key: Any
-) -> dict[str, Any]:
-    """Every device makes every block, and keeps its own rows and columns."""
-
-    def write(count: int, index: Any, arrays: Any) -> Any:
-        values = calls.initializer(jax.random.fold_in(key, index), (count, stack.dim))
-        ids = index * (calls.block or 0) + jnp.arange(count, dtype=jnp.int32)
-        return stored_rows.put_own(layout, stack, arrays, where.own_rows(stack, ids), values)
-
-    full_blocks = jnp.int32(where.rows // calls.block if calls.block else 0)
-    if calls.block:
-        write_block = functools.partial(write, calls.block)
-        arrays = jax.lax.fori_loop(jnp.int32(0), full_blocks, write_block, arrays)
-    return write(calls.last, full_blocks, arrays) if calls.last else arrays
-
-
-def _evaluate(program: Program, key: jax.Array) -> jax.Array:
-    """Returns the values of a traced call on a whole table, which is that table's first block."""
-    run = jax.jit(functools.partial(jax.core.eval_jaxpr, program.jaxpr))
-    return run(program.consts, jax.random.fold_in(key, 0))[0]
-
-
-def initial_stacks(key: Any, layout: Layout, specs: Mapping[str, TableSpec]) -> dict[str, Any]:
-    words = np.stack([row_random.name_words(name) for name in layout.tables])
-    seeds = _seeds(key, words)
+def initial_stacks(
+    key: jax.Array, layout: Layout, specs: Mapping[str, TableSpec]
+) -> dict[str, dict[str, jax.Array]]:
+    """Returns the arrays of every stack, with the first values that the specs call for."""
+    name_words = np.stack([row_random.name_words(name) for name in layout.tables])
+    seeds = first_values.table_seeds(key, name_words)
     host_memory.check_limit(layout, is_traced=isinstance(seeds, jax.core.Tracer))
-    stacks = _fill(layout, seeds)
-    # Planning traces the initializer, so tables that are alike share a plan.
-    plans: dict[Any, Calls] = {}
+    stacks = first_values.default_stacks(layout, seeds)
+    # Choosing the calls traces the initializer, so tables that are alike share the choice.
+    known_calls: dict[Hashable, Calls] = {}
     for name, table in layout.tables.items():
-        if (initializer := specs[name].initializer) is None:
+        initializer, stack = specs[name].initializer, layout.stacks[table.stack]
+        if initializer is None:
             continue
-        stack = layout.stacks[table.stack]
-        where = stored_rows.Where.of(stack, table)
-        operands = layout, table.stack, stacks[table.stack], where
-        table_key = _table_key(key, words[table.index])
+        table_key = first_values.table_key(key, name_words[table.index])
         try:
             kind = initializer, stack.key, table.rows
-            plan = plans.get(kind) or initializers.plan(initializer, key, stack, table)
-            if isinstance(plan, Program):
-                ids, values = np.arange(table.rows, dtype=np.int32), _evaluate(plan, table_key)
-                stacks[table.stack] = stored_rows.put_in_place(*operands, ids, values)
-            else:
-                plans[kind] = plan
-                stacks[table.stack] = _initialize(plan, *operands, table_key)
+            calls = known_calls.get(kind) or initializers.plan(initializer, key, stack, table)
+            if isinstance(calls, Calls):
+                known_calls[kind] = calls
+            stacks[stack.key] = _initialized(layout, table, stacks[stack.key], calls, table_key)
         except Exception as error:
             error.add_note(f"While initializing table {name!r}.")
             raise
     return stacks
 
 
-def assemble(layout: Layout, stacks: Mapping[str, Any], seed: Any) -> Tables:
-    """Tables that have taken no step."""
+def assemble(layout: Layout, stacks: Stacks, seed: jax.Array) -> Tables:
+    """Returns tables with these stacks, which have taken no step."""
     count = len(layout.tables)
-    fields = {
+    fields: dict[str, Any] = {
         "step": exact_counter.zeros(),
         "rates": jnp.zeros((count, 2), jnp.float32),
         "counters": {kind: exact_counter.zeros(count) for kind in counter_kinds(layout)},
@@ -178,8 +99,12 @@ def assemble(layout: Layout, stacks: Mapping[str, Any], seed: Any) -> Tables:
 
 
 def check_placement(
-    backend: str, mesh: Any, batch_axes: Any, exchange_dtype: Any
+    backend: str,
+    mesh: Mesh | None,
+    batch_axes: str | Sequence[str] | None,
+    exchange_dtype: DTypeLike,
 ) -> MeshConfig | None:
+    """Checks the arguments of `init` that say where tables lie. Returns None without a mesh."""
     backend_registry.check(backend)
     mesh_config = placements.make_mesh_config(mesh, batch_axes, exchange_dtype)
     if spmd.is_manual(mesh_config):
@@ -189,17 +114,17 @@ def check_placement(
 
 @transfers.explicit()
 def init(
-    key: Any,
+    key: int | Array,
     tables: Mapping[str, TableSpec],
     features: Mapping[str, FeatureSpec | str] | None = None,
     *,
     optimizer: Optimizer | None = None,
-    output_dtype: Any = jnp.float32,
+    output_dtype: DTypeLike = jnp.float32,
     bounds: str = "warn",
     backend: str = "auto",
-    mesh: Any = None,
-    batch_axes: Any = None,
-    exchange_dtype: Any = jnp.float32,
+    mesh: Mesh | None = None,
+    batch_axes: str | Sequence[str] | None = None,
+    exchange_dtype: DTypeLike = jnp.float32,
 ) -> Tables:
     """Makes a collection of tables.
 
@@ -207,7 +132,7 @@ def init(
       key: a `jax.random` key or an int seed. A table's values depend on it and the table's name.
       tables: specs by name.
       features: by name, each a `FeatureSpec` or a table's name. The default is one sum-pooled
-        feature a table, of the same name.
+        feature per table, of the same name.
       optimizer: for the tables that have none of their own.
       output_dtype: the type of a lookup's output, float32, bfloat16 or float16. A bag is
         summed in float32, then rounded.
@@ -220,6 +145,14 @@ def init(
       batch_axes: the mesh axes over which a batch's examples are split. The default is all.
       exchange_dtype: bfloat16 halves the rows and gradients that devices send, and rounds them.
 
+    Returns:
+      `Tables` that have taken no step. Each table has weights `[rows, dim]`, and its optimizer's
+      slots.
+
+    Raises:
+      ValueError: if a table has no optimizer, a feature names no table, or a sharding does not fit
+        the mesh.
+
     Example:
       >>> specs = {"item": jtbe.TableSpec(rows=1000, dim=16)}
       >>> jtbe.init(0, specs, optimizer=jtbe.optim.rowwise_adagrad(0.05))
@@ -231,6 +164,6 @@ def init(
     layout = stacking.build_layout(
         entries, features, bounds, backend, output_dtype, mesh_config=mesh_config
     )
-    # Two of a counter's digits, so that a state dict's seed is an int64.
+    # It fills only two of a counter's digits, so that a state dict's seed is an int64.
     seed = jnp.append(jax.random.bits(key, (2,), jnp.uint32) >> 8, 0).astype(jnp.float32)
     return assemble(layout, initial_stacks(key, layout, tables), seed)

@@ -14,7 +14,9 @@ import jax
 import jax.numpy as jnp
 
 from jtbe._src.layout.structure import Stack, Table
-from jtbe._src.storage import stored_rows
+from jtbe._src.storage import (
+    blocking,
+)
 from jtbe._src.tables import row_dependence
 from jtbe._src.tables.row_dependence import Depends, Program
 
@@ -145,7 +147,7 @@ def plan(
     if not last:
         return Calls(initializer, full, None)
     # With the last call padded to one of a few sizes, tables of any row count share a program.
-    size = stored_rows.padded_size(stack, last, BLOCK_ELEMENTS)
+    size = blocking.padded_size(stack, last, BLOCK_ELEMENTS)
     exact = whole if whole and not full else _trace(initializer, key, last, table.dim)
     padded = _trace_if_padded_alike(initializer, key, exact, last, size, table.dim)
     if padded is None:

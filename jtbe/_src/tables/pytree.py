@@ -3,33 +3,38 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, TypeVar, cast
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jtbe._src.base import checks, exact_counter, transfers
+from jtbe._src.base.types import Array, Arrays, Stacks
 from jtbe._src.inputs import bounds_check, host_check
 from jtbe._src.inputs.csr import Inputs, as_int32
 from jtbe._src.kernels import backend_registry, host_memory
-from jtbe._src.layout.structure import Layout, Table
+from jtbe._src.layout.structure import Layout, Stack, Table
 from jtbe._src.mesh import spmd
-from jtbe._src.storage import cache_policy, state_dicts, stored_rows
-from jtbe._src.storage.access import rows_of
+from jtbe._src.storage import cache_policy, state_dicts, value_checks, whole_stacks
+from jtbe._src.storage.table_rows import TableRows
 
-# That of every leaf of a stand-in. A real `step` has another, so the shape tells the two apart.
+# The shape of every leaf of a stand-in. A real `step` has another, which tells the two apart.
 STAND_IN_SHAPE = (1, 1)
 
-_Method = TypeVar("_Method", bound=Callable[..., Any])
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
-def _outside_loss(method: _Method) -> _Method:
+def _outside_loss(
+    method: Callable[Concatenate["Tables", _Arguments], _Result],
+) -> Callable[Concatenate["Tables", _Arguments], _Result]:
     """Makes a method of `Tables` refuse a stand-in."""
 
     @functools.wraps(method)
-    def checked(self: "Tables", *args: Any, **kwargs: Any) -> Any:
+    def checked(self: "Tables", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         if is_stand_in(self):
             raise AttributeError(
                 f"Tables.{method.__name__} is not available inside jtbe.value_and_grad, where "
@@ -38,17 +43,19 @@ def _outside_loss(method: _Method) -> _Method:
             )
         return method(self, *args, **kwargs)
 
-    return cast(_Method, checked)
+    return checked
 
 
-def _checked_ids(table: Table, ids: Any, lowest: int = 0) -> Any:
-    ids = as_int32(ids, f"table {table.name!r}")
-    if not isinstance(ids, jax.core.Tracer):
-        ids = np.asarray(ids)
-        bad = ids[(ids < lowest) | (ids >= table.rows)]
-        if bad.size:
-            raise ValueError(f"id {bad[0]} is outside {table}. Ids run from 0 to rows - 1.")
-    return ids
+def _checked_ids(table: Table, ids: ArrayLike, lowest: int = 0) -> Array:
+    """Returns the ids as int32. Unless they are traced, it raises for one outside the table."""
+    array = as_int32(ids, f"table {table.name!r}")
+    if isinstance(array, jax.core.Tracer):
+        return array
+    array = np.asarray(array)
+    bad = array[(array < lowest) | (array >= table.rows)]
+    if bad.size:
+        raise ValueError(f"id {bad[0]} is outside {table}. Ids run from 0 to rows - 1.")
+    return array
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -60,12 +67,12 @@ class Tables:
     """
 
     # The leaves' names and shapes are a stored format: Orbax saves them.
-    stacks: Mapping[str, Mapping[str, Any]]  # Stack key -> name in Stack.arrays -> array
-    step: Any  # A counter of updates.
-    rates: Any  # [tables, 2]: whether with_learning_rate has set the rate, and to what.
-    counters: Mapping[str, Any]  # Kind of fault -> a counter a table
-    seed: Any  # Of stochastic rounding, in a counter's digits.
-    max_counter: Any  # None unless a table has counter_adagrad.
+    stacks: Stacks  # Each stack's arrays, as `Stack.arrays` describes them.
+    step: jax.Array  # An exact counter of the updates.
+    rates: jax.Array  # `[tables, 2]`: whether with_learning_rate has set the rate, and to what.
+    counters: Mapping[str, jax.Array]  # For each of `counter_kinds`, one exact counter per table.
+    seed: jax.Array  # The seed of stochastic rounding, in the digits of an exact counter.
+    max_counter: jax.Array | None  # None unless a table has counter_adagrad.
     layout: Layout  # Static.
 
     def __post_init__(self) -> None:
@@ -76,7 +83,7 @@ class Tables:
     def __repr__(self) -> str:
         return f"Tables({self.layout})"
 
-    def _refuse(self, other: Any) -> NoReturn:
+    def _refuse(self, other: object) -> NoReturn:
         raise TypeError(
             "jtbe.Tables take no arithmetic, so keep them from optax. Use jtbe.apply_gradients, or "
             f"jtbe.linen.TrainState in place of Flax's. {exact_counter.AVERAGE}"
@@ -91,83 +98,148 @@ class Tables:
             f"only=nnx.Param. {exact_counter.AVERAGE}"
         )
 
-    def _with_small(self, **fields: Any) -> "Tables":
-        return dataclasses.replace(self, **spmd.replicated(self.layout.mesh_config, fields))
+    def _replicated(self, tree: _Result) -> _Result:
+        return spmd.replicated(self.layout.mesh_config, tree)
 
-    def _with_arrays(self, table: Table, arrays: Mapping[str, Any]) -> "Tables":
+    def _rows_of(self, table: Table) -> TableRows:
+        return TableRows(self.layout, table, self.stacks)
+
+    def _with_arrays(self, table: Table, arrays: Arrays) -> "Tables":
         stacks = {**self.stacks, table.stack: {**self.stacks[table.stack], **arrays}}
         return dataclasses.replace(self, stacks=stacks)
 
     @_outside_loss
     @transfers.explicit()
-    def weight(self, name: str, ids: Any = None) -> jax.Array:
-        """Returns a float32 copy of a table, `[rows, dim]`, or of some rows, `[*ids.shape, dim]`.
-
-        An id outside the table raises. Under `jit`, where it cannot, it gives a row of zeros.
+    def weight(self, name: str, ids: ArrayLike | None = None) -> jax.Array:
+        """Returns a float32 copy of a table, or of some of its rows.
 
         These are the rows as stored. Under `decay_mode="global"` a row owes the decay of every step
         since its last update, so it can be many times what `jtbe.lookup` gives, which applies that.
+
+        Args:
+          name: the table's.
+          ids: integers of any shape. The default is every row.
+
+        Returns:
+          `[*ids.shape, dim]`, or `[rows, dim]` without `ids`.
+
+        Raises:
+          ValueError: for an id outside the table. Under `jit`, such an id gives a row of zeros.
+
+        Example:
+          >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
+          >>> tables.weight("item", [3, 7]).shape
+          (2, 8)
         """
         table = self.layout.table(name)
-        ids = None if ids is None else _checked_ids(table, ids)
-        return rows_of(self.layout, table, self.stacks).get(ids)
+        return self._rows_of(table).read(None if ids is None else _checked_ids(table, ids))
 
     @_outside_loss
     @transfers.explicit()
-    def with_weight(self, name: str, array: Any, ids: Any = None) -> "Tables":
+    def with_weight(self, name: str, array: ArrayLike, ids: ArrayLike | None = None) -> "Tables":
         """Returns these tables with one table, or some distinct rows of it, replaced.
 
-        Values are rounded to nearest, and slots stay as they are. The array that holds the table is
-        copied, unless the call is in a jitted function that donates the tables; there, an id
-        outside the table is skipped, and the last of any repeats wins.
+        The array that holds the table is copied, unless the call is in a jitted function that
+        donates the tables. Under `jit`, an id outside the table is skipped, and the last of any
+        repeats wins.
+
+        Args:
+          name: the table's.
+          array: the values, `[*ids.shape, dim]`, or `[rows, dim]` without `ids`. They are rounded
+            to the nearest that the table's dtype holds.
+          ids: distinct integers of any shape. The default is every row.
+
+        Returns:
+          New `Tables`, whose slots are as they were.
+
+        Raises:
+          ValueError: if an id repeats or is outside the table, or the shapes do not fit.
+          TypeError: if the table is quantized for serving.
+
+        Example:
+          >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
+          >>> tables = tables.with_weight("item", jnp.ones((2, 8)), ids=[3, 7])
+          >>> float(tables.weight("item", [3, 7]).sum())
+          16.0
         """
         table = self.layout.table(name)
         self.layout.require_writable(name)
-        if ids is not None:
-            ids = _checked_ids(table, ids)
-            if isinstance(ids, np.ndarray) and np.unique(ids).size != ids.size:
-                raise ValueError(f"table {name!r}: ids repeat. Give each row once.")
-        shape = (table.rows, table.dim) if ids is None else (*ids.shape, table.dim)
-        values = state_dicts.as_float32(array, shape, f"the weight of table {name!r}")
-        return self._with_arrays(table, rows_of(self.layout, table, self.stacks).set(ids, values))
+        what = f"the weight of table {name!r}"
+        if ids is None:
+            values = value_checks.as_float32(array, (table.rows, table.dim), what)
+            return self._with_arrays(table, self._rows_of(table).write_all(values))
+        ids = _checked_ids(table, ids)
+        if isinstance(ids, np.ndarray) and np.unique(ids).size != ids.size:
+            raise ValueError(f"table {name!r}: ids repeat. Give each row once.")
+        values = value_checks.as_float32(array, (*ids.shape, table.dim), what)
+        return self._with_arrays(table, self._rows_of(table).write(ids, values))
 
     @_outside_loss
     @transfers.explicit()
-    def reset_rows(self, name: str, ids: Any, weight: Any = None) -> "Tables":
+    def reset_rows(self, name: str, ids: ArrayLike, weight: ArrayLike | None = None) -> "Tables":
         """Returns these tables with some rows as if new, to hand them to other ids.
 
-        Their slots become zero, and their weights `weight` `[*ids.shape, dim]`, or zero. Id -1 is
-        skipped, so a list of fixed length compiles once. It copies as `with_weight` does.
+        It copies as `with_weight` does.
+
+        Args:
+          name: the table's.
+          ids: integers of any shape. Id -1 is skipped, so a list of fixed length compiles once.
+          weight: the rows' new values, `[*ids.shape, dim]`. The default is zeros.
+
+        Returns:
+          New `Tables`, in which those rows' slots are zero.
+
+        Raises:
+          ValueError: if an id is outside the table, or the shapes do not fit.
+          TypeError: if the table is quantized for serving.
+
+        Example:
+          >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
+          >>> tables = tables.reset_rows("item", [3, -1])
+          >>> (tables.weight("item", [3, 7]) == 0).all(axis=1).tolist()
+          [True, False]
         """
         table = self.layout.table(name)
         self.layout.require_writable(name)
         ids = _checked_ids(table, ids, lowest=-1)
         shape = (*ids.shape, table.dim)
         weight = jnp.zeros(shape, jnp.float32) if weight is None else weight
-        values = state_dicts.as_float32(weight, shape, f"the weight of table {name!r}")
-        tables = self._with_arrays(table, rows_of(self.layout, table, self.stacks).set(ids, values))
-        return tables._with_arrays(
-            table, rows_of(self.layout, table, tables.stacks).zero_slots(ids)
-        )
+        values = value_checks.as_float32(weight, shape, f"the weight of table {name!r}")
+        return self._with_arrays(table, self._rows_of(table).write(ids, values, reset=True))
 
-    def _flushed(self, empty: bool) -> "Tables":
-        cached = [key for key, stack in self.layout.stacks.items() if stack.sets]
-        stacks = {
-            key: stored_rows.flush(self.layout, key, empty, self.stacks[key]) for key in cached
-        }
-        return dataclasses.replace(self, stacks={**self.stacks, **stacks})
+    def _flushed(self, *, empty: bool) -> "Tables":
+        stacks = dict(self.stacks)
+        for key, stack in self.layout.stacks.items():
+            if stack.sets:
+                stacks[key] = whole_stacks.flush_cache(self.layout, key, stacks[key], empty=empty)
+        return dataclasses.replace(self, stacks=stacks)
 
     @_outside_loss
     def flush_cache(self) -> "Tables":
-        """Returns these tables with every cached row also written to host memory.
+        """Writes every cached row to host memory too. It copies as `with_weight` does.
 
-        No method needs this: they all see current values. It copies as `with_weight` does.
+        No method needs this: they all see current values.
+
+        Returns:
+          New `Tables`, whose caches hold the same rows.
+
+        Example:
+          >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
+          >>> tables = tables.flush_cache()
         """
         return self._flushed(empty=False)
 
     @_outside_loss
     def reset_cache(self) -> "Tables":
-        """Likewise, and with the caches empty. No value is lost."""
+        """Writes cached rows back to host memory, then empties the caches. No value is lost.
+
+        Returns:
+          New `Tables`, whose caches have forgotten how often each row was used.
+
+        Example:
+          >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
+          >>> tables = tables.reset_cache()
+        """
         return self._flushed(empty=True)
 
     @_outside_loss
@@ -175,86 +247,174 @@ class Tables:
     def state_dict(self) -> dict[str, Any]:
         """Returns host copies of all that an exact resume needs, however the tables are stacked.
 
-        The form is `{"step": int, "tables": {name: {"weight": array, slot: array}}}`. `weight` is
-        in the stored dtype, and a value is `weight * scale + bias` where a table has those. Beside
-        `step` may be `learning_rates`, `max_counter` and the `seed` of stochastic rounding.
+        Returns:
+          `{"step": int, "tables": {name: {"weight": array, slot: array}}}`. `weight` is
+          `[rows, dim]` in the stored dtype, and a slot is `[rows]` or `[rows, dim]`. Where a table
+          has a `scale` and a `bias`, each `[rows, 1]`, a value is `weight * scale + bias`. Beside
+          `step` may be `learning_rates`, `max_counter` and the `seed` of stochastic rounding.
+
+        Example:
+          >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
+          >>> state = tables.state_dict()
+          >>> state["step"], state["tables"]["item"]["weight"].shape
+          (0, (100, 8))
         """
-        return state_dicts.export(self.layout, vars(self))
+        return state_dicts.export(self)
 
     @_outside_loss
     @transfers.explicit()
     def with_state_dict(self, state: Mapping[str, Any]) -> "Tables":
-        """Returns these tables with the state from `state_dict`, which must be whole."""
+        """Returns these tables with the state of others.
+
+        Args:
+          state: the whole `state_dict` of tables with the same names, shapes, dtypes and kinds of
+            optimizer. They may have been sharded in any way.
+
+        Returns:
+          New `Tables`, with the placement, features and `stats` of these.
+
+        Raises:
+          ValueError: if an entry is missing, is unknown or has another shape. It names the table.
+
+        Example:
+          >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
+          >>> tables = tables.with_state_dict(tables.state_dict())
+        """
         return dataclasses.replace(self, **state_dicts.restore(self.layout, state))
 
     @_outside_loss
     def with_backend(self, backend: str) -> "Tables":
-        """Returns these tables for another backend, such as `"xla"` for `jax.export`."""
+        """Returns these tables for another backend.
+
+        Args:
+          backend: as in `jtbe.init`. `jax.export` needs `"xla"`.
+
+        Returns:
+          New `Tables` with the same arrays.
+
+        Example:
+          >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
+          >>> exportable = tables.with_backend("xla")
+        """
         backend_registry.check(backend)
         return dataclasses.replace(self, layout=dataclasses.replace(self.layout, backend=backend))
 
     @_outside_loss
     @transfers.explicit()
-    def with_learning_rate(self, rate: Any, table: str | None = None) -> "Tables":
-        """Returns these tables with a constant rate for one table, or for all.
+    def with_learning_rate(self, rate: float | Array | None, table: str | None = None) -> "Tables":
+        """Returns these tables with a constant rate in place of the optimizer's rate or schedule.
 
-        It takes the place of the optimizer's rate or schedule, until `rate=None` brings that back.
-        No step is recompiled.
+        Args:
+          rate: a scalar, which may be traced. None brings the optimizer's own back.
+          table: the name of one table. The default is all that are not frozen.
+
+        Returns:
+          New `Tables` of the same type, so no step is recompiled.
+
+        Raises:
+          ValueError: if the rate is negative or not finite, or that table is frozen.
+
+        Example:
+          >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
+          >>> tables.with_learning_rate(0.5).state_dict()["learning_rates"]
+          {'item': 0.5}
         """
         if table is not None and self.layout.table(table).frozen:
             raise ValueError(f"table {table!r} is frozen, so it has no learning rate.")
         if rate is None:
-            row = jnp.zeros(2, jnp.float32)
+            override = jnp.zeros(2, jnp.float32)
         else:
             if not isinstance(rate, jax.core.Tracer):
-                rate = checks.number(state_dicts.item(rate), "rate")
-            row = jnp.array([1, rate], jnp.float32)
-        chosen = [table in (None, t.name) and not t.frozen for t in self.layout.tables.values()]
-        rates = jnp.where(np.array(chosen)[:, None], row, self.rates)
-        return self._with_small(rates=rates)
+                rate = checks.number(value_checks.item(rate), "rate")
+            override = jnp.array([1, rate], jnp.float32)
+        is_chosen = [
+            table in (None, name) and not candidate.frozen
+            for name, candidate in self.layout.tables.items()
+        ]
+        rates = jnp.where(np.array(is_chosen)[:, None], override, self.rates)
+        return dataclasses.replace(self, rates=self._replicated(rates))
 
     @_outside_loss
     @transfers.explicit()
-    def with_step(self, n: Any) -> "Tables":
-        """Returns these tables as if `n` updates had been made. No step is recompiled."""
+    def with_step(self, n: int | Array) -> "Tables":
+        """Returns these tables as if `n` updates had been made.
+
+        Args:
+          n: a non-negative integer scalar, which may be traced.
+
+        Returns:
+          New `Tables` of the same type, so no step is recompiled.
+
+        Example:
+          >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
+          >>> tables.with_step(1000).state_dict()["step"]
+          1000
+        """
         if isinstance(n, jax.core.Tracer):
-            step = exact_counter.add(
-                exact_counter.zeros(), jnp.maximum(as_int32(n, "with_step", "step"), 0)
-            )
+            count = jnp.maximum(as_int32(n, "with_step", "step"), 0)
+            step = exact_counter.add(exact_counter.zeros(), count)
         else:
-            step = state_dicts.as_counter(n, "step")
-        return self._with_small(step=step)
+            step = value_checks.as_counter(n, "step")
+        return dataclasses.replace(self, step=self._replicated(step))
 
     @_outside_loss
     @transfers.explicit()
     def stats(self) -> dict[str, dict[str, Any]]:
-        """Returns `{table: {"bad_ids": n, "bad_offsets": n}}`, as counted by updates.
+        """Returns what updates and prefetches have counted for each table.
 
-        A table with a cache also has the counters of `jtbe.prefetch`, and its `hit_rate`.
+        Returns:
+          `{table: {"bad_ids": n, "bad_offsets": n}}`. A table with a cache also has the counters of
+          `jtbe.prefetch`, and its `hit_rate`.
+
+        Example:
+          >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
+          >>> tables.stats()
+          {'item': {'bad_ids': 0, 'bad_offsets': 0}}
         """
         counts = {kind: exact_counter.decode(counter) for kind, counter in self.counters.items()}
         result = {}
         for name, table in self.layout.tables.items():
-            result[name] = own = {kind: counts[kind][table.index] for kind in bounds_check.KINDS}
+            figures = {kind: counts[kind][table.index] for kind in bounds_check.KINDS}
             if self.layout.stacks[table.stack].sets:
-                own |= {kind: counts[kind][table.index] for kind in cache_policy.COUNTERS}
-                wanted = own["num_unique_indices"]
-                own["hit_rate"] = 1 - own["num_unique_misses"] / wanted if wanted else 0.0
+                figures |= {kind: counts[kind][table.index] for kind in cache_policy.COUNTERS}
+                wanted = figures["num_unique_indices"]
+                figures["hit_rate"] = 1 - figures["num_unique_misses"] / wanted if wanted else 0.0
+            result[name] = figures
         return result
 
     @_outside_loss
     @transfers.explicit()
     def reset_stats(self) -> "Tables":
-        """Returns these tables with their counters at zero."""
-        return self._with_small(counters={kind: 0 * x for kind, x in self.counters.items()})
+        """Sets the counters of `stats` to zero.
+
+        Returns:
+          New `Tables` with the same weights, slots and step.
+
+        Example:
+          >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
+          >>> tables = tables.reset_stats()
+        """
+        counters = {kind: 0 * counter for kind, counter in self.counters.items()}
+        return dataclasses.replace(self, counters=self._replicated(counters))
 
     @_outside_loss
     @transfers.explicit()
     def check(self, inputs: Inputs) -> None:
         """Raises for anything wrong with host inputs: names, shapes, ids, offsets or weights.
 
-        Call it before a jitted step, which narrows int64 ids silently and uses up what is donated.
-        It warns of ids that lie in no bag, as they do when the first or last offset is left out.
+        Call it before a jitted step, which casts int64 ids silently and uses up what is donated. It
+        warns of ids that lie in no bag, as they do when the first or last offset is left out.
+
+        Args:
+          inputs: as for `jtbe.lookup`, and not traced.
+
+        Raises:
+          ValueError: for a bad name, shape or value. It names the feature.
+          TypeError: for ids that are no integers, or inputs that are traced.
+
+        Example:
+          >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
+          >>> tables.check({"item": [[3, 7], [5, -1]]})
         """
         host_check.check(self.layout, inputs)
 
@@ -263,15 +423,16 @@ _CHILDREN = tuple(field.name for field in dataclasses.fields(Tables) if field.na
 _children_of = operator.attrgetter(*_CHILDREN)
 
 
-def _flatten_with_keys(tables: Tables) -> tuple[Any, tuple[Layout]]:
+def _flatten_with_keys(tables: Tables) -> tuple[list[tuple[object, object]], tuple[Layout]]:
     # A loss over nested dicts may read `path[-1].key` of every leaf, a stand-in's among them.
     is_in_loss = getattr(tables.step, "shape", None) == STAND_IN_SHAPE
     keys = map(jax.tree_util.DictKey if is_in_loss else jax.tree_util.GetAttrKey, _CHILDREN)
     return list(zip(keys, _children_of(tables), strict=True)), (tables.layout,)
 
 
-def _unflatten(static: Any, children: Any) -> Tables:
-    return Tables(*children, *static)
+def _unflatten(static: tuple[Layout], children: Iterable[Any]) -> Tables:
+    fields: list[Any] = [*children, *static]
+    return Tables(*fields)
 
 
 jax.tree_util.register_pytree_with_keys(
@@ -288,7 +449,8 @@ def stand_ins(collections: Sequence[Tables]) -> list[Tables]:
     return jax.tree.map(lambda _: zero, list(collections))
 
 
-def is_stand_in(tables: Any) -> bool:
+def is_stand_in(tables: object) -> bool:
+    """Returns whether these are the `Tables` that `jtbe.value_and_grad` gives a loss."""
     if not isinstance(tables, Tables):
         return False
     leaves = tables.step, *(arrays["weight"] for arrays in tables.stacks.values())
@@ -297,29 +459,29 @@ def is_stand_in(tables: Any) -> bool:
 
 
 def counter_kinds(layout: Layout) -> tuple[str, ...]:
-    return (
-        *bounds_check.KINDS,
-        *cache_policy.COUNTERS * any(s.sets for s in layout.stacks.values()),
-    )
+    """Returns the keys of `Tables.counters`."""
+    if any(stack.sets for stack in layout.stacks.values()):
+        return (*bounds_check.KINDS, *cache_policy.COUNTERS)
+    return tuple(bounds_check.KINDS)
 
 
 def partition_specs(tables: Tables) -> Tables:
-    """A pytree like the tables, of how each leaf lies on their mesh."""
-    specs = jax.tree.map(lambda _: jax.P(), tables)
-    return dataclasses.replace(specs, stacks=spmd.stack_specs(tables.layout, tables.stacks))
+    """Returns a pytree like the tables, whose leaves say how theirs lie on the mesh."""
+    replicated = jax.tree.map(lambda _: jax.P(), tables)
+    return dataclasses.replace(replicated, stacks=spmd.stack_specs(tables.layout, tables.stacks))
 
 
-def _advice(array: Any, like: jax.ShapeDtypeStruct, is_share: bool) -> str:
+def _advice(leaf: object, expected: jax.ShapeDtypeStruct, is_share: bool) -> str:
     """Says how a leaf most likely came to differ from what its layout calls for, and the fix."""
-    shape = getattr(array, "shape", ())
-    if array is None:
+    shape = getattr(leaf, "shape", ())
+    if leaf is None:
         return (
             "A partition must keep all their leaves together: in Equinox, filter by eqx.is_array "
             "and not by eqx.is_inexact_array."
         )
     if is_share:
         return "In a shard_map, their in_specs must be jtbe.sharding.specs(tables)."
-    if len(shape) > like.ndim and shape[-like.ndim :] == like.shape:
+    if len(shape) > expected.ndim and shape[-expected.ndim :] == expected.shape:
         return (
             "To train stacked tables, put the vmap or scan around the whole step, with "
             "jtbe.value_and_grad inside it, or hold the members in a list."
@@ -327,7 +489,26 @@ def _advice(array: Any, like: jax.ShapeDtypeStruct, is_share: bool) -> str:
     return "Keep Tables out of any tree.map that casts, stacks or reshapes."
 
 
-def require_tables(tables: Any) -> None:
+def _require_declared_arrays(stack: Stack, arrays: Arrays, is_share: bool) -> None:
+    """Raises unless a stack's arrays, or one device's share of them, are as it declares."""
+    for name, expected in (stack.local if is_share else stack).arrays.items():
+        leaf, what = arrays[name], f"the {name} of table {stack.tables[0].name!r}"
+        dtype, shape = getattr(leaf, "dtype", None), getattr(leaf, "shape", None)
+        if (dtype, shape) != (expected.dtype, expected.shape):
+            raise ValueError(
+                f"{what} is {dtype} {shape}, not {expected.dtype} {expected.shape}. "
+                f"{_advice(leaf, expected, is_share)}"
+            )
+        # Some versions of eval_shape forget the memory.
+        is_hosted = stack.declared[name].on_host and not isinstance(leaf, jax.ShapeDtypeStruct)
+        if is_hosted and jax.typeof(leaf).memory_space != jax.memory.Space.Host:
+            raise ValueError(
+                f"{what} has left host memory. A sharding for it needs memory_kind='pinned_host', "
+                "as its own .sharding has."
+            )
+
+
+def require_tables(tables: object) -> None:
     """Raises unless `tables` is a `Tables` with the leaves that its layout calls for."""
     if isinstance(tables, Mapping) and "stacks" in tables:
         raise TypeError(
@@ -346,18 +527,4 @@ def require_tables(tables: Any) -> None:
         )
     is_share = spmd.is_manual(tables.layout.mesh_config)
     for key, stack in tables.layout.stacks.items():
-        for name, like in (stack.local if is_share else stack).arrays.items():
-            array = tables.stacks[key][name]
-            found = getattr(array, "dtype", None), getattr(array, "shape", None)
-            if found != (like.dtype, like.shape):
-                raise ValueError(
-                    f"the {name} of table {stack.tables[0].name!r} is {found[0]} {found[1]}, not "
-                    f"{like.dtype} {like.shape}. {_advice(array, like, is_share)}"
-                )
-            # Some versions of eval_shape forget the memory.
-            is_hosted = stack.on_host(name) and not isinstance(array, jax.ShapeDtypeStruct)
-            if is_hosted and jax.typeof(array).memory_space != jax.memory.Space.Host:
-                raise ValueError(
-                    f"the {name} of table {stack.tables[0].name!r} has left host memory. A "
-                    "sharding for it needs memory_kind='pinned_host', as its own .sharding has."
-                )
+        _require_declared_arrays(stack, tables.stacks[key], is_share)

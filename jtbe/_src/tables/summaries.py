@@ -11,42 +11,45 @@ from jtbe._src.inputs import host_check
 from jtbe._src.inputs.csr import Inputs
 from jtbe._src.layout.structure import Layout, Table, layout_of, total_bytes
 
+# The figures that have a total.
+_ADDED = ("rows", "weight_bytes", "slot_bytes", "cache_bytes", "ids", "distinct_ids", "bad_ids")
+
 
 class Summary(dict[str, dict[str, Any]]):
     """A dict of figures by table, which prints as a table."""
 
     def __str__(self) -> str:
-        first = next(iter(self.values()))
-        totals = {
-            key: sum(row[key] for row in self.values()) if key in _ADDED else "" for key in first
-        }
-        rows = [[name, *row.values()] for name, row in self.items()]
-        return render(["table", *first], [*rows, ["total", *totals.values()]])
+        columns = list(next(iter(self.values())))
+        totals = [
+            sum(figures[column] for figures in self.values()) if column in _ADDED else ""
+            for column in columns
+        ]
+        rows = [[name, *figures.values()] for name, figures in self.items()]
+        return render(["table", *columns], [*rows, ["total", *totals]])
 
 
-_ADDED = ("rows", "weight_bytes", "slot_bytes", "cache_bytes", "ids", "distinct_ids", "bad_ids")
-
-
-def _describe(layout: Layout, table: Table) -> dict[str, Any]:
-    stack = layout.stacks[table.stack].alone(table)
+def _size_figures(layout: Layout, table: Table) -> dict[str, Any]:
+    """Returns the figures of a table that need no inputs."""
+    stack = layout.stacks[table.stack]
+    alone = stack.alone(table)
     figures = {
         "rows": table.rows,
         "dim": table.dim,
         "dtype": str(stack.format),
-        "optimizer": "optax" if layout.is_plain_array else stack.kind,
-        "weight_bytes": total_bytes(stack.weights().values()),
-        "slot_bytes": total_bytes(stack.slots().values()),
+        "optimizer": "optax" if layout.has_dense_gradients else stack.kind,
+        "weight_bytes": total_bytes(alone.weights().values()),
+        "slot_bytes": total_bytes(alone.slots().values()),
     }
-    if any(own.memory != "device" for own in layout.stacks.values()):
-        shared = layout.stacks[table.stack]
-        share = table.rows / sum(other.rows for other in shared.tables)
-        figures["memory"] = shared.memory
-        figures["cache_bytes"] = round(share * shared.lines * shared.local.line_bytes)
+    if any(other.memory != "device" for other in layout.stacks.values()):
+        share_of_cache = table.rows / sum(other.rows for other in stack.tables)
+        figures["memory"] = stack.memory
+        figures["cache_bytes"] = round(share_of_cache * stack.lines * stack.local.line_bytes)
     return figures
 
 
-def _use(table: Table, pieces: list[Any], bags: int) -> dict[str, Any]:
-    ids = np.concatenate([np.zeros(0, np.int32), *pieces])
+def _input_figures(table: Table, ids_by_feature: list[np.ndarray], bags: int) -> dict[str, Any]:
+    """Returns the figures of the ids that a batch has for a table, in so many bags."""
+    ids = np.concatenate([np.zeros(0, np.int32), *ids_by_feature])
     ids = ids[ids != -1]
     rows, counts = np.unique(ids[(ids >= 0) & (ids < table.rows)], return_counts=True)
     return {
@@ -60,19 +63,21 @@ def _use(table: Table, pieces: list[Any], bags: int) -> dict[str, Any]:
 
 
 def _summary(layout: Layout) -> Summary:
-    return Summary({name: _describe(layout, table) for name, table in layout.tables.items()})
+    return Summary({name: _size_figures(layout, table) for name, table in layout.tables.items()})
 
 
-def summary(tables: Any, inputs: Inputs | None = None) -> Summary:
+def summary(tables: object, inputs: Inputs | None = None) -> Summary:
     """Returns a dict of figures for each table, which prints as a table.
-
-    They are `rows`, `dim`, `dtype`, `optimizer`, `weight_bytes` (with any scales) and `slot_bytes`.
-    If any table is in host memory, there are also `memory` and, for one device, `cache_bytes`.
-    Host inputs add `ids` (without padding), `distinct_ids`, `bad_ids`, `mean_bag_length`,
-    `hottest_row` and `hottest_count`, over all the features that read the table.
 
     Args:
       tables: `Tables`, or an embedding module.
+      inputs: a batch on the host, as for `jtbe.lookup`.
+
+    Returns:
+      For each table, `rows`, `dim`, `dtype`, `optimizer`, `weight_bytes` (with any scales) and
+      `slot_bytes`. If any table is in host memory, there are also `memory` and, for one device,
+      `cache_bytes`. Inputs add `ids` (without padding), `distinct_ids`, `bad_ids`,
+      `mean_bag_length`, `hottest_row` and `hottest_count`, over all the features of the table.
 
     Example:
       >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
@@ -92,10 +97,11 @@ def summary(tables: Any, inputs: Inputs | None = None) -> Summary:
             ids[name].append(np.ravel(np.asarray(id_batch.ids)[live]))
             bags[name] += count
     for name, table in layout.tables.items():
-        result[name] |= _use(table, ids[name], bags[name])
+        result[name] |= _input_figures(table, ids[name], bags[name])
     return result
 
 
 def log(layout: Layout) -> None:
+    """Logs the summary of new tables, at level INFO."""
     if logger.isEnabledFor(logging.INFO):
         logger.info("New tables:\n%s", _summary(layout))

@@ -1,0 +1,124 @@
+"""What a backend must implement. `primitives.py` describes each operation."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import jax
+
+from jtbe._src.base import exact_counter, ordering
+from jtbe._src.base.types import Array, Arrays, Cotangents, Stacks, Token
+from jtbe._src.formats.row_formats import Format
+from jtbe._src.inputs.csr import IdBatch
+from jtbe._src.kernels import hyperparams
+from jtbe._src.layout import stacking
+from jtbe._src.layout.structure import Layout
+from jtbe._src.optimizers.record import ASCENT, ASSIGN
+
+
+class Backend(Protocol):
+    """Computes each primitive's results from traced operands, while a program is lowered.
+
+    The methods that have a body here are special cases of `update`, or plain arithmetic. A backend
+    overrides one if it has a better way.
+    """
+
+    def lookup(
+        self, layout: Layout, stacks: Stacks, hyper: Array, id_batches: Sequence[IdBatch]
+    ) -> tuple[Token, Sequence[jax.Array]]: ...
+
+    def weight_grad(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        hyper: Array,
+        id_batches: Sequence[IdBatch],
+        cotangents: Cotangents,
+    ) -> tuple[Token, Sequence[jax.Array]]: ...
+
+    def update(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        hyper: Array,
+        id_batches: Sequence[IdBatch],
+        cotangents: Cotangents,
+        token: Token,
+    ) -> tuple[jax.Array, Stacks]: ...
+
+    def norm(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        hyper: Array,
+        id_batches: Sequence[IdBatch],
+        cotangents: Cotangents,
+    ) -> jax.Array: ...
+
+    def put(
+        self, layout: Layout, arrays: Arrays, rows: jax.Array, new: Arrays, token: Token
+    ) -> Arrays: ...
+
+    def move(
+        self,
+        layout: Layout,
+        arrays: Arrays,
+        rows: jax.Array,
+        sources: Arrays,
+        source_rows: jax.Array,
+    ) -> Arrays: ...
+
+    def fill(
+        self,
+        layout: Layout,
+        first_rows: jax.Array,
+        seeds: jax.Array,
+        *,
+        bound: float,
+        shape: tuple[int, int],
+    ) -> jax.Array: ...
+
+    def zeros(self, layout: Layout, *, like: jax.ShapeDtypeStruct) -> jax.Array: ...
+
+    def check_bounds(self, layout: Layout, id_batches: Sequence[IdBatch]) -> jax.Array:
+        """Runs an update that has no stacks and no cotangents."""
+        hyper, cotangents = hyperparams.fixed(layout), [None for _ in id_batches]
+        bounds_errors, _ = self.update(
+            layout, {}, hyper, id_batches, cotangents, ordering.no_token()
+        )
+        return bounds_errors
+
+    def scatter_add(
+        self, layout: Layout, stacks: Stacks, id_batches: Sequence[IdBatch], cotangents: Cotangents
+    ) -> Stacks:
+        """Runs a step of SGD at a rate of -1."""
+        hyper = hyperparams.replace(hyperparams.fixed(layout), rate=ASCENT.learning_rate)
+        _, sums = self.update(layout, stacks, hyper, id_batches, cotangents, ordering.no_token())
+        return sums
+
+    def assign(
+        self,
+        layout: Layout,
+        arrays: Arrays,
+        rows: jax.Array,
+        values: jax.Array,
+        *,
+        row_format: Format,
+    ) -> Arrays:
+        """Runs a step of the rule that sets each row to its gradient, on a table of these arrays."""
+        entry = stacking.Entry(len(arrays["weight"]), values.shape[1], row_format, ASSIGN)
+        layout = stacking.build_layout({"rows": entry}, None, "ignore", layout.backend)
+        (key,) = layout.stacks
+        id_batch = IdBatch(rows, None, None, ("rows",), pooled=False)
+        hyper, token = hyperparams.fixed(layout), ordering.no_token()
+        _, stacks = self.update(layout, {key: arrays}, hyper, [id_batch], [values], token)
+        return stacks[key]
+
+    def count(
+        self,
+        layout: Layout,
+        step: jax.Array,
+        counters: Sequence[jax.Array],
+        bounds_errors: jax.Array,
+        taken: jax.Array,
+    ) -> tuple[jax.Array, Sequence[jax.Array]]:
+        return exact_counter.after_update(step, counters, bounds_errors, taken)

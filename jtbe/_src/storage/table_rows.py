@@ -1,0 +1,193 @@
+"""Reads and writes one table's rows by id, wherever they live. Every device sees those rows."""
+
+import functools
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jtbe._src.base import transfers
+from jtbe._src.base.arrays import group_by
+from jtbe._src.base.types import Array, Arrays, Stacks
+from jtbe._src.layout.stack_arrays import Role
+from jtbe._src.layout.structure import Layout, Table
+from jtbe._src.mesh import collectives, spmd
+from jtbe._src.storage import blocking, column_split, local_rows, residency
+from jtbe._src.storage.local_rows import NewRows, TableSpan
+from jtbe._src.storage.streaming import TableSource, TableStream
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def read_stored(
+    layout: Layout, key: str, arrays: Arrays, span: TableSpan, numbers: Array
+) -> Arrays:
+    """Returns a table's stored rows `[n]` of these arrays, with zeros for any that it lacks."""
+    stack = layout.stacks[key]
+
+    def gather(bits: jax.Array) -> jax.Array:
+        # Only one local shard has each row, and the others give zeros.
+        bits = collectives.reduce(jax.lax.psum, bits, stack.placement.local_shard_axes)
+        return collectives.all_gather(bits[:, None], stack.placement.column_axes, axis=1)
+
+    def on_device(arrays: Arrays, span: TableSpan, numbers: jax.Array) -> Arrays:
+        local = residency.get(layout, stack.local, arrays, span.local_rows(stack, numbers))
+        if not stack.placement.axes:
+            return local
+        return {
+            name: column_split.join(stack, name, collectives.as_bits(gather, rows))
+            for name, rows in local.items()
+        }
+
+    return spmd.run_on_stack(layout, key, on_device, arrays, span, numbers, out_specs=jax.P())
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _read_values(
+    layout: Layout, key: str, arrays: Arrays, span: TableSpan, ids: Array
+) -> jax.Array:
+    """Returns the float32 values of some ids, `[*ids.shape, dim]`, with zeros for bad ones."""
+    stack = layout.stacks[key]
+    flat = jnp.ravel(spmd.typed(layout.mesh_config, jax.P(), ids))
+    reads, numbers = stack.remapped(arrays, (flat >= 0) & (flat < stack.most_rows), flat)
+    stored = read_stored(layout, key, arrays, span, jnp.where(reads, numbers, -1))
+    return stack.format.decode(stored, stack.dim).reshape(*ids.shape, stack.dim)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 4))
+def _read_all_values(
+    layout: Layout, key: str, arrays: Arrays, span: TableSpan, rows: int
+) -> jax.Array:
+    return _read_values(layout, key, arrays, span, jnp.arange(rows, dtype=jnp.int32))
+
+
+def _write_distinct(
+    layout: Layout, key: str, arrays: Arrays, span: TableSpan, ids: jax.Array, new: NewRows
+) -> Arrays:
+    stack = layout.stacks[key]
+
+    def on_device(arrays: Arrays, span: TableSpan, ids: jax.Array, new: NewRows) -> Arrays:
+        return local_rows.write_whole_rows(layout, stack, arrays, span.local_rows(stack, ids), new)
+
+    return spmd.run_on_stack(layout, key, on_device, arrays, span, ids, new)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="resets")
+def _write_ids(
+    layout: Layout,
+    key: str,
+    arrays: Arrays,
+    span: TableSpan,
+    ids: Array,
+    values: Array,
+    *,
+    resets: tuple[str, ...],
+) -> Arrays:
+    """Returns the arrays with these ids' values set, and their rows of `resets` made new."""
+    stack = layout.stacks[key]
+    ids, values = spmd.typed(layout.mesh_config, jax.P(), (ids, values))
+    flat = jnp.ravel(ids)
+    flat = jnp.where(group_by(flat, is_stable=True).is_last_of_group(), flat, -1)
+    arrays = _write_distinct(layout, key, arrays, span, flat, jnp.reshape(values, (-1, stack.dim)))
+    initial = {
+        array.name: jnp.full((flat.size, *array.row_shape), array.initial, array.dtype)
+        for array in map(stack.declared.__getitem__, resets)
+    }
+    return _write_distinct(layout, key, arrays, span, flat, initial) if initial else arrays
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def write_consecutive(
+    layout: Layout, key: str, arrays: Arrays, span: TableSpan, first_id: int, values: Array
+) -> Arrays:
+    """Returns the arrays with values `[n, dim]` set from `first_id` on. It uses up the arrays."""
+    ids = first_id + jnp.arange(values.shape[0], dtype=jnp.int32)
+    return _write_distinct(layout, key, arrays, span, ids, jnp.asarray(values))
+
+
+class TableRows:
+    """One table's rows, in the arrays of its stack. A write returns the arrays that it changed."""
+
+    def __init__(self, layout: Layout, table: Table, stacks: Stacks) -> None:
+        self._layout, self._table, self._stack = layout, table, layout.stacks[table.stack]
+        self._arrays = stacks[table.stack]
+        self._span = TableSpan.of(self._stack, table)
+
+    def _to_read(self, names: Iterable[str]) -> Arrays:
+        return {name: self._arrays[name] for name in self._stack.with_cache(names)}
+
+    def _to_write(self, names: Iterable[str]) -> Arrays:
+        # A jitted function copies all that it returns, so it gets no more than it needs.
+        return dict(self._arrays) if self._stack.sets else self._to_read(names)
+
+    def read(self, ids: Array | None) -> jax.Array:
+        """Returns float32 values `[*ids.shape, dim]`, or `[rows, dim]` if `ids` is None."""
+        layout, key, arrays = self._layout, self._stack.key, self._to_read(self._stack.weights())
+        if ids is None:
+            return _read_all_values(layout, key, arrays, self._span, self._table.rows)
+        return _read_values(layout, key, arrays, self._span, ids)
+
+    @transfers.explicit()
+    def read_block(self, block: slice) -> np.ndarray:
+        """Returns the float32 values of one of `blocking.blocks` on the host, `[n, dim]`."""
+        values = self.read(blocking.padded_ids(self._stack, block))
+        return np.asarray(values)[: block.stop - block.start]
+
+    @transfers.explicit()
+    def to_host(self) -> dict[str, np.ndarray]:
+        """Returns a host copy of the table's part of each saved array, by name."""
+        stack, names = self._stack, self._stack.saved_names(per_row=True)
+        rows = stack.stored_rows(self._table)
+        if self._layout.is_in_one_memory(stack):
+            span = slice(self._table.first_row, self._table.first_row + rows)
+            # On a CPU asarray is a view, and while one lives the array cannot be updated in place.
+            result = {name: np.asarray(self._arrays[name])[span].copy() for name in names}
+        else:
+            result = self._gather_on_host(names, rows)
+        for name in stack.saved_names(per_row=False):
+            result[name] = np.array(self._arrays[name])
+        return result
+
+    def _gather_on_host(self, names: list[str], rows: int) -> dict[str, np.ndarray]:
+        stack, arrays = self._stack, self._to_read(names)
+        result = {
+            name: np.empty((rows, *stack.declared[name].row_shape), arrays[name].dtype)
+            for name in names
+        }
+        for block in blocking.blocks(rows, stack.dim):
+            numbers = blocking.padded_ids(stack, block)
+            stored = read_stored(self._layout, stack.key, arrays, self._span, numbers)
+            for name, padded in stored.items():
+                result[name][block] = np.asarray(padded)[: block.stop - block.start]
+        return result
+
+    def write(self, ids: Array, values: Array, *, reset: bool = False) -> Arrays:
+        """Sets some rows. A bad id is skipped, and the last of any repeats wins.
+
+        Args:
+          ids: int32, of any shape.
+          values: float32 `[*ids.shape, dim]`.
+          reset: also gives the rows' slots and other state their initial values.
+        """
+        stack = self._stack
+        resets = tuple(stack.names(Role.SLOT, Role.ROW_STATE)) if reset else ()
+        arrays = self._to_write([*stack.weights(), *resets])
+        return _write_ids(self._layout, stack.key, arrays, self._span, ids, values, resets=resets)
+
+    def write_all(self, values: Array) -> Arrays:
+        """Sets every row, from float32 `[rows, dim]`."""
+        layout, stack, table = self._layout, self._stack, self._table
+        arrays = jax.tree.map(jnp.copy, self._to_write(stack.weights()))
+        is_traced = any(isinstance(array, jax.core.Tracer) for array in arrays.values())
+        if isinstance(values, np.ndarray) and not is_traced:
+            return TableStream(layout, table).write(arrays, TableSource.of_values(values))
+        if layout.is_in_one_memory(stack):
+            return write_consecutive(layout, stack.key, arrays, self._span, 0, values)
+        # Every device gets every row that is written, so they go a block at a time.
+        values = spmd.typed(layout.mesh_config, jax.P(), values)
+        for block in blocking.blocks(table.rows, table.dim):
+            arrays = write_consecutive(
+                layout, stack.key, arrays, self._span, block.start, values[block]
+            )
+            jax.block_until_ready(arrays)
+        return arrays
