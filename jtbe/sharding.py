@@ -22,10 +22,20 @@ from jtbe._src.training.pytrees import is_tables
 __all__ = ["Plan", "TableWise", "global_batch", "plan", "specs"]
 
 
-def specs(tree: Any) -> Any:
+def specs(tree: object) -> Any:
     """Returns a `PartitionSpec` for each leaf of a pytree that holds tables, for `jax.shard_map`.
 
-    The tables' leaves get those that they lie in, and every other leaf is replicated.
+    Args:
+      tree: any pytree, such as `Tables` or the parameters that hold them.
+
+    Returns:
+      A pytree of the same structure. The tables' leaves get the specs that they lie in, and every
+      other leaf is replicated.
+
+    Example:
+      >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
+      >>> jtbe.sharding.specs({"tables": tables, "bias": jnp.zeros(8)})["bias"] == jax.P()
+      True
     """
     return jax.tree.map(
         lambda node: pytree.partition_specs(node) if is_tables(node) else jax.P(),

@@ -29,6 +29,22 @@ def token_of(arrays: Iterable[jax.Array]) -> Token:
     return jnp.stack(has_zeros).sum(dtype=jnp.float32, keepdims=True)
 
 
+@jax.jit
+def token_of_results(tree: object) -> Token:
+    """Returns a scalar token that cannot be computed before the arrays of a pytree.
+
+    It reads one element of each, which is enough for arrays that XLA has to compute in any case.
+    """
+    samples = []
+    for array in jax.tree.leaves(tree):
+        if jnp.issubdtype(array.dtype, jax.dtypes.extended):
+            continue
+        # An array whose type is sharded cannot be sliced.
+        is_sharded = any(jax.typeof(array).sharding.spec)
+        samples.append(array if is_sharded else array[tuple(slice(1) for _ in array.shape)])
+    return token_of(samples).sum()
+
+
 def after(token: Array, value: Array) -> jax.Array:
     """Returns `value`, which now cannot be computed before `token`.
 

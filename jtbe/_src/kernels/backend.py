@@ -104,7 +104,7 @@ class Backend(Protocol):
         *,
         row_format: Format,
     ) -> Arrays:
-        """Runs a step of the rule that sets each row to its gradient, on a table of these arrays."""
+        """Runs a step of the rule that sets each row to its gradient, on these arrays."""
         entry = stacking.Entry(len(arrays["weight"]), values.shape[1], row_format, ASSIGN)
         layout = stacking.build_layout({"rows": entry}, None, "ignore", layout.backend)
         (key,) = layout.stacks

@@ -3,16 +3,17 @@
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from jax.extend.mlir import ir
 
 from jtbe._src.base import jax_compat
+from jtbe._src.base.arrays import ceil_div
 from jtbe._src.base.logs import logger
 from jtbe._src.layout.structure import Layout, total_bytes
 
-_LIMIT_VARIABLE, _DEFAULT_LIMIT_GIB = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64
+_LIMIT_VARIABLE = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
+_DEFAULT_LIMIT_GIB = 64
 _FIX = (
     "Leave out_shardings unset, or give a host table's arrays their own .sharding, which has "
     "memory_kind='pinned_host'."
@@ -20,6 +21,7 @@ _FIX = (
 
 
 def check_backend(name: str, platforms: Sequence[str]) -> None:
+    """Raises unless this backend can reach host memory on these platforms."""
     if name == "xla" or not {"cpu", "cuda"} >= set(platforms):
         raise ValueError(
             "tables in host memory need the cpu or cuda backend, not xla. Give them "
@@ -41,7 +43,7 @@ def over_gpu_limit(host_bytes: int) -> str | None:
     if host_bytes <= limit * 2**30:
         return None
     # XLA stages its transfers in the same pool.
-    advised = -(-host_bytes * 11 // (10 * 2**30))
+    advised = ceil_div(host_bytes * 11, 10 * 2**30)
     return (
         f"{host_bytes / 2**30:,.1f} GiB of host memory a device, and XLA gives a GPU at most "
         f"{limit:,}. Set {_LIMIT_VARIABLE}={advised} or more in the environment, before JAX starts."
@@ -53,8 +55,9 @@ def check_limit(layout: Layout, is_traced: bool) -> None:
 
     A traced program may never run, or run elsewhere, so that gets only a warning.
     """
-    arrays = (layout.stacks[key].local.arrays[name] for key, name in layout.hosted)
-    if not (problem := over_gpu_limit(total_bytes(arrays))) or not _is_for_gpu(layout):
+    shapes = [layout.stacks[key].local_shape(name) for key, name in layout.hosted]
+    problem = over_gpu_limit(total_bytes(shapes))
+    if problem is None or not _is_for_gpu(layout):
         return
     hosted = [table for key, _ in layout.hosted for table in layout.stacks[key].tables]
     largest = max(hosted, key=lambda table: table.rows * table.dim)
@@ -96,8 +99,8 @@ def check_program(layout: Layout, module: ir.Module) -> None:
             raise ValueError(f"this function would move table {table!r} out of host memory. {_FIX}")
 
 
-def retyped(array: Any) -> Any:
-    """The same buffer. Orbax restores it to host memory, but with the type of a device's."""
+def retyped(array: object) -> object:
+    """Returns a leaf with a type that shows its host memory, which Orbax's restore leaves out."""
     if (
         not isinstance(array, jax.Array)
         or isinstance(array, jax.core.Tracer)

@@ -1,4 +1,4 @@
-"""The JVP and transpose rules of the lookup primitive, which give `DenseEmbeddingBag` its gradients.
+"""The lookup primitive's JVP and transpose rules, which give `DenseEmbeddingBag` its gradients.
 
 A lookup is linear in its tables, and in its per-id weights. `jtbe.lookup` is under a `custom_vjp`,
 and never reaches these rules.

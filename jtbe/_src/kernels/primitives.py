@@ -128,7 +128,7 @@ def assign(
 def put(
     layout: Layout, arrays: Arrays, rows: jax.Array, new: Arrays, token: Token
 ) -> dict[str, jax.Array]:
-    """Sets distinct rows `[n]` of some arrays in place, after `token`. It skips any past the end."""
+    """Sets distinct rows `[n]` of some arrays in place, after `token`, but none past the end."""
     return dict(arrays)
 
 

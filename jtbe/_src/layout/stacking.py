@@ -107,7 +107,7 @@ def _entry(name: str, spec: TableSpec, default_optimizer: Optimizer | None) -> E
 
 
 def entries(specs: Mapping[str, TableSpec], optimizer: Optimizer | None) -> dict[str, Entry]:
-    """Checks a collection's specs and its default optimizer, and returns an entry for each table."""
+    """Checks a collection's specs and its default optimizer. Returns each table's entry."""
     record.check(optimizer)
     specs = named(specs, "table", '{"item": jtbe.TableSpec(rows, dim)}')
     return {name: _entry(name, spec, optimizer) for name, spec in specs.items()}

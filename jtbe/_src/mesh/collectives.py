@@ -109,7 +109,7 @@ class AllToAll:
     ) -> jax.Array:
         """Answers with `[senders, n, local_dim]`. Returns whole vectors, `[local shards, n, dim]`.
 
-        With `add_row_shards`, it returns their sum over each owner's row shards, `[owners, n, dim]`.
+        With `add_row_shards`, it returns their sum over each owner's shards, `[owners, n, dim]`.
         """
         summed_axes: Axes = ()
         if add_row_shards:

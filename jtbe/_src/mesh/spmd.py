@@ -232,7 +232,7 @@ def replicated(mesh_config: MeshConfig | None, tree: _T) -> _T:
 
 
 def split_axes(mesh_config: MeshConfig | None, id_batch: IdBatch) -> Axes:
-    """Returns the mesh axes over which an id batch's examples are divided: none, if they cannot be."""
+    """Returns the mesh axes that split an id batch's examples: none, if they do not divide."""
     if mesh_config is None:
         return ()
     if is_manual(mesh_config):

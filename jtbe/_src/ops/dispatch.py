@@ -109,7 +109,7 @@ def _refreshed_max_counter(tables: Tables, is_taken: jax.Array | bool) -> jax.Ar
 def _updated_stacks(
     tables: Tables, id_batches: Sequence[IdBatch], cotangents: Cotangents, token: Token
 ) -> tuple[jax.Array, Stacks]:
-    """Returns the counts of bounds errors `[tables, kinds]`, and the arrays that the step changed."""
+    """Returns the counts of bounds errors `[tables, kinds]`, and the arrays that changed."""
     layout = tables.layout
     keys, cotangents = _trained(layout, id_batches, cotangents)
     if not keys:

@@ -116,7 +116,8 @@ def decode(output: jax.Array, dims: Sequence[int]) -> jax.Array:
         if_unpooled = f" and {unpooled_width:,} if not" if len(dims) == 1 else ""
         raise ValueError(
             f"an int8 output of dims {list(dims)} is {sum(widths):,} bytes wide if pooled"
-            f"{if_unpooled}, but this is {width:,}. Split a flat output with jtbe.split_batch first."
+            f"{if_unpooled}, but this is {width:,}. Split a flat output with jtbe.split_batch "
+            "first."
         )
     values = []
     for dim, rows in zip(dims, jax.lax.split(output, widths, output.ndim - 1), strict=True):

@@ -24,7 +24,7 @@ class _BagSlots(NamedTuple):
     """Where the bags of some requests lie in what a device sends."""
 
     per_owner: int
-    # For each request, `[features]`: the slot of each chosen feature's first bag, among all owners'.
+    # For each request, `[features]`: each chosen feature's first slot, among all the owners'.
     first_slots: list[np.ndarray]
     # For each owner: the table, by its place in the stack, whose bags start at each of its slots.
     table_starts: list[dict[int, int]]

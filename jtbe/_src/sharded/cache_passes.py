@@ -131,7 +131,7 @@ def prefetch(
     counters: Mapping[str, jax.Array],
     id_batches: Sequence[IdBatch],
 ) -> tuple[Stacks, dict[str, jax.Array]]:
-    """Returns these cached stacks after a prefetch, and the caches' entries of `Tables.counters`."""
+    """Returns these cached stacks after a prefetch, and the caches' part of `Tables.counters`."""
     mesh_config, new_stacks = layout.mesh_config, {}
     split_axes = [spmd.split_axes(mesh_config, id_batch) for id_batch in id_batches]
     total = jnp.zeros((len(layout.tables), len(cache_policy.COUNTERS)), jnp.int32)

@@ -1,7 +1,8 @@
 """What a placement costs each device: a model of the exchanges, for the planner."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,25 +13,41 @@ from jtbe._src.sharded.routing import SLACK, sends_rows
 # Each table's placement, and its owner if the user chose that.
 Choice = Mapping[str, tuple[Placement, int | None]]
 
+# The size of an id, an offset or a float32.
+_WORD_BYTES = 4
+
 
 class Use(NamedTuple):
-    """One feature's, in a step of the whole mesh."""
+    """What one feature asks of its table in a step of the whole mesh."""
 
     pooled: bool
     bags: float
     ids: float
 
 
-class Cost(NamedTuple):
-    """Bytes on each device."""
+@dataclasses.dataclass(frozen=True)
+class Cost:
+    """The bytes that some stacks cost each device. The default is the cost of none.
 
-    memory: Any  # Tables and caches, with the padding that makes every device's the same.
-    load: Any  # Rows read and written in a step, in the shape of the mesh.
-    traffic: Any  # Received in a step.
-    host: Any  # Like `memory`, for what it keeps in host memory.
+    Attributes:
+      memory: of its arrays, with the padding that makes every device's the same.
+      host: the same, for the arrays that it keeps in host memory.
+      load: of the rows that it reads and writes in a step, in the shape of the mesh.
+      traffic: that it receives in a step.
+    """
 
-    def __add__(self, other: Any) -> "Cost":
-        return Cost(*(a + b for a, b in zip(self, other, strict=True)))
+    memory: int = 0
+    host: int = 0
+    load: np.ndarray | float = 0
+    traffic: float = 0
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(
+            self.memory + other.memory,
+            self.host + other.host,
+            self.load + other.load,
+            self.traffic + other.traffic,
+        )
 
 
 class Budget(NamedTuple):
@@ -40,60 +57,88 @@ class Budget(NamedTuple):
     host: float
 
     def excess(self, device: float, host: float) -> float:
+        """Returns the bytes by which this use is over the budget."""
         return max(device - self.device, 0) + max(host - self.host, 0)
 
 
 def balanced_owners(
-    rows: Sequence[int], ids: Sequence[float], given: Sequence[int | None], owners: int
+    rows: Sequence[int], ids: Sequence[float], chosen: Sequence[int | None], owners: int
 ) -> list[int]:
     """Returns each table's owner, so that owners have like shares of a stack's rows and ids."""
     row_counts, id_counts = np.array(rows), np.array(ids)
     sizes = row_counts / row_counts.sum() + id_counts / max(id_counts.sum(), 1)
-    return balance(sizes.tolist(), given, owners)
+    return balance(sizes.tolist(), chosen, owners)
 
 
 def bytes_held(stack: Stack) -> tuple[int, int]:
     """Returns a device's bytes of a stack: those in its memory, and those in its host's."""
-    arrays = stack.local.arrays
-    host = total_bytes(like for name, like in arrays.items() if stack.declared[name].on_host)
-    return total_bytes(arrays.values()) - host, host
+    shapes = stack.local.arrays
+    host = total_bytes(shape for name, shape in shapes.items() if stack.declared[name].on_host)
+    return total_bytes(shapes.values()) - host, host
+
+
+def _rows_stepped(stack: Stack, table_rows: int, uses: Sequence[Use]) -> float:
+    """Returns how many of a table's rows a step changes in each row shard."""
+    if not stack.rule.trains:
+        return 0
+    return min(sum(use.ids for use in uses), table_rows) / stack.placement.row_shards
+
+
+def _load_by_owner(stack: Stack, uses: Sequence[Sequence[Use]], replicas: int) -> np.ndarray:
+    """Returns the bytes that a device of each owner reads and writes in a step, `[owners]`."""
+    local = stack.local
+    weight_bytes = total_bytes(local.weights().values())
+    read_per_id = weight_bytes / local.rows
+    stepped_per_row = (weight_bytes + total_bytes(local.slots().values())) / local.rows
+    cotangent_per_id = _WORD_BYTES * local.dim if stack.rule.trains else 0
+    load = np.zeros(stack.placement.owners)
+    for table, table_uses in zip(stack.tables, uses, strict=True):
+        for use in table_uses:
+            # Replicas divide the lookups, but each takes the whole step.
+            ids = use.ids / stack.placement.row_shards
+            load[table.owner] += ids / replicas * read_per_id + ids * cotangent_per_id
+        load[table.owner] += _rows_stepped(stack, table.rows, table_uses) * 2 * stepped_per_row
+    return load
+
+
+def _message_bytes(mesh_config: MeshConfig, stack: Stack, uses: Sequence[Sequence[Use]]) -> float:
+    """Returns the bytes that one device exchanges with another, in a lookup or in an update."""
+    row_shards, batch_shards = stack.placement.row_shards, mesh_config.size(mesh_config.batch_axes)
+    entry_bytes = _WORD_BYTES + stack.local.dim * mesh_config.exchange_dtype.itemsize
+    slack = SLACK if row_shards > 1 else 1
+    by_bag, by_row = np.zeros((2, stack.placement.owners))
+    for table, table_uses in zip(stack.tables, uses, strict=True):
+        for use in table_uses:
+            bags, ids = use.bags / batch_shards, use.ids / batch_shards
+            if sends_rows(use.pooled, bags, ids, table.rows, row_shards):
+                by_row[table.owner] += min(slack * ids, table.rows) / row_shards * entry_bytes
+            else:
+                by_bag[table.owner] += bags * entry_bytes + _WORD_BYTES * ids / row_shards
+    # Every owner's buffers are as large as the busiest one's.
+    return by_bag.max() + by_row.max()
+
+
+def _column_traffic(stack: Stack, uses: Sequence[Sequence[Use]]) -> float:
+    """Returns the bytes by which column shards add up a number or two for each row they step."""
+    if stack.rule.is_elementwise:
+        return 0
+    placement = stack.placement
+    slack = SLACK if placement.row_shards > 1 else 1
+    rows = np.zeros(placement.owners)
+    for table, table_uses in zip(stack.tables, uses, strict=True):
+        rows[table.owner] += slack * _rows_stepped(stack, table.rows, table_uses)
+    return 2 * _WORD_BYTES * rows.max() * (1 - 1 / placement.column_shards)
 
 
 def of_stack(mesh_config: MeshConfig, stack: Stack, uses: Sequence[Sequence[Use]]) -> Cost:
-    """`uses` has those of each of its tables."""
-    placement, local = stack.placement, stack.local
-    batch, trains = mesh_config.size(mesh_config.batch_axes), stack.rule.trains
-    replicas = mesh_config.size(
-        axis for axis in mesh_config.batch_axes if axis not in placement.axes
-    )
+    """Returns a stack's cost, given the uses of each of its tables."""
+    placement, batch_axes = stack.placement, mesh_config.batch_axes
+    replicas = mesh_config.size(axis for axis in batch_axes if axis not in placement.axes)
+    messages = mesh_config.size(placement.axes) - 1
+    if stack.rule.trains:
+        # A gradient comes from every other device that has a share of the batch.
+        messages += mesh_config.size(batch_axes) - 1
+    traffic = messages * _message_bytes(mesh_config, stack, uses) + _column_traffic(stack, uses)
+    load = _load_by_owner(stack, uses, replicas)[mesh_config.indices(placement.owner_axes)]
     memory, host = bytes_held(stack)
-    read, written = (
-        total_bytes(x.values()) / local.rows
-        for x in (local.weights(), {**local.weights(), **local.slots()})
-    )
-    vector = local.dim * mesh_config.exchange_dtype.itemsize
-
-    # By owner. Every device's buffers are as large as the busiest's.
-    load, by_bag, by_row, stepped = np.zeros((4, placement.owners))
-    slack = SLACK if placement.row_shards > 1 else 1
-    for table, own in zip(stack.tables, uses, strict=True):
-        for pooled, bags, ids in own:
-            share = ids / placement.row_shards
-            load[table.owner] += share / replicas * read + trains * share * 4 * local.dim
-            bags, ids = bags / batch, ids / batch
-            if sends_rows(pooled, bags, ids, table.rows, placement.row_shards):
-                sent = min(slack * ids, table.rows) / placement.row_shards
-                by_row[table.owner] += sent * (4 + vector)
-            else:
-                by_bag[table.owner] += bags * (4 + vector) + 4 * ids / placement.row_shards
-        touched = min(sum(use.ids for use in own), table.rows) / placement.row_shards
-        load[table.owner] += trains * touched * 2 * written
-        stepped[table.owner] += trains * slack * touched
-    group = mesh_config.size(placement.axes)
-    senders = mesh_config.size(axis for axis in placement.axes if axis in mesh_config.batch_axes)
-    messages = group - 1 + trains * (senders * replicas - 1)
-    traffic = messages * (by_bag.max() + by_row.max())
-    if not stack.rule.is_elementwise:
-        # Column shards add up a number or two for each row.
-        traffic += 2 * 4 * stepped.max() * (1 - 1 / placement.column_shards)
-    return Cost(memory, load[mesh_config.indices(placement.owner_axes)], traffic, host)
+    return Cost(memory, host, load, traffic)

@@ -32,7 +32,7 @@ Exchange = BagExchange | RowExchange
 def _cheaper_exchange(
     stack: Stack, load: FeatureLoad, *, pooled: bool, to_replicas: bool
 ) -> type[Exchange] | None:
-    """Returns the exchange that moves less for a feature, or None if it has no work in the stack."""
+    """Returns the exchange that moves less for a feature, or None if it has no work here."""
     if load.table.stack != stack.key or not load.bags:
         return None
     if pooled and not (stack.placement.axes or to_replicas):
@@ -117,7 +117,7 @@ class DeviceInputs:
     def _requests(
         self, stack: Stack, indices: Iterable[int], to_replicas: bool
     ) -> dict[tuple[Axes, type[Exchange]], list[Request]]:
-        """Groups these id batches' features of a stack by their split and their kind of exchange."""
+        """Groups these id batches' features of a stack by their split and kind of exchange."""
         groups: dict[tuple[Axes, type[Exchange]], list[Request]] = {}
         for index in indices:
             if stack.key not in self._stacks_read(index) or self.coo(index).is_empty:
@@ -150,7 +150,7 @@ class DeviceInputs:
     def bag_cotangents(
         self, exchange: Exchange, dim: int, cotangents: Cotangents
     ) -> list[jax.Array]:
-        """Returns each request's cotangent `[bags, dim]`, clipped and then scaled for its pooling."""
+        """Returns each request's cotangent `[bags, dim]`, clipped and then scaled for pooling."""
         result = []
         for index, coo, _ in exchange.requests:
             cotangent = cotangents[index]

@@ -181,7 +181,7 @@ class LocalShard:
         return spmd.in_chunks(self._mesh_config, count, chunk, bound, step_chunk, arrays)
 
     def _ids_in_chunk(self, received: Received, places: jax.Array) -> IdBatch:
-        """Returns received rows as ids of a chunk, given each one's place from the chunk's start."""
+        """Returns received rows as ids of a chunk, given their places from the chunk's start."""
         is_row = received.rows < self._stack.rows
         ids = jnp.where(is_row, places.reshape(is_row.shape), -1)
         if received.bags is None:

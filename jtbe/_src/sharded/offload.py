@@ -3,9 +3,10 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from jtbe._src.base.arrays import ceil_div
 from jtbe._src.layout import placements, stacking, structure
 from jtbe._src.layout.placements import Placement
 from jtbe._src.layout.specs import Cache
@@ -14,22 +15,18 @@ from jtbe._src.layout.stacking import Entry
 from jtbe._src.sharded import costs
 from jtbe._src.sharded.costs import Budget, Choice, Use
 
-# Of the caches of tables that are moved to host memory: the first that fits.
+# A table that is moved to host memory gets a cache with the first of these sizes that fits.
 _LOAD_FACTORS = 0.2, 0.1, 0.05, 0.02, 0.01
-
-
-def _on_host(entry: Entry, load_factor: float) -> Entry:
-    return entry._replace(memory="host", cache=Cache(load_factor))
 
 
 class _Member(NamedTuple):
     """A table in a stack."""
 
     rows: int
-    ids: float  # Of a step.
+    ids: float  # How many it gets in a step.
     owner: int | None  # None if it is balanced against the others.
     local_rows: int
-    lines: int  # Of the cache.
+    lines: int  # Those that it asks of the stack's cache.
 
 
 class _StackSize:
@@ -72,8 +69,12 @@ class _StackSize:
             return max(self._rows), max(self._lines)
         # One table more or less can change the owner of every other.
         members = [self._members[name] for name in sorted(self._members)]
-        table_rows, ids, given, _, _ = zip(*members, strict=True)
-        owners = costs.balanced_owners(table_rows, ids, given, self._placement.owners)
+        owners = costs.balanced_owners(
+            [member.rows for member in members],
+            [member.ids for member in members],
+            [member.owner for member in members],
+            self._placement.owners,
+        )
         rows, lines = [0] * self._placement.owners, [0] * self._placement.owners
         for member, owner in zip(members, owners, strict=True):
             rows[owner] += member.local_rows
@@ -86,7 +87,7 @@ class _StackSize:
             return 0, 0
         rows, lines = self.largest_share()
         table = dataclasses.replace(self._local.tables[0], rows=rows)
-        sets = -(-lines // WAYS)
+        sets = ceil_div(lines, WAYS)
         return costs.bytes_held(dataclasses.replace(self._local, tables=(table,), sets=sets))
 
 
@@ -101,7 +102,8 @@ class _Footprint:
         for name, entry in entries.items():
             self._stack_of(name).add(name, entry, ids[name], choice[name][1])
         self._bytes = {stack: stack.bytes() for stack in self._stacks.values()}
-        self._device, self._host = map(sum, zip(*self._bytes.values(), strict=True))
+        self._device = sum(device for device, _ in self._bytes.values())
+        self._host = sum(host for _, host in self._bytes.values())
 
     def _stack_of(self, name: str) -> _StackSize:
         entry, (placement, _) = self._entries[name], self._choice[name]
@@ -122,7 +124,8 @@ class _Footprint:
         target = self._stack_of(name)
         target.add(name, entry, self._ids[name], self._choice[name][1])
         for stack in (source, target):
-            (old_device, old_host), (device, host) = self._bytes.get(stack, (0, 0)), stack.bytes()
+            old_device, old_host = self._bytes.get(stack, (0, 0))
+            device, host = stack.bytes()
             self._bytes[stack] = device, host
             self._device += device - old_device
             self._host += host - old_host
@@ -131,43 +134,60 @@ class _Footprint:
         return self.excess
 
 
+def _move_in_order(
+    footprint: _Footprint, entries: Mapping[str, Entry], order: Sequence[str], load_factor: float
+) -> tuple[dict[str, Entry], float]:
+    """Moves tables to host memory in this order while that helps.
+
+    Returns:
+      The new entries of those that were moved, and the excess that is left.
+    """
+    moved, excess = {}, footprint.excess
+    for name in order:
+        if not excess:
+            break
+        hosted = entries[name]._replace(memory="host", cache=Cache(load_factor))
+        excess_if_moved = footprint.move(name, hosted)
+        if excess_if_moved < excess:
+            moved[name], excess = hosted, excess_if_moved
+        else:
+            footprint.move(name, entries[name])
+    # A later, larger table may have made room for earlier ones.
+    for name in reversed(list(moved)):
+        if footprint.move(name, entries[name]) <= excess:
+            del moved[name]
+        else:
+            footprint.move(name, moved[name])
+    return moved, excess
+
+
+def _bytes_alone(name: str, entry: Entry) -> int:
+    stack = stacking.make_stack({name: entry}, {name: 0}, placements.WHOLE, {name: 0})
+    return structure.total_bytes(stack.arrays.values())
+
+
 def offloaded(
     entries: Mapping[str, Entry], uses: Mapping[str, list[Use]], tightest: Choice, budget: Budget
 ) -> Mapping[str, Entry]:
-    """Moves tables to host memory until the rest fit, or else comes as near as it can.
+    """Returns the entries with tables moved to host memory until the rest fit, or come nearest.
 
     Args:
       tightest: the placements that take the least memory.
     """
     ids = {name: sum(use.ids for use in uses[name]) for name in entries}
-
-    def size(name: str) -> float:
-        stack = stacking.make_stack(entries, {name: 0}, placements.WHOLE, {name: 0})
-        return structure.total_bytes(stack.arrays.values())
-
-    sizes = {name: size(name) for name, entry in entries.items() if entry.memory == "device"}
+    sizes = {
+        name: _bytes_alone(name, entry)
+        for name, entry in entries.items()
+        if entry.memory == "device"
+    }
     coldest_first = sorted(sizes, key=lambda name: sizes[name] / (1 + ids[name]), reverse=True)
     largest_first = sorted(sizes, key=lambda name: sizes[name], reverse=True)
-    nearest, least = entries, _Footprint(entries, ids, tightest, budget).excess
+    nearest, least_excess = entries, _Footprint(entries, ids, tightest, budget).excess
     for load_factor, order in itertools.product(_LOAD_FACTORS, [coldest_first, largest_first]):
-        if not least:
+        if not least_excess:
             break
         footprint = _Footprint(entries, ids, tightest, budget)
-        moved, left = {}, footprint.excess
-        for name in order:
-            if not left:
-                break
-            hosted = _on_host(entries[name], load_factor)
-            if (excess := footprint.move(name, hosted)) < left:
-                moved[name], left = hosted, excess
-            else:
-                footprint.move(name, entries[name])
-        # A later, larger table may have made room for earlier ones.
-        for name in reversed(list(moved)):
-            if footprint.move(name, entries[name]) <= left:
-                del moved[name]
-            else:
-                footprint.move(name, moved[name])
-        if left < least:
-            nearest, least = {**entries, **moved}, left
+        moved, excess = _move_in_order(footprint, entries, order, load_factor)
+        if excess < least_excess:
+            nearest, least_excess = {**entries, **moved}, excess
     return nearest

@@ -1,34 +1,28 @@
-"""Chooses each table's placement."""
+"""`jtbe.sharding.plan`, which chooses each table's placement and memory."""
 
 import dataclasses
-import functools
-import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jtbe._src.base import checks
 from jtbe._src.base.logs import logger
 from jtbe._src.base.text_table import render
+from jtbe._src.base.types import Mesh
 from jtbe._src.kernels import host_memory
 from jtbe._src.layout import placements, stacking
 from jtbe._src.layout.placements import MeshConfig, Placement
 from jtbe._src.layout.specs import FeatureSpec, TableSpec
 from jtbe._src.layout.stacking import Entry
 from jtbe._src.optimizers.record import Optimizer
-from jtbe._src.sharded import costs, offload
+from jtbe._src.sharded import offload, placement_search
 from jtbe._src.sharded.costs import Budget, Choice, Cost, Use
 
-# How many times as long a byte takes between devices as within one.
-_LINK_COST = 10
-# Narrower column shards waste cache lines, which the model of bytes does not see.
-_LEAST_COLUMNS = 16
-# Tables of one kind that are tried one by one. Beyond that, only in runs by size.
-_MOST_SINGLES = 64
+_ONE_DEVICE = MeshConfig(jax.sharding.AbstractMesh((1,), ("device",)), (), jnp.dtype(jnp.float32))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -50,144 +44,112 @@ class Plan:
     host_bytes: np.ndarray
 
     def __repr__(self) -> str:
-        def memory(spec: TableSpec) -> str:
-            return f"{spec.memory}, {spec.cache}" if spec.cache else spec.memory
-
-        specs = [
-            [name, spec.rows, spec.dim, str(spec.sharding or "replicated"), memory(spec)]
-            for name, spec in self.tables.items()
+        by_table = []
+        for name, spec in self.tables.items():
+            memory = f"{spec.memory}, {spec.cache}" if spec.cache else spec.memory
+            by_table.append([name, spec.rows, spec.dim, str(spec.sharding or "replicated"), memory])
+        columns = {"bytes": self.bytes, "load": self.load, "traffic": self.traffic}
+        if self.host_bytes.any():
+            columns["host_bytes"] = self.host_bytes
+        by_device = [
+            [",".join(map(str, device)), *(int(column[device]) for column in columns.values())]
+            for device in np.ndindex(self.bytes.shape)
         ]
-        columns = "bytes", "load", "traffic", *["host_bytes"] * bool(self.host_bytes.any())
-        devices = [
-            [",".join(map(str, i)), *(int(getattr(self, column)[i]) for column in columns)]
-            for i in np.ndindex(self.bytes.shape)
-        ]
-        return "\n\n".join(
-            [
-                render(["table", "rows", "dim", "sharding", "memory"], specs),
-                render(["device", *columns], devices),
-            ]
-        )
+        tables = render(["table", "rows", "dim", "sharding", "memory"], by_table)
+        devices = render(["device", *columns], by_device)
+        return f"{tables}\n\n{devices}"
 
 
-def _candidates(mesh_config: MeshConfig) -> Iterator[Placement]:
-    """The mesh's first axes choose an owner or hold replicas; the next split rows, then columns."""
-    axes = tuple(axis for axis in mesh_config.axes if mesh_config.mesh.shape[axis] > 1)
-    for i, j in itertools.combinations_with_replacement(range(len(axes) + 1), 2):
-        for owners in dict.fromkeys([(), axes[:i]]):
-            groups = owners, axes[i:j], axes[j:]
-            yield Placement(*groups, *map(mesh_config.size, groups))
+def _uses(
+    entries: Mapping[str, Entry],
+    features: Mapping[str, FeatureSpec],
+    batch_size: int,
+    bag_lengths: Mapping[str, float],
+) -> dict[str, list[Use]]:
+    """Returns what each of a table's features asks of it in a step."""
+    for name in bag_lengths:
+        checks.known("feature", name, features)
+    uses: dict[str, list[Use]] = {name: [] for name in entries}
+    for name, spec in features.items():
+        length = checks.number(bag_lengths.get(name, 1), f"the bag length of {name!r}")
+        pooled = spec.pooling is not None
+        uses[spec.table].append(Use(pooled, bags=batch_size, ids=batch_size * length))
+    return uses
 
 
-class _Search:
-    def __init__(
-        self, mesh_config: MeshConfig, entries: Mapping[str, Entry], uses: Mapping[str, list[Use]]
-    ) -> None:
-        self._mesh_config, self._entries, self._uses = mesh_config, entries, uses
-        self.kinds = {name: stacking.stack_prefix(entry) for name, entry in entries.items()}
-        self._group = functools.cache(self._price)
-
-    def _price(
-        self, placement: Placement, members: tuple[tuple[str, int | None], ...]
-    ) -> tuple[Cost, dict[str, int]]:
-        names, given = zip(*members, strict=True)
-        rows = [self._entries[name].rows for name in names]
-        ids = [sum(use.ids for use in self._uses[name]) for name in names]
-        chosen = costs.balanced_owners(rows, ids, given, placement.owners)
-        owners = dict(zip(names, chosen, strict=True))
-
-        def of_stack(group: Sequence[str]) -> Cost:
-            placed = {name: owners[name] for name in group}
-            stack = stacking.make_stack(self._entries, dict.fromkeys(group, 0), placement, placed)
-            return costs.of_stack(self._mesh_config, stack, [self._uses[name] for name in group])
-
-        try:
-            return of_stack(names), owners
-        except ValueError:  # Too many rows and lines for one stack may fit the several of `init`.
-            groups = stacking.within_int32(list(names), self._entries)
-            return sum(map(of_stack, groups), Cost(0, 0, 0, 0)), owners
-
-    def price(self, choice: Choice) -> tuple[Cost, dict[str, int]]:
-        """The total cost, and each table's owner."""
-        groups: dict[tuple[str, Placement], list[Any]] = {}
-        for name, (placement, owner) in choice.items():
-            groups.setdefault((self.kinds[name], placement), []).append((name, owner))
-        priced = [self._group(placement, tuple(own)) for (_, placement), own in groups.items()]
-        owners = {name: owner for _, own in priced for name, owner in own.items()}
-        return sum((cost for cost, _ in priced), Cost(0, 0, 0, 0)), owners
-
-    def _moves(self, free: Sequence[str]) -> Iterator[Sequence[str]]:
-        """Sets of tables to move together: the first on an owner pays for every owner's room."""
-        for kind in dict.fromkeys(self.kinds[name] for name in free):
-            names = [name for name in free if self.kinds[name] == kind]
-            names.sort(key=lambda name: self._entries[name].rows)
-            yield names
-            for cut in sorted({len(names) * i // 8 for i in range(1, 8)} - {0}):
-                yield from (names[:cut], names[cut:])
-            if 1 < len(names) <= _MOST_SINGLES:
-                yield from ([name] for name in names)
-
-    def best(self, choice: Choice, free: Sequence[str], budget: Budget) -> Choice:
-        """Takes any move that comes nearer the budget, or within it makes a step cheaper."""
-
-        def score(choice: Choice) -> tuple[float, ...]:
-            try:
-                cost, _ = self.price(choice)
-            except ValueError:  # No stack can have this placement, as when a cache does not fit it.
-                return (math.inf,)
-            time = cost.load.max() + _LINK_COST * cost.traffic
-            return budget.excess(cost.memory, cost.host), round(time), cost.memory
-
-        least, candidates = score(choice), list(dict.fromkeys(_candidates(self._mesh_config)))
-        for _ in range(4):
-            before = least
-            for names, placement in itertools.product(self._moves(free), candidates):
-                too_narrow = self._entries[names[0]].dim < _LEAST_COLUMNS * placement.column_shards
-                if placement.column_axes and too_narrow:
-                    continue
-                moved = {**choice, **dict.fromkeys(names, (placement, None))}
-                if (found := score(moved)) < least:
-                    least, choice = found, moved
-            if least == before:
-                break
-        return choice
+def _tightest_choice(mesh_config: MeshConfig, entries: Mapping[str, Entry]) -> Choice:
+    """Returns the choice that takes the least memory: by rows, for each table that is free."""
+    candidates = placement_search.candidates(mesh_config)
+    by_rows = max(candidates, key=lambda placement: placement.row_shards)
+    return {
+        name: (by_rows, None)
+        if entry.sharding is None
+        else placements.resolve(name, entry.sharding, mesh_config)
+        for name, entry in entries.items()
+    }
 
 
 def _require_fit(cost: Cost, budget: Budget, entries: Mapping[str, Entry]) -> None:
-    largest = max(entries, key=lambda name: entries[name].rows * entries[name].dim)
+    """Raises if the cost is over the budget, and warns if a GPU would need a larger host limit."""
     needs = [("", cost.memory, budget.device), (" of host memory", cost.host, budget.host)]
-    if over := [
+    problems = [
         f"{need:,} bytes{kind} a device, which is {need - limit:,.0f} over the budget of "
         f"{limit:,.0f}"
         for kind, need, limit in needs
         if need > limit
-    ]:
+    ]
+    if problems:
+        largest = max(entries, key=lambda name: entries[name].rows * entries[name].dim)
         raise ValueError(
-            f"the tables need {', and '.join(over)}. Add devices, give or raise host_budget, or "
-            "use a narrower dtype or an optimizer with fewer slots. The largest table is "
+            f"the tables need {', and '.join(problems)}. Add devices, give or raise host_budget, "
+            "or use a narrower dtype or an optimizer with fewer slots. The largest table is "
             f"{largest!r}."
         )
+    if problem := host_memory.over_gpu_limit(cost.host):
+        logger.warning("On GPUs, this plan needs %s", problem)
+
+
+def _planned_spec(
+    spec: TableSpec, entry: Entry, placement: Placement, owner: int, is_owner_chosen: bool
+) -> TableSpec:
+    """Returns a spec with its planned memory and sharding. One that the user gave whole stays."""
+    is_complete = spec.sharding is not None and is_owner_chosen
+    sharding = spec.sharding if is_complete else placement.sharding(owner)
+    return dataclasses.replace(spec, sharding=sharding, memory=entry.memory, cache=entry.cache)
+
+
+def _as_plan(specs: Mapping[str, TableSpec], cost: Cost) -> Plan:
+    def by_device(figure: np.ndarray | float) -> np.ndarray:
+        return np.broadcast_to(figure, np.shape(cost.load)).astype(np.int64)
+
+    return Plan(
+        specs,
+        bytes=by_device(cost.memory),
+        load=by_device(cost.load),
+        traffic=by_device(cost.traffic),
+        host_bytes=by_device(cost.host),
+    )
 
 
 def plan(
     tables: Mapping[str, TableSpec],
     features: Mapping[str, FeatureSpec | str] | None = None,
     *,
-    mesh: Any = None,
+    mesh: Mesh | None = None,
     batch_size: int,
     memory_budget: float,
     host_budget: float | None = None,
     bag_lengths: Mapping[str, float] | None = None,
     optimizer: Optimizer | None = None,
-    batch_axes: Any = None,
-    exchange_dtype: Any = jnp.float32,
+    batch_axes: str | Sequence[str] | None = None,
+    exchange_dtype: DTypeLike = jnp.float32,
 ) -> Plan:
     """Chooses a sharding for each table that has none, to make steps cheap within a budget.
 
-    The result depends on the arguments alone, so every host gets the same. The arguments that are
-    not listed are those of `jtbe.init`.
+    The result depends on the arguments alone, so every host gets the same.
 
     Args:
+      tables, features, optimizer, batch_axes, exchange_dtype: as in `jtbe.init`.
       mesh: a mesh, or a `jax.sharding.AbstractMesh`. Put the axes with the slowest links first.
         None is one device.
       batch_size: the examples of a step, over all devices.
@@ -196,52 +158,47 @@ def plan(
       host_budget: the host memory that each device may use. Given this, tables that do not fit go
         there, behind a cache. Over 64 GiB, GPUs need `XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB` set, and
         the plan logs a warning if it is not.
-      bag_lengths: the mean ids an example, by feature. The default is 1.
+      bag_lengths: the mean ids per example, by feature. The default is 1.
+
+    Returns:
+      A `Plan`, whose `tables` are the specs to make the tables from. Its costs have the shape of
+      the mesh.
 
     Raises:
       ValueError: if nothing fits. It says by how much.
+
+    Example:
+      >>> specs = {"item": jtbe.TableSpec(1_000_000, 16, optimizer=jtbe.optim.sgd(0.1))}
+      >>> mesh = jax.sharding.AbstractMesh((4,), ("x",))
+      >>> plan = jtbe.sharding.plan(specs, mesh=mesh, batch_size=1024, memory_budget=20e6)
+      >>> plan.bytes.tolist()
+      [16000000, 16000000, 16000000, 16000000]
     """
-    mesh_config = placements.make_mesh_config(mesh, batch_axes, exchange_dtype)
-    mesh_config = mesh_config or MeshConfig(
-        jax.sharding.AbstractMesh((1,), ("device",)), (), jnp.dtype("float32")
-    )
+    mesh_config = placements.make_mesh_config(mesh, batch_axes, exchange_dtype) or _ONE_DEVICE
     entries: Mapping[str, Entry] = dict(sorted(stacking.entries(tables, optimizer).items()))
     # With no caches, since those may fit only the placements that are yet to be chosen.
     uncached = {name: entry._replace(cache=None) for name, entry in entries.items()}
-    declared = stacking.build_layout(
-        uncached, features, "warn", "auto", mesh_config=mesh_config
-    ).features
+    layout = stacking.build_layout(uncached, features, "warn", "auto", mesh_config=mesh_config)
     batch_size = checks.count(batch_size, "batch_size", minimum=1)
     budget = Budget(
         checks.number(memory_budget, "memory_budget", positive=True),
         math.inf if host_budget is None else checks.number(host_budget, "host_budget"),
     )
-    uses: dict[str, list[Use]] = {name: [] for name in entries}
-    for name in (bag_lengths := bag_lengths or {}):
-        checks.known("feature", name, declared)
-    for name, spec in declared.items():
-        length = checks.number(bag_lengths.get(name, 1), f"the bag length of {name!r}")
-        uses[spec.table].append(Use(spec.pooling is not None, batch_size, batch_size * length))
+    uses = _uses(entries, layout.features, batch_size, bag_lengths or {})
 
-    free = [name for name, entry in entries.items() if entry.sharding is None]
-    start = {name: placements.resolve(name, e.sharding, mesh_config) for name, e in entries.items()}
-    by_rows = max(_candidates(mesh_config), key=lambda placement: placement.row_shards)
-    start |= dict.fromkeys(free, (by_rows, None))
+    tightest = _tightest_choice(mesh_config, entries)
     if host_budget is not None:
-        entries = offload.offloaded(entries, uses, start, budget)
-    search = _Search(mesh_config, entries, uses)
-    choice = search.best(start, free, budget)
+        entries = offload.offloaded(entries, uses, tightest, budget)
+    search = placement_search.Search(mesh_config, entries, uses)
+    free = [name for name, entry in entries.items() if entry.sharding is None]
+    choice = search.best(tightest, free, budget)
     cost, owners = search.price(choice)
     _require_fit(cost, budget, entries)
-    if problem := host_memory.over_gpu_limit(int(cost.host)):
-        logger.warning("On GPUs, this plan needs %s", problem)
-    specs = {
-        name: dataclasses.replace(spec, memory=entries[name].memory, cache=entries[name].cache)
-        for name, spec in tables.items()
-    }
-    for name, (placement, owner) in choice.items():
-        if name in free or owner is None:
-            specs[name] = dataclasses.replace(
-                specs[name], sharding=placement.sharding(owners[name])
-            )
-    return Plan(specs, *(np.broadcast_to(x, cost.load.shape).astype(np.int64) for x in cost))
+
+    specs = {}
+    for name, spec in tables.items():
+        placement, chosen = choice[name]
+        specs[name] = _planned_spec(
+            spec, entries[name], placement, owners[name], chosen is not None
+        )
+    return _as_plan(specs, cost)

@@ -154,7 +154,7 @@ class _Progress(NamedTuple):
 
 
 def _round_limit(gradients: Sequence[RowGradient], progress: _Progress) -> jax.Array:
-    """Returns, for each local shard, the first row that any sender has no room for in this round."""
+    """Returns, for each local shard, the first row that a sender has no room for in this round."""
     limit = jnp.full_like(progress.first_row, gradients[0].exchange.end)
     for (exchange, _), sent in zip(gradients, progress.sent, strict=True):
         after_round = exchange.queue.window(sent + exchange.queue.capacity.per_round, length=1)

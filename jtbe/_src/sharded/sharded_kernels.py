@@ -38,7 +38,7 @@ def _on_each_device(
     token: Token | None = None,
     out_specs: object,
 ) -> _Result:
-    """Calls `function(inputs, stacks, cotangents, token)` on each device, with its share of those."""
+    """Calls `function(inputs, stacks, cotangents, token)` on each device, with its share."""
     assert layout.mesh_config is not None
     split_axes = [spmd.split_axes(layout.mesh_config, id_batch) for id_batch in id_batches]
     if cotangents is None:
@@ -264,7 +264,8 @@ def packed_rows(layout: Layout, stacks: Stacks, id_batch: IdBatch) -> tuple[jax.
     """Fetches the stored bytes of an unpooled id batch's rows, from stacks of one packed format.
 
     Returns:
-      Whether each id reads one of these stacks, `[*ids.shape, 1]`, and its row, `[*ids.shape, width]`.
+      Whether each id reads one of these stacks, `[*ids.shape, 1]`, and its row there,
+      `[*ids.shape, width]`.
     """
     (spec,) = spmd.id_batch_specs(layout.mesh_config, [id_batch])
     hyper = hyperparams.fixed(layout)

@@ -76,7 +76,7 @@ def as_stored(value: object, shape: tuple[int, ...], dtype: DTypeLike, what: str
 def require_keys(
     given: object, what: str, required: Collection[str], optional: Collection[str] = ()
 ) -> None:
-    """Raises unless `given` is a dict with all the required keys, and only optional ones besides."""
+    """Raises unless `given` is a dict that has every required key, and no unknown one."""
     if not isinstance(given, Mapping):
         raise TypeError(f"{what} must be a dict, not a {type(given).__name__}.")
     problems = []
