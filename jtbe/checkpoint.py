@@ -18,7 +18,7 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from jtbe._src.checkpoint import all_hosts, drafts, folders, index_file, table_io
+from jtbe._src.checkpoint import all_hosts, drafts, folders, index_file, restoring, saving
 from jtbe._src.layout.structure import Layout
 from jtbe._src.tables.pytree import Tables, require_tables
 
@@ -51,14 +51,14 @@ def _save_item(directory: epath.Path, args: "Save") -> _Item:
     """Writes the tables to a folder that Orbax has made."""
     identity = index_file.new_identity()
     draft = drafts.IndexedDraft(folders.of_orbax(directory), identity, is_orbax_item=True)
-    return _Item(draft, args.tables.layout, table_io.write(draft, args.tables))
+    return _Item(draft, args.tables.layout, saving.write(draft, args.tables))
 
 
 def _restore_item(directory: epath.Path, args: "Restore | None") -> Tables:
     """Reads the tables from the folder of an Orbax item."""
     if not isinstance(args, Restore):
         raise TypeError("tables need a plan to restore into. Pass jtbe.checkpoint.Restore(like).")
-    return table_io.read(folders.of_orbax(directory), args.like)
+    return restoring.read(folders.of_orbax(directory), args.like)
 
 
 class TablesHandler(ocp.AsyncCheckpointHandler):
@@ -87,7 +87,7 @@ class TablesHandler(ocp.AsyncCheckpointHandler):
         item = self._written.pop(str(directory), None)
         if item is None:
             return
-        if table_io.incomplete_table(item.draft, item.layout, item.checksums) is not None:
+        if saving.incomplete_table(item.draft, item.layout, item.checksums) is not None:
             raise FileExistsError(
                 f"another save has taken over {str(directory)!r}. Give each job its own folder."
             )
@@ -205,9 +205,9 @@ def save(path: str | os.PathLike[str], tables: Tables) -> None:
     folder = folders.of_user(path)
     identity = index_file.new_identity()
     if folder.bucket is None:
-        table_io.write(drafts.RenamedDraft(folder, identity), tables)
+        saving.write(drafts.RenamedDraft(folder, identity), tables)
     else:
-        table_io.write(drafts.IndexedDraft(folder, identity, is_orbax_item=False), tables)
+        saving.write(drafts.IndexedDraft(folder, identity, is_orbax_item=False), tables)
 
 
 def restore(path: str | os.PathLike[str], like: Tables) -> Tables:
@@ -237,4 +237,4 @@ def restore(path: str | os.PathLike[str], like: Tables) -> Tables:
     """
     folder = folders.of_user(path)
     require_tables(like)
-    return table_io.read(folder, like)
+    return restoring.read(folder, like)

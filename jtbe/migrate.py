@@ -3,8 +3,9 @@
 from jtbe._src.migrate.configs import from_configs
 from jtbe._src.migrate.fbgemm import from_fbgemm
 from jtbe._src.migrate.inputs import from_kjt
+from jtbe._src.migrate.quantized import import_quantized
 from jtbe._src.migrate.slots import export_optimizer, import_optimizer
-from jtbe._src.migrate.state import export_weights, import_quantized, import_weights
+from jtbe._src.migrate.weights import export_weights, import_weights
 
 __all__ = [
     "export_optimizer",

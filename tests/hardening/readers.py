@@ -14,10 +14,10 @@ import numpy as np
 import jtbe
 from jtbe import quant
 from jtbe._src.base import checks
-from jtbe._src.checkpoint import array_files, index_file, table_io
+from jtbe._src.checkpoint import array_files, index_file, restoring
 from jtbe._src.formats import packing
 from jtbe._src.inputs import host_arrays
-from jtbe._src.quant import serving
+from jtbe._src.quant import packed_table, serving
 from jtbe._src.storage import state_dicts, value_checks
 
 # One by one, since Atheris's import hook misses an editable install.
@@ -27,9 +27,10 @@ for module in (
     host_arrays,
     state_dicts,
     value_checks,
-    table_io,
+    restoring,
     array_files,
     index_file,
+    packed_table,
     serving,
 ):
     for scope in (module, *filter(inspect.isclass, vars(module).values())):

@@ -11,7 +11,7 @@ import orbax.checkpoint as ocp
 
 import jtbe
 from jtbe import checkpoint
-from jtbe._src.checkpoint import table_io
+from jtbe._src.checkpoint import saving
 
 SPECS = {"a": jtbe.TableSpec(50, 4), "b": jtbe.TableSpec(5000, 4)}
 LIKE = jtbe.init(0, SPECS, optimizer=jtbe.optim.sgd(0.1))
@@ -76,8 +76,8 @@ def limit_files(size):
 
 
 if __name__ == "__main__":
-    table_io._write_table = stopping(table_io._write_table, "table")
-    table_io._require_every_file = stopping(table_io._require_every_file, "check")
+    saving._write_table = stopping(saving._write_table, "table")
+    saving._require_every_file = stopping(saving._require_every_file, "check")
     for line in sys.stdin:
         name, *args = json.loads(line)
         try:

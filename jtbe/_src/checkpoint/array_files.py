@@ -3,8 +3,9 @@
 Each is a Zarr array in chunks of whole rows. `name` is its name in the table's state dict.
 """
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import jax
 import numpy as np
@@ -13,6 +14,18 @@ import xxhash
 
 from jtbe._src.checkpoint.folders import Folder
 from jtbe._src.layout.structure import Table
+
+
+@contextlib.contextmanager
+def explained(problem: str) -> Iterator[None]:
+    """Turns an error of the file system or TensorStore into a ValueError that says `problem`."""
+    try:
+        yield
+    except FileExistsError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        cause = str(error).split(" [")[0]  # TensorStore's spec and source lines follow.
+        raise ValueError(f"{problem} ({cause})") from error
 
 
 def checksum(chunk: np.ndarray) -> int:
