@@ -18,16 +18,17 @@ from jtbe._src.nn.dense_module import DenseEmbeddingBag
 from jtbe._src.nn.nnx_module import EmbeddingBag
 from jtbe._src.nn.transforms import sparse_value_and_grad, value_and_grad
 from jtbe._src.ops import export as _export
+from jtbe._src.ops.committing import commit
 from jtbe._src.ops.functional import lookup, update, vjp
-from jtbe._src.ops.lookup_vjp import commit
 from jtbe._src.ops.prefetching import lookahead, prefetch
 from jtbe._src.ops.sparse_grad import SparseGrad, global_norm
 from jtbe._src.ops.splitting import split_batch
 from jtbe._src.tables.initialization import init
 from jtbe._src.tables.pytree import Tables
 from jtbe._src.tables.summaries import summary
+from jtbe._src.training.applying import apply_gradients
 from jtbe._src.training.in_place import assert_in_place
-from jtbe._src.training.pytrees import apply_gradients, dense_params
+from jtbe._src.training.pytrees import dense_params
 
 if _typing.TYPE_CHECKING:
     from jtbe import checkpoint

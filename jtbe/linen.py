@@ -17,6 +17,7 @@ Example:
   >>> state = train_step(state, ids)
 """
 
-from jtbe._src.nn.linen_module import EmbeddingBag, TrainState
+from jtbe._src.nn.linen_module import EmbeddingBag
+from jtbe._src.nn.linen_train_state import TrainState
 
 __all__ = ["EmbeddingBag", "TrainState"]

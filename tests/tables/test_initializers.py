@@ -127,7 +127,7 @@ def block_for(initializer):
     specs = {"t": jtbe.TableSpec(ROWS, DIM)}
     layout = stacking.build_layout(stacking.entries(specs, jtbe.optim.sgd(1)), None, "warn", "auto")
     (stack,) = layout.stacks.values()
-    plan = table_initializers.plan(initializer, random.key(0), stack, layout.tables["t"])
+    plan = table_initializers.choose_calls(initializer, random.key(0), stack, layout.tables["t"])
     return plan.block if isinstance(plan, table_initializers.Calls) else None
 
 

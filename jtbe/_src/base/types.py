@@ -1,6 +1,7 @@
 """The type aliases that several packages share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -24,3 +25,10 @@ Mesh = jax.sharding.Mesh | jax.sharding.AbstractMesh
 
 # The names of some mesh axes.
 Axes = tuple[str, ...]
+
+
+class TreeDef(Protocol):
+    """Describes `jax.tree_util.PyTreeDef`, which mypy does not accept as a type."""
+
+    def unflatten(self, leaves: Iterable[object], /) -> Any:
+        """Returns the pytree of this structure that has these leaves."""

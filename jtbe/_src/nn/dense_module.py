@@ -7,15 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 from jtbe._src.base import transfers
+from jtbe._src.base.types import Mesh, Stacks
 from jtbe._src.inputs import csr
 from jtbe._src.inputs.csr import IdBatch, Inputs
 from jtbe._src.kernels import hyperparams, primitives
 from jtbe._src.layout import stacking
 from jtbe._src.layout.placements import axes_of
 from jtbe._src.layout.specs import FeatureSpec, TableSpec
-from jtbe._src.layout.structure import Layout
+from jtbe._src.layout.structure import Layout, Table
 from jtbe._src.mesh import spmd
 from jtbe._src.optimizers.record import ASCENT
 from jtbe._src.tables import initialization
@@ -24,24 +26,58 @@ from jtbe._src.tables import initialization
 @functools.partial(jax.jit, static_argnums=0)
 @jax.named_scope("jtbe.lookup")
 def _read(
-    layout: Layout, weights: Mapping[str, Any], id_batches: Sequence[IdBatch]
-) -> Sequence[Any]:
+    layout: Layout, weights: Mapping[str, jax.Array], id_batches: Sequence[IdBatch]
+) -> Sequence[jax.Array]:
+    """Returns each id batch's output. `kernels/lookup_derivatives.py` differentiates it."""
     stacks = {layout.tables[name].stack: {"weight": weight} for name, weight in weights.items()}
 
-    def local(stacks: Any, id_batches: Sequence[IdBatch]) -> Sequence[Any]:
-        return primitives.lookup(layout, stacks, hyperparams.fixed(layout), id_batches)[1]
+    def on_each_device(stacks: Stacks, id_batches: Sequence[IdBatch]) -> Sequence[jax.Array]:
+        _, outputs = primitives.lookup(layout, stacks, hyperparams.fixed(layout), id_batches)
+        return outputs
 
     specs = spmd.id_batch_specs(layout.mesh_config, id_batches)
-    return spmd.run(layout.mesh_config, local, (stacks, id_batches), (jax.P(), specs), specs)
+    return spmd.run(
+        layout.mesh_config, on_each_device, (stacks, id_batches), (jax.P(), specs), specs
+    )
+
+
+def _require_plain(name: str, spec: TableSpec) -> None:
+    """Raises unless a spec describes an ordinary float32 parameter."""
+    if (
+        spec.optimizer is not None
+        or spec.dtype != jnp.float32
+        or any(axes_of(spec.sharding))
+        or spec.memory != "device"
+    ):
+        raise ValueError(
+            f"table {name!r} of a DenseEmbeddingBag must be float32 and have no optimizer, "
+            "sharding or host memory, since optax trains it. For those, use jtbe.EmbeddingBag."
+        )
 
 
 class DenseEmbeddingBag(nnx.Module):
-    """The lookup of `EmbeddingBag` over ordinary parameters, which any optax optimizer trains.
+    """Does the lookup of `EmbeddingBag` over ordinary parameters, which any optax optimizer trains.
 
     Each table is an `nnx.Param` `[rows, dim]` in `.weights`, by name, with a dense gradient under
     `nnx.grad`, or beside an `EmbeddingBag` under `jtbe.value_and_grad`. There is no second
-    derivative. A step costs what the tables cost, so it suits small ones. The specs must be
-    float32, with no optimizer. On a mesh, they are replicated.
+    derivative. A step costs what the tables cost, so it suits small ones.
+
+    Calling it on some inputs returns what `jtbe.lookup` does: `[B, dim]` for each pooled feature of
+    a dict, or `[B, sum of dims]` for a pooled `Batch`. `jtbe.init` says more of each argument.
+
+    Args:
+      tables: specs by name. They must be float32, with no optimizer, sharding or host memory.
+      features: by name, each a `FeatureSpec` or a table's name. The default is one sum-pooled
+        feature per table, of the same name.
+      output_dtype: the type of a lookup's output.
+      bounds: what a bad id or offset does: `"warn"`, `"ignore"` or `"error"`.
+      backend: `"auto"`, `"cpu"`, `"cuda"` or `"xla"`.
+      mesh: the devices that the tables are replicated on.
+      batch_axes: the mesh axes over which a batch's examples are split. The default is all.
+      rngs: its `params` stream gives the key of the initial values.
+
+    Raises:
+      ValueError: for any other spec, or when it is called with a weight of another shape.
 
     Example:
       >>> embed = jtbe.DenseEmbeddingBag({"genre": jtbe.TableSpec(20, 8)}, rngs=nnx.Rngs(0))
@@ -56,54 +92,48 @@ class DenseEmbeddingBag(nnx.Module):
         tables: Mapping[str, TableSpec],
         features: Mapping[str, FeatureSpec | str] | None = None,
         *,
-        output_dtype: Any = jnp.float32,
+        output_dtype: DTypeLike = jnp.float32,
         bounds: str = "warn",
         backend: str = "auto",
-        mesh: Any = None,
-        batch_axes: Any = None,
+        mesh: Mesh | None = None,
+        batch_axes: str | Sequence[str] | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         mesh_config = initialization.check_placement(backend, mesh, batch_axes, jnp.float32)
-        entries = {n: e._replace(alone=True) for n, e in stacking.entries(tables, ASCENT).items()}
+        # Each table is a stack of its own, so that it is one parameter. Its gradient is what a step
+        # of ASCENT adds to zeros.
+        entries = stacking.entries(tables, ASCENT)
+        entries = {name: entry._replace(alone=True) for name, entry in entries.items()}
         for name, spec in tables.items():
-            if (
-                spec.optimizer is not None
-                or spec.dtype != jnp.float32
-                or any(axes_of(spec.sharding))
-                or spec.memory != "device"
-            ):
-                raise ValueError(
-                    f"table {name!r} of a DenseEmbeddingBag must be float32 and have no "
-                    "optimizer, sharding or host memory, since optax trains it. For those, use "
-                    "jtbe.EmbeddingBag."
-                )
+            _require_plain(name, spec)
         layout = stacking.build_layout(
             entries, features, bounds, backend, output_dtype, mesh_config=mesh_config
         )
         self._layout = layout
         stacks = initialization.initial_stacks(rngs.params(), layout, tables)
+        weights = {
+            name: nnx.Param(stacks[table.stack]["weight"]) for name, table in layout.tables.items()
+        }
         # This attribute's name is a stored format: Orbax saves it.
-        self.weights = nnx.Dict(
-            {
-                name: nnx.Param(stacks[table.stack]["weight"])
-                for name, table in layout.tables.items()
-            }
-        )
+        self.weights = nnx.Dict(weights)
+
+    def _float32_weight(self, table: Table) -> jax.Array:
+        """Returns a table's parameter, `[rows, dim]`, which a user may have cast or replaced."""
+        weight = self.weights[table.name][...]
+        if weight.shape != (table.rows, table.dim):
+            raise ValueError(
+                f"table {table.name!r} must have shape {(table.rows, table.dim)}, not "
+                f"{weight.shape}."
+            )
+        return weight.astype(jnp.float32)
 
     def __call__(self, inputs: Inputs) -> Any:
+        """Returns what `jtbe.lookup` would, for tables with these weights."""
         layout = self._layout
         id_batches = csr.to_id_batches(layout, inputs)
         if not id_batches:
             return {}
-        weights = {}
-        for table in {
-            layout.table_of(feature) for id_batch in id_batches for feature in id_batch.features
-        }:
-            weight = self.weights[table.name][...]
-            if weight.shape != (table.rows, table.dim):
-                raise ValueError(
-                    f"table {table.name!r} must have shape {(table.rows, table.dim)}, not "
-                    f"{weight.shape}."
-                )
-            weights[table.name] = weight.astype(jnp.float32)
+        features = [feature for id_batch in id_batches for feature in id_batch.features]
+        tables = dict.fromkeys(layout.table_of(feature) for feature in features)
+        weights = {table.name: self._float32_weight(table) for table in tables}
         return csr.to_output(layout, inputs, id_batches, _read(layout, weights, id_batches))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 from flax import traverse_util
@@ -10,29 +10,38 @@ from flax import traverse_util
 from jtbe._src.tables.pytree import Tables, require_tables
 
 
-def into(like: Tables, restored: Mapping[str, Any]) -> Tables:
-    """Returns tables with the layout of `like` and the leaves of `restored`.
+def _leaves_by_path(tree: Mapping[str, object]) -> dict[tuple[str, ...], Any]:
+    flat = traverse_util.flatten_dict(tree)
+    return {path: leaf for path, leaf in flat.items() if leaf is not None}
+
+
+def _refuse(difference: str) -> NoReturn:
+    raise ValueError(
+        f"the dict does not hold the leaves of these tables: {difference}. Restore into the model "
+        "that was saved, and give Orbax its state as the target."
+    )
+
+
+def into_tables(tables: Tables, restored: Mapping[str, object]) -> Tables:
+    """Returns tables with the layout and the devices of `tables`, and the leaves of `restored`.
 
     A stack's key covers its tables' names, rows and placement, so no other tables' leaves fit.
+
+    Raises:
+      ValueError: if the leaves differ in their paths, dtypes or shapes.
     """
-    fields = {name: value for name, value in vars(like).items() if name != "layout"}
-    wanted, given = (
-        {path: x for path, x in traverse_util.flatten_dict(tree).items() if x is not None}
-        for tree in (fields, restored)
-    )
-    problem = "the dict does not hold the leaves of these tables"
-    fix = "Restore into the model that was saved, and give Orbax its state as the target."
-    if differences := wanted.keys() ^ given.keys():
-        raise ValueError(f"{problem}: they differ in {min(differences, key=str)}. {fix}")
-    leaves = {}
-    for path, old in wanted.items():
-        found = getattr(given[path], "dtype", None), getattr(given[path], "shape", None)
-        if found != (old.dtype, old.shape):
-            raise ValueError(
-                f"{problem}: {path} is {found[0]} {found[1]}, not {old.dtype} {old.shape}. {fix}"
-            )
-        is_placed = isinstance(old, jax.Array) and not isinstance(old, jax.core.Tracer)
-        leaves[path] = jax.device_put(given[path], old.sharding if is_placed else None)
-    tables = dataclasses.replace(like, **traverse_util.unflatten_dict(leaves))
-    require_tables(tables)
-    return tables
+    fields = {name: value for name, value in vars(tables).items() if name != "layout"}
+    old_leaves, new_leaves = _leaves_by_path(fields), _leaves_by_path(restored)
+    if differences := old_leaves.keys() ^ new_leaves.keys():
+        _refuse(f"they differ in {min(differences, key=str)}")
+    placed = {}
+    for path, old in old_leaves.items():
+        new = new_leaves[path]
+        dtype, shape = getattr(new, "dtype", None), getattr(new, "shape", None)
+        if (dtype, shape) != (old.dtype, old.shape):
+            _refuse(f"{path} is {dtype} {shape}, not {old.dtype} {old.shape}")
+        has_devices = isinstance(old, jax.Array) and not isinstance(old, jax.core.Tracer)
+        placed[path] = jax.device_put(new, old.sharding if has_devices else None)
+    result = dataclasses.replace(tables, **traverse_util.unflatten_dict(placed))
+    require_tables(result)
+    return result

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from jtbe._src.base import checks
-from jtbe._src.inputs import ragged
 from jtbe._src.inputs.csr import Inputs
 from jtbe._src.kernels import descriptors
 from jtbe._src.ops import functional
@@ -27,10 +26,20 @@ def prefetch(
     update.
 
     Args:
-      inputs: as for `lookup`.
+      tables: from `jtbe.init`.
+      inputs: a coming batch, as for `jtbe.lookup`.
       ahead: how many steps early this batch comes. The rows of so many earlier prefetches count as
         still to come, and are evicted last.
-      ids_per_pass: bounds the workspace, which is some 600 bytes for each id of a pass.
+      ids_per_pass: bounds the workspace, which is some 600 bytes per id of a pass.
+
+    Returns:
+      The tables with the same values and shapes. Only their caches and the caches' counters in
+      `Tables.stats` have changed.
+
+    Raises:
+      TypeError: inside the loss of `jtbe.value_and_grad`.
+      ValueError: if `ahead` is negative, `ids_per_pass` is less than 1, or `jtbe.lookup` would
+        refuse the inputs.
 
     Example:
       >>> specs = {"item": jtbe.TableSpec(1000, 8, memory="host", cache=jtbe.Cache(0.2))}
@@ -39,17 +48,20 @@ def prefetch(
       2
     """
     functional.require_outside_loss(tables, "prefetch")
-    ahead = min(checks.count(ahead, "ahead"), ragged.INT32_MAX)
-    size = checks.count(ids_per_pass, "ids_per_pass", minimum=1)
+    ahead = checks.count(ahead, "ahead")
+    ids_per_pass = checks.count(ids_per_pass, "ids_per_pass", minimum=1)
     layout = tables.layout
     id_batches = tuple(
-        dataclasses.replace(p, weights=None) for p in functional.to_id_batches(layout, inputs)
+        dataclasses.replace(id_batch, weights=None)
+        for id_batch in functional.to_id_batches(layout, inputs)
     )
-    keys = [key for key in descriptors.stacks_read(layout, id_batches) if layout.stacks[key].sets]
-    if not keys:
+    keys = descriptors.stacks_read(layout, id_batches)
+    cached = {key: tables.stacks[key] for key in keys if layout.stacks[key].sets}
+    if not cached:
         return tables
-    operands = {key: tables.stacks[key] for key in keys}, tables.counters, id_batches
-    stacks, counters = cache_passes.prefetch(layout, size, ahead, *operands)
+    stacks, counters = cache_passes.prefetch(
+        layout, ids_per_pass, ahead, cached, tables.counters, id_batches
+    )
     return dataclasses.replace(
         tables, stacks={**tables.stacks, **stacks}, counters={**tables.counters, **counters}
     )
@@ -58,19 +70,28 @@ def prefetch(
 def lookahead(batches: Iterable[_T], ahead: int = 1) -> Iterator[tuple[_T, _T]]:
     """Pairs each batch with the one to prefetch in its step, which comes `ahead` steps later.
 
-    Near the end that is the last batch, so that every step has arguments of one form.
+    Args:
+      batches: any iterable. It is read `ahead` batches early.
+      ahead: as for `jtbe.prefetch`.
+
+    Returns:
+      An iterator of `(batch, coming_batch)`, one for each batch. Near the end `coming_batch` is the
+      last batch, so that every step has arguments of one form.
+
+    Raises:
+      ValueError: if `ahead` is negative.
 
     Example:
       >>> list(jtbe.lookahead("abcd", 2))
       [('a', 'c'), ('b', 'd'), ('c', 'd'), ('d', 'd')]
     """
-    ahead, rest = checks.count(ahead, "ahead"), iter(batches)
+    # The generator is a function of its own, so that bad arguments raise here and not at `next`.
+    return _pairs(ahead=checks.count(ahead, "ahead"), batches=iter(batches))
 
-    def pairs() -> Iterator[tuple[_T, _T]]:
-        waiting = collections.deque(itertools.islice(rest, ahead + 1))
-        while waiting:
-            yield waiting[0], waiting[-1]
-            waiting.popleft()
-            waiting.extend(itertools.islice(rest, 1))
 
-    return pairs()
+def _pairs(batches: Iterator[_T], ahead: int) -> Iterator[tuple[_T, _T]]:
+    waiting = collections.deque(itertools.islice(batches, ahead + 1))
+    while waiting:
+        yield waiting[0], waiting[-1]
+        waiting.popleft()
+        waiting.extend(itertools.islice(batches, 1))

@@ -24,7 +24,7 @@ from jtbe._src.storage.local_rows import TableSpan
 from jtbe._src.tables import first_values, initializers, summaries
 from jtbe._src.tables.initializers import Calls
 from jtbe._src.tables.pytree import Tables, counter_kinds
-from jtbe._src.tables.row_dependence import Program
+from jtbe._src.tables.row_dependence import Trace
 
 
 def _as_key(key: int | Array) -> jax.Array:
@@ -42,7 +42,7 @@ def _as_key(key: int | Array) -> jax.Array:
 
 
 def _initialized(
-    layout: Layout, table: Table, arrays: Arrays, calls: Calls | Program, key: jax.Array
+    layout: Layout, table: Table, arrays: Arrays, calls: Calls | Trace, key: jax.Array
 ) -> dict[str, jax.Array]:
     """Returns a stack's arrays, with a table's weights from its initializer."""
     stack = layout.stacks[table.stack]
@@ -74,7 +74,9 @@ def initial_stacks(
         table_key = first_values.table_key(key, name_words[table.index])
         try:
             kind = initializer, stack.key, table.rows
-            calls = known_calls.get(kind) or initializers.plan(initializer, key, stack, table)
+            calls = known_calls.get(kind) or initializers.choose_calls(
+                initializer, key, stack, table
+            )
             if isinstance(calls, Calls):
                 known_calls[kind] = calls
             stacks[stack.key] = _initialized(layout, table, stacks[stack.key], calls, table_key)

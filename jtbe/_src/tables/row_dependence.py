@@ -1,35 +1,46 @@
 """Finds out whether an initializer treats all rows alike, from its traces at two row counts.
 
-Nothing is computed, so this works under `jit` and for a table of any size. An axis whose size
-differs between the two traces runs over rows. Here it is called a row axis.
+Nothing is computed, so this works under `jit` and for a table of any size. The two traces are
+walked side by side, and each equation or variable of one is the twin of the other's. An axis whose
+size differs between twins runs over rows, and is called a row axis.
 """
 
 import enum
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+import functools
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.extend import core
 
 from jtbe._src.base import jax_compat
+from jtbe._src.base.jax_compat import Atom, Equation, Op
+from jtbe._src.base.types import Array
 
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"}
-_DRAWS = {"random_bits", "random_gamma"}
-_DECOMPOSITIONS = {"qr", "geqrf", "svd", "lu"}
+_CALLS = frozenset([Op.JIT, Op.PLAIN_CALL, Op.CUSTOM_DERIVATIVE])
+_LOOPS = frozenset([Op.SCAN, Op.WHILE])
+_DRAWS = frozenset([Op.RANDOM_BITS, Op.RANDOM_GAMMA])
 # These give a row axis its size from a parameter, and do not tell its rows apart.
-_RESHAPES = {"broadcast_in_dim", "reshape", "tile", "random_split", *_DRAWS}
+_RESHAPES = frozenset([Op.BROADCAST, Op.RESHAPE, Op.SPLIT_KEY]) | _DRAWS
 # An element of their result depends on its index and on the same element of each operand.
-_ELEMENTWISE = {
-    *("abs", "add", "and", "bitcast_convert_type", "clamp", "convert_element_type", "div", "eq"),
-    *("erf", "erf_inv", "exp", "ge", "gt", "integer_pow", "le", "log", "log1p", "lt", "max", "min"),
-    *("mul", "ne", "neg", "nextafter", "or", "rem", "select_n", "shift_right_logical", "sign"),
-    *("sqrt", "stop_gradient", "sub", "tanh", "broadcast_in_dim", "random_bits", "random_split"),
-}
+_ELEMENTWISE = frozenset(
+    [
+        Op.ARITHMETIC,
+        Op.ELEMENTWISE,
+        Op.CAST,
+        Op.SELECT,
+        Op.STOP_GRADIENT,
+        Op.BROADCAST,
+        Op.RANDOM_BITS,
+        Op.SPLIT_KEY,
+    ]
+)
 
 
 class Depends(enum.Flag):
-    """What a value of the traced program depends on."""
+    """Says what a value of the traced program depends on."""
 
     NOTHING = 0
     KEY = enum.auto()
@@ -39,31 +50,39 @@ class Depends(enum.Flag):
     POSITION = enum.auto()
 
 
-class Program(NamedTuple):
-    """A jaxpr and its constants."""
+class Trace(NamedTuple):
+    """Holds a traced call of an initializer, or a program inside one."""
 
-    jaxpr: Any
-    consts: Sequence[Any]
+    jaxpr: core.Jaxpr
+    consts: Sequence[Array]
 
     @classmethod
-    def of(cls, traced: Any) -> "Program":
-        return cls(*jax_compat.opened(traced))
+    def of(cls, program: jax_compat.Program) -> "Trace":
+        """Returns the trace of a program from `jax.make_jaxpr`."""
+        jaxpr, constants = jax_compat.jaxpr_and_constants(program)
+        return cls(jaxpr, constants)
 
-    def equations(self) -> Iterator[Any]:
+    def equations(self) -> Iterator[Equation]:
         """Yields every equation, and those of the programs that it calls."""
         for eqn in self.jaxpr.eqns:
             yield eqn
-            for inner in _inner(eqn):
+            for inner in _inner_traces(eqn):
                 yield from inner.equations()
 
-    def constants(self) -> Iterator[Any]:
+    def constants(self) -> Iterator[Array]:
         """Yields every constant and literal, and those of the programs that it calls."""
         yield from self.consts
-        operands = [var for eqn in self.jaxpr.eqns for var in eqn.invars] + [*self.jaxpr.outvars]
-        yield from (var.val for var in operands if isinstance(var, core.Literal))
+        operands = [atom for eqn in self.jaxpr.eqns for atom in eqn.invars]
+        for atom in [*operands, *self.jaxpr.outvars]:
+            if isinstance(atom, core.Literal):
+                yield atom.val
         for eqn in self.jaxpr.eqns:
-            for inner in _inner(eqn):
+            for inner in _inner_traces(eqn):
                 yield from inner.constants()
+
+    def gathers(self) -> bool:
+        """Returns whether the program indexes any array with another."""
+        return any(jax_compat.op_kind(eqn) is Op.GATHER for eqn in self.equations())
 
     def has_constant_of(self, rows: int) -> bool:
         """Returns whether any constant has an axis of that size."""
@@ -71,182 +90,220 @@ class Program(NamedTuple):
 
     def has_distinct_rows(self, rows: int) -> bool:
         """Returns whether the program closes over a matrix of that many rows, not all equal."""
-        known = (np.asarray(x) for x in self.constants() if not _is_opaque(x))
-        matrices = (x for x in known if x.ndim == 2 and len(x) == rows)
-        return any(rows == 1 or (x != x[:1]).any() for x in matrices)
+        for constant in self.constants():
+            if _is_opaque(constant):
+                continue
+            array = np.asarray(constant)
+            if array.ndim == 2 and len(array) == rows and (rows == 1 or (array != array[:1]).any()):
+                return True
+        return False
 
-    def fingerprint(self) -> tuple[Any, ...]:
+    def fingerprint(self) -> tuple[str | bytes, ...]:
         """Returns a value that only equal programs share. The constants must be concrete."""
-        return str(self.jaxpr), *(np.asarray(x).tobytes() for x in self.constants())
+        constants = [np.asarray(constant).tobytes() for constant in self.constants()]
+        return str(self.jaxpr), *constants
 
 
-def _inner(eqn: Any) -> list[Program]:
-    params = jax.tree.leaves(dict(eqn.params))
-    return [Program.of(x) for x in params if isinstance(x, core.Jaxpr | core.ClosedJaxpr)]
+def find(trace: Trace, twin: Trace) -> Depends:
+    """Returns what an initializer's values depend on, from its traces at two row counts."""
+    if not are_comparable(trace, twin):
+        return Depends.POSITION
+    (result,) = _of_outputs(trace, twin, [Depends.KEY], in_loop=False)
+    return result
 
 
-def _outline(program: Program) -> list[Any]:
+def are_comparable(trace: Trace, twin: Trace) -> bool:
+    """Returns whether two traces differ only in their sizes and constants."""
+    return _outline(trace) == _outline(twin)
+
+
+def is_elementwise(trace: Trace) -> bool:
+    """Returns whether a trace only draws numbers, and does arithmetic on each by itself."""
+    if any(np.ndim(constant) >= 2 or _is_opaque(constant) for constant in trace.constants()):
+        return False
+    return {jax_compat.op_kind(eqn) for eqn in trace.equations()} <= _ELEMENTWISE | _CALLS
+
+
+def only_adds_rows(longer: Trace, trace: Trace) -> bool:
+    """Returns whether the first rows of a longer trace are those of an elementwise one."""
+    if find(longer, trace) & ~Depends.KEY:
+        return False
+    # Random bits go by an element's place in the flattened array, so rows must come first.
+    for eqn, twin in zip(longer.equations(), trace.equations(), strict=True):
+        for row_axes in map(_row_axes, eqn.outvars, twin.outvars):
+            if any(axis != 0 for axis in row_axes):
+                return False
+    return True
+
+
+def _inner_traces(eqn: Equation) -> list[Trace]:
+    return [Trace.of(program) for program in jax_compat.inner_programs(eqn)]
+
+
+def _outline(trace: Trace) -> list[object]:
     """Returns what stays the same in a trace when only sizes and constants change."""
 
-    def form(variables: Sequence[Any]) -> list[Any]:
-        return [(isinstance(var, core.Literal), len(_shape(var))) for var in variables]
+    def forms(atoms: Sequence[Atom]) -> list[tuple[bool, int]]:
+        return [(isinstance(atom, core.Literal), len(jax_compat.shape_of(atom))) for atom in atoms]
 
-    steps = [
-        (eqn.primitive, form(eqn.invars), form(eqn.outvars), list(map(_outline, _inner(eqn))))
-        for eqn in program.jaxpr.eqns
-    ]
-    return [form(program.jaxpr.constvars), steps, form(program.jaxpr.outvars)]
-
-
-def _shape(var: Any) -> tuple[int, ...]:
-    return getattr(var.aval, "shape", ())
+    equations = []
+    for eqn in trace.jaxpr.eqns:
+        inner = [_outline(inner) for inner in _inner_traces(eqn)]
+        equations.append((eqn.primitive, forms(eqn.invars), forms(eqn.outvars), inner))
+    return [forms(trace.jaxpr.constvars), equations, forms(trace.jaxpr.outvars)]
 
 
-def _row_axes(var: Any, twin: Any) -> dict[int, int]:
-    """Returns the size of each of a variable's row axes."""
-    sizes = zip(_shape(var), _shape(twin), strict=True)
-    return {axis: size for axis, (size, other) in enumerate(sizes) if size != other}
+def _row_axes(atom: Atom, twin: Atom) -> dict[int, int]:
+    """Returns the size of each of a variable's row axes, by the axis."""
+    sizes = zip(jax_compat.shape_of(atom), jax_compat.shape_of(twin), strict=True)
+    return {axis: size for axis, (size, twin_size) in enumerate(sizes) if size != twin_size}
 
 
-def _is_opaque(value: Any) -> bool:
+def _row_counts(atoms: Sequence[Atom], twins: Sequence[Atom]) -> set[int]:
+    """Returns the sizes of all the row axes of some variables."""
+    return {size for row_axes in map(_row_axes, atoms, twins) for size in row_axes.values()}
+
+
+def _is_key(dtype: np.dtype) -> bool:
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def _is_opaque(constant: Array) -> bool:
     """Returns whether NumPy cannot read a constant: it is traced, or a key."""
-    if isinstance(value, jax.core.Tracer):
+    if isinstance(constant, jax.core.Tracer):
         return True
-    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return isinstance(constant, jax.Array) and _is_key(constant.dtype)
 
 
-def _of_constant(value: Any, twin: Any) -> Depends:
+def _union(flags: Iterable[Depends]) -> Depends:
+    return functools.reduce(operator.or_, flags, Depends.NOTHING)
+
+
+def _of_outputs(trace: Trace, twin: Trace, inputs: list[Depends], in_loop: bool) -> list[Depends]:
+    """Returns what each output of a program depends on, given what its inputs do."""
+    jaxpr = trace.jaxpr
+    constants = map(_of_constant, trace.consts, twin.consts)
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+
+    def of_atom(atom: Atom, twin_atom: Atom) -> Depends:
+        if isinstance(atom, core.Literal):
+            assert isinstance(twin_atom, core.Literal)
+            return _of_constant(atom.val, twin_atom.val)
+        return known[atom]
+
+    for eqn, twin_eqn in zip(jaxpr.eqns, twin.jaxpr.eqns, strict=True):
+        operands = list(map(of_atom, eqn.invars, twin_eqn.invars))
+        known.update(zip(eqn.outvars, _of_results(eqn, twin_eqn, operands, in_loop), strict=True))
+    return list(map(of_atom, jaxpr.outvars, twin.jaxpr.outvars))
+
+
+def _of_constant(value: Array, twin: Array) -> Depends:
+    """Returns what a constant depends on, which the initializer may have computed in NumPy."""
     if value is twin:
         return Depends.NOTHING
     if _is_opaque(value) or _is_opaque(twin):
         return Depends.NOTHING if np.shape(value) == np.shape(twin) else Depends.POSITION
     value, twin = np.asarray(value), np.asarray(twin)
     for axis in np.flatnonzero(np.not_equal(value.shape, twin.shape)):
-        first = value.take([0], axis)
-        if (value != first).any():
+        first_row = value.take([0], axis)
+        if (value != first_row).any():
             return Depends.POSITION
-        value, twin = first, twin.take([0], axis)
+        value, twin = first_row, twin.take([0], axis)
     return Depends.NOTHING if value.tobytes() == twin.tobytes() else Depends.SIZE
 
 
-def _of_operation(eqn: Any, twin: Any, in_loop: bool) -> Depends:
-    """Returns what an operation adds to the dependence of its operands."""
-    name, params = eqn.primitive.name, eqn.params
-    operands = list(map(_row_axes, eqn.invars, twin.invars))
-    given = {size for axes in operands for size in axes.values()}
-    results = map(_row_axes, eqn.outvars, twin.outvars)
-    made = {size for axes in results for size in axes.values()}
-    if name == "iota":
-        numbers_rows = params["dimension"] in _row_axes(eqn.outvars[0], twin.outvars[0])
-        return Depends.POSITION if numbers_rows else Depends.NOTHING
-    if "callback" in name:
-        # What it does cannot be seen.
-        return Depends.SIZE if made else Depends.NOTHING
-    if name.startswith("scatter") or name == "dynamic_update_slice":
-        updates = operands[2 if name.startswith("scatter") else 1]
-        writes_some_rows = not set(operands[0].values()) <= set(updates.values())
-        return Depends.POSITION if writes_some_rows else Depends.NOTHING
-    if name.startswith("cum") or name == "sort":
-        axis = params["dimension" if name == "sort" else "axis"]
-        return Depends.POSITION if axis in operands[0] else Depends.NOTHING
-    if name in _DECOMPOSITIONS:
-        spans_rows = any(axis >= len(_shape(eqn.invars[0])) - 2 for axis in operands[0])
-        return Depends.POSITION if spans_rows else Depends.NOTHING
-    if made - given and name not in _RESHAPES:
-        # It pads, joins or slices along the rows.
-        return Depends.POSITION
-    if made or in_loop:
-        # A loop may take one row at a time, or ask whether every row is done.
-        return Depends.NOTHING
-    if name.startswith(("reduce", "arg", "dot_general")):
-        return Depends.SIZE if given else Depends.NOTHING
-    return Depends.POSITION if given or name in _DRAWS else Depends.NOTHING
+def _of_results(
+    eqn: Equation, twin: Equation, operands: list[Depends], in_loop: bool
+) -> list[Depends]:
+    """Returns what each result of an equation depends on, given what its operands do."""
+    kind = jax_compat.op_kind(eqn)
+    inner = list(zip(_inner_traces(eqn), _inner_traces(twin), strict=True))
+    if kind in _CALLS and len(inner) == 1:
+        trace, twin_trace = inner[0]
+        return _of_outputs(trace, twin_trace, operands, in_loop)
 
-
-def _carries_numbers(scan: Any) -> bool:
-    """Returns whether a scan passes anything but keys from one iteration to the next."""
-    _, carried = jax_compat.scan_counts(scan)
-    dtypes = (var.aval.dtype for var in scan.outvars[:carried])
-    return not all(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) for dtype in dtypes)
-
-
-def _union(flags: Sequence[Depends]) -> Depends:
-    result = Depends.NOTHING
-    for flag in flags:
-        result |= flag
-    return result
-
-
-def _of_equation(eqn: Any, twin: Any, operands: list[Depends], in_loop: bool) -> list[Depends]:
-    """Returns what each result of an equation depends on."""
-    name, inner = eqn.primitive.name, list(zip(_inner(eqn), _inner(twin), strict=True))
-    if name in _CALLS and len(inner) == 1:
-        return _follow(*inner[0], operands, in_loop)
-    if name == "random_fold_in":
-        # A key for each row is as good as any other, whatever number went into it.
-        operands = [operands[0], operands[1] & Depends.KEY]
-    has_numbers = name.startswith(("scatter", "gather")) and Depends.POSITION in operands[1]
-    if has_numbers and _row_axes(eqn.invars[0], twin.invars[0]):
-        # In `x[jnp.arange(rows), columns]`, the numbers may only pair each row with itself.
-        operands[1] = operands[1] & ~Depends.POSITION | Depends.SIZE
-    result = _union(operands)
-    if name in _DRAWS and Depends.KEY not in result:
+    inherited = _inherited(eqn, twin, operands)
+    result = inherited
+    if kind in _DRAWS and Depends.KEY not in result:
         # Every block would get the same numbers.
         result |= Depends.POSITION
     # The program of a scatter or a reduction only combines two numbers.
-    if not inner or name.startswith(("scatter", "reduce")):
-        result |= _of_operation(eqn, twin, in_loop)
-    for program, other in inner:
-        inputs = [result] * len(program.jaxpr.invars)
-        result |= _union(_follow(program, other, inputs, in_loop or name in ("scan", "while")))
-    if name == "scan" and eqn.params["length"] != twin.params["length"] and _carries_numbers(eqn):
+    if not inner or kind in (Op.SCATTER, Op.REDUCE):
+        result |= _added_by_operation(eqn, twin, in_loop)
+    for trace, twin_trace in inner:
+        inputs = [result] * len(trace.jaxpr.invars)
+        result |= _union(_of_outputs(trace, twin_trace, inputs, in_loop or kind in _LOOPS))
+    if kind is Op.SCAN and _carries_numbers_along_rows(eqn, twin):
         # Each row may depend on those before it, or the loop may only count to draw each row anew.
-        result |= Depends.SIZE if Depends.KEY in result else Depends.POSITION
-        if Depends.KEY in result and Depends.POSITION not in _union(operands):
-            result &= ~Depends.POSITION
+        if Depends.KEY not in result:
+            result |= Depends.POSITION
+        else:
+            result |= Depends.SIZE
+            if Depends.POSITION not in inherited:
+                result &= ~Depends.POSITION
     return [result] * len(eqn.outvars)
 
 
-def _follow(program: Program, twin: Program, inputs: list[Depends], in_loop: bool) -> list[Depends]:
-    """Returns what each output of a program depends on, given that of its inputs."""
-    jaxpr = program.jaxpr
-    constants = map(_of_constant, program.consts, twin.consts)
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
-
-    def read(var: Any, other: Any) -> Depends:
-        return _of_constant(var.val, other.val) if isinstance(var, core.Literal) else known[var]
-
-    for eqn, other in zip(jaxpr.eqns, twin.jaxpr.eqns, strict=True):
-        results = _of_equation(eqn, other, list(map(read, eqn.invars, other.invars)), in_loop)
-        known.update(zip(eqn.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars, twin.jaxpr.outvars))
-
-
-def are_comparable(program: Program, twin: Program) -> bool:
-    """Returns whether two traces differ only in their sizes and constants."""
-    return _outline(program) == _outline(twin)
+def _inherited(eqn: Equation, twin: Equation, operands: list[Depends]) -> Depends:
+    """Returns what an equation's results depend on through its operands."""
+    kind = jax_compat.op_kind(eqn)
+    if kind is Op.FOLD_IN:
+        # A key for each row is as good as any other, whatever number went into it.
+        key, number = operands
+        return key | (number & Depends.KEY)
+    if kind in (Op.GATHER, Op.SCATTER):
+        array, indices, *updates = operands
+        if Depends.POSITION in indices and _row_axes(eqn.invars[0], twin.invars[0]):
+            # In `x[jnp.arange(rows), columns]`, the numbers may only pair each row with itself.
+            return _union([array, indices & ~Depends.POSITION, Depends.SIZE, *updates])
+    return _union(operands)
 
 
-def find(program: Program, twin: Program) -> Depends:
-    """Returns what an initializer's values depend on, from its traces at two row counts."""
-    if not are_comparable(program, twin):
-        return Depends.POSITION
-    (result,) = _follow(program, twin, [Depends.KEY], in_loop=False)
-    return result
-
-
-def is_elementwise(program: Program) -> bool:
-    """Returns whether a trace only draws numbers, and does arithmetic on each by itself."""
-    names = {eqn.primitive.name for eqn in program.equations()}
-    has_plain_constants = all(np.ndim(x) < 2 and not _is_opaque(x) for x in program.constants())
-    return has_plain_constants and names <= _ELEMENTWISE | _CALLS
-
-
-def only_adds_rows(longer: Program, program: Program) -> bool:
-    """Returns whether the first rows of a longer trace are those of an elementwise one."""
-    if find(longer, program) & ~Depends.KEY:
+def _carries_numbers_along_rows(eqn: Equation, twin: Equation) -> bool:
+    """Returns whether a scan runs over rows, and passes anything but keys from one to the next."""
+    scan = jax_compat.as_scan(eqn)
+    if scan.length == jax_compat.as_scan(twin).length:
         return False
-    # Random bits go by an element's place in the flattened array, so rows must come first.
-    pairs = zip(longer.equations(), program.equations(), strict=True)
-    results = (map(_row_axes, eqn.outvars, twin.outvars) for eqn, twin in pairs)
-    return all(set(axes) <= {0} for result in results for axes in result)
+    carry = eqn.outvars[: scan.num_carried]
+    return not all(_is_key(jax_compat.dtype_of(var)) for var in carry)
+
+
+def _added_by_operation(eqn: Equation, twin: Equation, in_loop: bool) -> Depends:
+    """Returns what an operation adds to the dependence of its operands."""
+    kind = jax_compat.op_kind(eqn)
+    tells_rows_apart = _tells_rows_apart(eqn, twin)
+    if tells_rows_apart is not None:
+        return Depends.POSITION if tells_rows_apart else Depends.NOTHING
+    rows_in = _row_counts(eqn.invars, twin.invars)
+    rows_out = _row_counts(eqn.outvars, twin.outvars)
+    if kind is Op.CALLBACK:
+        # What it does cannot be seen.
+        return Depends.SIZE if rows_out else Depends.NOTHING
+    if rows_out - rows_in and kind not in _RESHAPES:
+        # It pads, joins or slices along the rows.
+        return Depends.POSITION
+    if rows_out or in_loop:
+        # A loop may take one row at a time, or ask whether every row is done.
+        return Depends.NOTHING
+    if kind in (Op.REDUCE, Op.CONTRACT):
+        return Depends.SIZE if rows_in else Depends.NOTHING
+    # It picks some rows out, or draws numbers that all rows share.
+    return Depends.POSITION if rows_in or kind in _DRAWS else Depends.NOTHING
+
+
+def _tells_rows_apart(eqn: Equation, twin: Equation) -> bool | None:
+    """Returns whether an operation that works along axes does so along rows. None for any other."""
+    kind = jax_compat.op_kind(eqn)
+    operands = list(map(_row_axes, eqn.invars, twin.invars))
+    if kind is Op.IOTA:
+        return jax_compat.op_axis(eqn) in _row_axes(eqn.outvars[0], twin.outvars[0])
+    if kind in (Op.SCATTER, Op.UPDATE_SLICE):
+        # It writes only some rows unless the updates have all the array's row axes.
+        updates = operands[2] if kind is Op.SCATTER else operands[1]
+        return not set(operands[0].values()) <= set(updates.values())
+    if kind in (Op.CUMULATIVE, Op.SORT):
+        return jax_compat.op_axis(eqn) in operands[0]
+    if kind is Op.DECOMPOSE:
+        rank = len(jax_compat.shape_of(eqn.invars[0]))
+        return any(axis >= rank - 2 for axis in operands[0])
+    return None

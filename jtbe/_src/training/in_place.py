@@ -1,83 +1,60 @@
 """Checks a compiled program for copies of tables."""
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
 
-import jax
-
+from jtbe._src.base import jax_compat
+from jtbe._src.base.jax_compat import HloInstruction
 from jtbe._src.layout.structure import Stack
-from jtbe._src.training.pytrees import is_tables
+from jtbe._src.training import pytrees
 
-_INSTRUCTION = re.compile(
-    r"\s*(?:ROOT )?%(?P<name>\S+) = (?P<type>.+?) (?P<op>[a-z][a-z-]*)\((?P<rest>.*)"
-)
-# These hand a buffer on without writing a new one.
-_PASSES_ON = {"bitcast", "call", "conditional", "opt-barrier", "tuple", "while"}
+# A lookup reads a stack, and its output may happen to have the stack's shape.
+_LOOKUP_TARGET = re.compile(r"jtbe_\w+_lookup")
 
 
-class _Instruction(NamedTuple):
-    name: str
-    type: str
-    op: str
-    operands: list[str]
-    rest: str
-    in_entry: bool
+def _find_copy(instructions: Sequence[HloInstruction], stack: Stack) -> HloInstruction | None:
+    """Returns the first instruction that reads a stack and writes a new array of its shape."""
+    # Any dtype counts, since XLA may make a float32 copy of a 16-bit table.
+    shape = stack.local.arrays["weight"].shape
+    # Names tell a stack from another argument of its shape, where the caller's jit keeps them.
+    has_names = any(instruction.is_argument_under(stack.key) for instruction in instructions)
+    holds_stack: set[str] = set()
+    for instruction in instructions:
+        if not instruction.returns_shape(shape):
+            continue
+        if instruction.is_parameter:
+            can_tell = has_names and instruction.is_in_entry
+            if not can_tell or instruction.is_argument_under(stack.key):
+                holds_stack.add(instruction.name)
+            continue
+        reads_stack = not holds_stack.isdisjoint(instruction.operands)
+        if not reads_stack or _LOOKUP_TARGET.match(instruction.custom_call_target):
+            continue
+        if not instruction.reuses_buffer:
+            return instruction
+        holds_stack.add(instruction.name)
+    return None
 
 
-def _instructions(text: str) -> Iterator[_Instruction]:
-    """Those that own a buffer, which the ones inside a fusion do not."""
-    fused = set(re.findall(r" fusion\(.*calls=%([^\s,]+)", text))
-    in_entry = in_fusion = False
-    for line in text.splitlines():
-        if header := re.match(r"(ENTRY )?%(\S+) \(", line):
-            in_entry, in_fusion = bool(header[1]), header[2] in fused
-        elif not in_fusion and (match := _INSTRUCTION.match(line)):
-            operands = re.findall(r"%([^\s,)]+)", match["rest"].split("), ")[0])
-            yield _Instruction(
-                match["name"], match["type"], match["op"], operands, match["rest"], in_entry
+def check_compiled(text: str, stacks: Mapping[str, Stack]) -> None:
+    """Raises `AssertionError` if the text of a compiled program copies any of these stacks."""
+    instructions = jax_compat.hlo_instructions(text)
+    if not instructions:
+        raise RuntimeError("this platform does not show the compiled program, so it is unchecked.")
+    for stack in stacks.values():
+        copy = _find_copy(instructions, stack)
+        if copy is not None:
+            names = ", ".join(repr(table.name) for table in stack.tables[:5])
+            raise AssertionError(
+                f"the step copies table {names} ({stack.rows:,} x {stack.dim}) on every call, in "
+                f"XLA's {copy.name}. Donate the tables or the model with donate_argnums, return "
+                "the new tables and not the old, and read the old ones only through the lookup "
+                "whose gradient updates them. For an nnx.jit function that only reads, pass "
+                "graph_updates=False."
             )
 
 
-def _copies(text: str, stacks: Mapping[str, Stack]) -> Iterator[tuple[Stack, _Instruction]]:
-    """Finds instructions that read a stack and write a new array of its shape."""
-    instructions = list(_instructions(text))
-    inputs = [i for i in instructions if i.op == "parameter" and i.in_entry]
-    lookups = {i.name for i in instructions if re.search(r'target="jtbe_\w+_lookup', i.rest)}
-    for key, stack in stacks.items():
-        # Of any type, since XLA may make a wider copy of a narrow table.
-        shape = "[{},{}]".format(*stack.local.arrays["weight"].shape)
-        # Names tell a stack from another input of its shape, where the caller's jit keeps them.
-        named = {i.name for i in inputs if key in i.rest}
-        held: set[str] = set()
-        for i in instructions:
-            if shape not in i.type:
-                continue
-            reads = any(operand in held for operand in i.operands)
-            if i.op == "parameter":
-                if not (i.in_entry and named) or i.name in named:
-                    held.add(i.name)
-            elif not reads or i.name in lookups:
-                continue
-            elif i.op in _PASSES_ON or i.op == "get-tuple-element" or _aliases(i):
-                held.add(i.name)
-            else:
-                yield stack, i
-
-
-def _aliases(instruction: _Instruction) -> bool:
-    """Whether XLA runs it in place. Where it cannot, it puts a copy in front."""
-    return "output_to_operand_aliasing" in instruction.rest or bool(
-        re.search(r"dynamic[-_]update[-_]slice|scatter", instruction.name)
-    )
-
-
-def _stacks_in(arguments: Any) -> dict[str, Stack]:
-    found = jax.tree.leaves(arguments, is_leaf=is_tables)
-    return {k: s for t in found if is_tables(t) for k, s in t.layout.stacks.items()}
-
-
-def assert_in_place(step: Any, /, *args: Any, **kwargs: Any) -> None:
+def assert_in_place(step: Callable[..., object], /, *args: object, **kwargs: object) -> None:
     """Compiles `step` for these arguments, and raises `AssertionError` if it copies a table.
 
     A copy is silent, and makes a step cost what the table costs, not what its ids cost. The step is
@@ -85,7 +62,14 @@ def assert_in_place(step: Any, /, *args: Any, **kwargs: Any) -> None:
 
     Args:
       step: a function from `jax.jit` or `nnx.jit`.
-      *args, **kwargs: its arguments, among them the tables or a model that holds them.
+      *args: its positional arguments. These or `kwargs` hold the tables, or a model that has them.
+      **kwargs: its keyword arguments.
+
+    Raises:
+      AssertionError: if the compiled step copies a table. The message names the usual fixes.
+      TypeError: if `step` is not jitted.
+      ValueError: if the arguments hold no `Tables`.
+      RuntimeError: if the platform does not show its compiled programs.
 
     Example:
       >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
@@ -97,24 +81,12 @@ def assert_in_place(step: Any, /, *args: Any, **kwargs: Any) -> None:
     """
     if not hasattr(step, "lower"):
         raise TypeError(f"step must come from jax.jit or nnx.jit, not be {step!r}.")
-    stacks = _stacks_in((args, kwargs))
+    stacks: dict[str, Stack] = {}
+    for tables in pytrees.tables_in((args, kwargs)):
+        stacks.update(tables.layout.stacks)
     if not stacks:
         raise ValueError(
             "the arguments hold no jtbe.Tables. Pass the tables to the step: if it closes over "
             "them, they are compiled into it as a constant."
         )
     check_compiled(step.lower(*args, **kwargs).compile().as_text(), stacks)
-
-
-def check_compiled(text: str, stacks: Mapping[str, Stack]) -> None:
-    if not any(_instructions(text)):
-        raise RuntimeError("this platform does not show the compiled program, so it is unchecked.")
-    for stack, instruction in _copies(text, stacks):
-        names = ", ".join(repr(table.name) for table in stack.tables[:5])
-        raise AssertionError(
-            f"the step copies table {names} ({stack.rows:,} x {stack.dim}) on every call, "
-            f"in XLA's {instruction.name}. Donate the tables or the model with donate_argnums, "
-            "return the new tables and not the old, and read the old ones only through the lookup "
-            "whose gradient updates them. For an nnx.jit function that only reads, pass "
-            "graph_updates=False."
-        )

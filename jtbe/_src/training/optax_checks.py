@@ -1,24 +1,24 @@
 """Finds the parts of an optax optimizer that are meant for every gradient, and miss the tables'."""
 
-import contextlib
 import types
 import warnings
 import weakref
-from typing import Any
 
 import jax
 import optax
 
+# The wrappers that hold back a step, by the type of their state.
 _HOLD_BACK = {optax.MultiStepsState: "MultiSteps", optax.ApplyIfFiniteState: "apply_if_finite"}
 # These keep no state that would show them, so they are found by name.
 _GUARDS = frozenset(
     ["clip", "clip_by_global_norm", "adaptive_grad_clip", "zero_nans", "apply_every"]
 )
 
+# The `update` functions that `warn_of_guards` has seen.
 _checked = weakref.WeakSet[types.FunctionType]()
 
 
-def require_every_step(opt_state: Any) -> None:
+def require_every_step(opt_state: object) -> None:
     """Refuses wrappers that hold back a step, which the tables would take all the same."""
     for node in jax.tree.leaves(opt_state, is_leaf=lambda node: type(node) in _HOLD_BACK):
         if type(node) in _HOLD_BACK:
@@ -29,28 +29,44 @@ def require_every_step(opt_state: Any) -> None:
             )
 
 
+def _closed_over(function: types.FunctionType) -> set[types.FunctionType]:
+    """Returns the functions that a function closes over, alone or in a pytree."""
+    functions: set[types.FunctionType] = set()
+    for cell in function.__closure__ or ():
+        try:
+            leaves = jax.tree.leaves(cell.cell_contents)
+        except ValueError:  # The cell is empty.
+            continue
+        functions.update(leaf for leaf in leaves if isinstance(leaf, types.FunctionType))
+    return functions
+
+
+def _transformation_names(function: types.FunctionType) -> set[str]:
+    """Returns the name of the optax function that made a function, or those that it may call."""
+    if (function.__module__ or "").startswith("optax."):
+        return {function.__qualname__.partition(".")[0]}
+    # A factory for inject_hyperparams makes its optimizer on each call, so it closes over none.
+    names = set(function.__code__.co_names)
+    if names.isdisjoint(["chain", "named_chain"]):
+        # A "clip" in a function that makes no chain is more likely NumPy's, in a schedule.
+        names.discard("clip")
+    return names
+
+
 def _guards_in(update: types.FunctionType) -> set[str]:
     """Returns the guards among the functions that an optimizer's `update` closes over."""
-    names, seen, pending = set(), {update}, [update]
+    names: set[str] = set()
+    seen, pending = {update}, [update]
     while pending:
         function = pending.pop()
-        if (function.__module__ or "").startswith("optax."):
-            names.add(function.__qualname__.partition(".")[0])
-        else:
-            # A factory for inject_hyperparams makes its optimizer on each call, so it holds none.
-            # A "clip" in a function that makes no chain is more likely NumPy's, in a schedule.
-            used = set(function.__code__.co_names)
-            names |= used if used & {"chain", "named_chain"} else used - {"clip"}
-        for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):  # The cell is empty.
-                held = jax.tree.leaves(cell.cell_contents)
-                inner = {x for x in held if isinstance(x, types.FunctionType)} - seen
-                seen |= inner
-                pending += inner
+        names |= _transformation_names(function)
+        unseen = _closed_over(function) - seen
+        seen |= unseen
+        pending += unseen
     return names & _GUARDS
 
 
-def warn_of_guards(tx: Any) -> None:
+def warn_of_guards(tx: optax.GradientTransformation) -> None:
     """Warns, once for each optimizer, if it clips, holds back or clears gradients."""
     if not isinstance(tx.update, types.FunctionType) or tx.update in _checked:
         return

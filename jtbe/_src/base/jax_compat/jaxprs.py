@@ -1,170 +1,243 @@
 """Reads and rewrites traced programs, in the forms that the supported versions of JAX give them."""
 
-import abc
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
+import jax
+import numpy as np
 from jax.extend import core
 
+from jtbe._src.base.jax_compat.operations import Op, op_kind, op_params
+from jtbe._src.base.types import Array
 
-def opened(program: Any) -> tuple[Any, Sequence[Any]]:
-    """Returns a jaxpr and its constants, whether or not this JAX keeps them in one object."""
-    return getattr(program, "jaxpr", program), getattr(program, "consts", ())
+# A jaxpr, with or without its constants. Newer versions of JAX have one class for both.
+Program = core.Jaxpr | core.ClosedJaxpr
+Equation = core.JaxprEqn
+# An operand or a result of an equation.
+Atom = core.Var | core.Literal
 
+_T = TypeVar("_T")
 
-def _settings(eqn: Any) -> dict[str, Any]:
-    # JAX's newer operations share one primitive, and are an object in its parameters.
-    return eqn.params["_prim"].params if "_prim" in eqn.params else eqn.params
-
-
-def operation(eqn: Any) -> str:
-    """Returns the name of what an equation does."""
-    return type(eqn.params["_prim"]).__name__ if "_prim" in eqn.params else eqn.primitive.name
+_CALLS = frozenset([Op.JIT, Op.REMAT, Op.PLAIN_CALL, Op.CUSTOM_DERIVATIVE, Op.SHARD_MAP])
 
 
-def inner_programs(eqn: Any) -> list[Any]:
-    """Returns the programs that an equation runs, such as a loop's body."""
-    return list(core.jaxprs_in_params(_settings(eqn)))
+class Scan(NamedTuple):
+    """Describes a `lax.scan`. Its operands are the constants, the carry and the scanned arrays."""
+
+    body: Program
+    num_constants: int
+    num_carried: int
+    length: int
+    reverse: bool
+    unroll: int
+
+    def split(self, operands: list[_T]) -> tuple[list[_T], list[_T], list[_T]]:
+        """Splits one value per operand into those of the constants, the carry and the arrays."""
+        return _split_in_three(operands, self.num_constants, self.num_carried)
 
 
-def scan_counts(eqn: Any) -> tuple[int, int]:
-    """Returns how many of a scan's inputs are constants, and how many are the carry."""
-    body = opened(eqn.params["jaxpr"])[0]
+class While(NamedTuple):
+    """Describes a `lax.while_loop`. Its operands are each program's constants, then the carry."""
 
-    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        ranks = ([getattr(v.aval, "ndim", 0) for v in variables] for variables in (outer, inner))
-        return sum(a == b for a, b in zip(*ranks, strict=True))
+    condition: Program
+    body: Program
+    num_condition_constants: int
+    num_body_constants: int
 
-    # Told apart by rank, since the parameters that count them differ between versions of JAX.
-    carried = unstacked(eqn.outvars, body.outvars)
-    return unstacked(eqn.invars, body.invars) - carried, carried
+    def split(self, operands: list[_T]) -> tuple[list[_T], list[_T], list[_T]]:
+        """Splits one value per operand into the condition's constants, the body's and the carry."""
+        return _split_in_three(operands, self.num_condition_constants, self.num_body_constants)
 
 
-def remat_params(program: Any, policy: Any, prevent_cse: Any) -> dict[str, Any]:
-    """Returns the parameters of `remat_p`, whose first operands are the program's constants."""
-    jaxpr = opened(program)[0]
+def jaxpr_and_constants(program: Program) -> tuple[core.Jaxpr, Sequence[Array]]:
+    """Returns a program's jaxpr and its constants, whether or not this JAX keeps them together."""
+    if isinstance(program, core.ClosedJaxpr):
+        return program.jaxpr, program.consts
+    return program, ()
+
+
+def with_equations(program: Program, equations: list[Equation]) -> Program:
+    """Returns a program with these equations. If none is new, that is the same object."""
+    jaxpr, _ = jaxpr_and_constants(program)
+    # JAX caches compilations by the program's identity, so one that is unchanged must stay.
+    if _are_same(equations, jaxpr.eqns):
+        return program
+    rewritten = jaxpr.replace(eqns=equations)
+    return rewritten if program is jaxpr else program.replace(jaxpr=rewritten)
+
+
+def shape_of(atom: Atom) -> tuple[int, ...]:
+    """Returns the shape of an operand or a result, which is `()` if it is no array."""
+    return getattr(atom.aval, "shape", ())
+
+
+def dtype_of(atom: Atom) -> np.dtype:
+    """Returns the dtype of an operand or a result that is an array."""
+    assert isinstance(atom.aval, jax.core.ShapedArray)
+    return atom.aval.dtype
+
+
+def inner_programs(eqn: Equation) -> list[Program]:
+    """Returns the programs that an equation runs, such as a loop's body or a cond's branches."""
+    params = op_params(eqn)
+    programs = []
+    for name in sorted(params):
+        values = params[name] if isinstance(params[name], tuple) else (params[name],)
+        programs += [value for value in values if isinstance(value, Program)]
+    return programs
+
+
+def is_call(eqn: Equation) -> bool:
+    """Returns whether an equation only runs one inner program, once, on its operands."""
+    return op_kind(eqn) in _CALLS
+
+
+def called_program(eqn: Equation) -> Program:
+    """Returns the program that a call runs."""
+    return op_params(eqn)[_program_param(eqn)]
+
+
+def with_called_program(eqn: Equation, program: Program) -> Equation:
+    """Returns a call that runs this program. If it already does, that is the same object."""
+    if program is called_program(eqn):
+        return eqn
+    if op_kind(eqn) is Op.REMAT and eqn.primitive is not core.primitives.remat_p:
+        # This is jax.checkpoint under jax_remat3, which has no public constructor.
+        params = _remat_params(eqn, program, remat_policy(eqn))
+        return eqn.replace(primitive=core.primitives.remat_p, params=params)
+    return _with_params(eqn, {_program_param(eqn): program})
+
+
+def cond_branches(eqn: Equation) -> Sequence[Program]:
+    """Returns the branches of a cond. Its first operand chooses one, which takes the others."""
+    return eqn.params["branches"]
+
+
+def with_cond_branches(eqn: Equation, branches: Sequence[Program]) -> Equation:
+    """Returns a cond with these branches. If none is new, that is the same object."""
+    if _are_same(branches, cond_branches(eqn)):
+        return eqn
+    return _with_params(eqn, {"branches": tuple(branches)})
+
+
+def as_scan(eqn: Equation) -> Scan:
+    """Returns the description of a scan."""
+    params = eqn.params
+    body, _ = jaxpr_and_constants(params["jaxpr"])
+    # The parameters that count the operands differ between versions of JAX, so ranks tell instead.
+    num_carried = _count_unstacked(eqn.outvars, body.outvars)
+    return Scan(
+        body=params["jaxpr"],
+        num_constants=_count_unstacked(eqn.invars, body.invars) - num_carried,
+        num_carried=num_carried,
+        length=params["length"],
+        reverse=params["reverse"],
+        unroll=params["unroll"],
+    )
+
+
+def with_scan_body(eqn: Equation, body: Program) -> Equation:
+    """Returns a scan with this body. If it is not new, that is the same object."""
+    return _with_params(eqn, {"jaxpr": body})
+
+
+def as_while(eqn: Equation) -> While:
+    """Returns the description of a while loop."""
+    params = eqn.params
+    return While(
+        condition=params["cond_jaxpr"],
+        body=params["body_jaxpr"],
+        num_condition_constants=params["cond_nconsts"],
+        num_body_constants=params["body_nconsts"],
+    )
+
+
+def with_while_programs(eqn: Equation, condition: Program, body: Program) -> Equation:
+    """Returns a while loop with these programs. If neither is new, that is the same object."""
+    return _with_params(eqn, {"cond_jaxpr": condition, "body_jaxpr": body})
+
+
+def remat_policy(eqn: Equation) -> Callable[..., object] | None:
+    """Returns the `policy` that a `jax.checkpoint` was given."""
+    return op_params(eqn)["policy"]
+
+
+def call_in_remat(
+    eqn: Equation, program: Program, args: Sequence[Array], policy: Callable[..., object]
+) -> Sequence[jax.Array]:
+    """Runs a program as the `jax.checkpoint` of `eqn` runs its own, but under another policy.
+
+    `jax.checkpoint` itself does not serve. Under `jax_remat3` it takes no function as its policy,
+    and it differentiates what the program closes over.
+    """
+    _, constants = jaxpr_and_constants(program)
+    return core.primitives.remat_p.bind(*constants, *args, **_remat_params(eqn, program, policy))
+
+
+def evaluate_equation(
+    jaxpr: core.Jaxpr, eqn: Equation, values: Mapping[core.Var, Array]
+) -> Sequence[jax.Array]:
+    """Returns the results of one equation of a jaxpr, given the values of its variables."""
+    # A jaxpr of that one equation leaves the details of binding it to JAX.
+    inputs = list(dict.fromkeys(atom for atom in eqn.invars if isinstance(atom, core.Var)))
+    single = jaxpr.replace(constvars=[], invars=inputs, outvars=eqn.outvars, eqns=[eqn])
+    return jax.core.eval_jaxpr(single, [], *(values[var] for var in inputs))
+
+
+def ones_equation(eqn: Equation) -> Equation:
+    """Returns an equation that gives ones in place of a unary one's result of the same type."""
+    return eqn.replace(primitive=jax.lax.integer_pow_p, params={"y": 0})
+
+
+def zeros_equation(eqn: Equation, operand: Atom) -> Equation:
+    """Returns an equation, to go before `eqn`, whose new variable is a finite `operand` zeroed."""
+    return eqn.replace(
+        primitive=jax.lax.sub_p,
+        params={},
+        invars=[operand, operand],
+        outvars=[core.Var(operand.aval)],
+        effects=core.no_effects,
+    )
+
+
+def _split_in_three(
+    values: list[_T], num_first: int, num_second: int
+) -> tuple[list[_T], list[_T], list[_T]]:
+    end = num_first + num_second
+    return values[:num_first], values[num_first:end], values[end:]
+
+
+def _are_same(these: Sequence[object], those: Sequence[object]) -> bool:
+    return len(these) == len(those) and all(a is b for a, b in zip(these, those, strict=True))
+
+
+def _program_param(eqn: Equation) -> str:
+    """Returns the name of the parameter that holds a call's program."""
+    return "call_jaxpr" if "call_jaxpr" in op_params(eqn) else "jaxpr"
+
+
+def _with_params(eqn: Equation, changes: Mapping[str, object]) -> Equation:
+    """Returns an equation with some parameters replaced. If none is new, it is the same object."""
+    if all(value is eqn.params[name] for name, value in changes.items()):
+        return eqn
+    return eqn.replace(params={**eqn.params, **changes})
+
+
+def _count_unstacked(outer: Sequence[Atom], inner: Sequence[Atom]) -> int:
+    """Returns how many of a scan's variables have the same rank outside its body as inside."""
+    return sum(len(shape_of(a)) == len(shape_of(b)) for a, b in zip(outer, inner, strict=True))
+
+
+def _remat_params(
+    eqn: Equation, program: Program, policy: Callable[..., object] | None
+) -> dict[str, Any]:
+    """Returns the parameters of a `remat_p` like `eqn`. Its first operands are the constants."""
+    jaxpr, _ = jaxpr_and_constants(program)
+    prevent_cse = op_params(eqn).get("prevent_cse", True)
     return {
         "jaxpr": jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars]),
         "policy": policy,
+        # A tuple has a flag for each operand of `eqn`, and those of the new program may differ.
         "prevent_cse": any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse,
         "differentiated": False,
     }
-
-
-def _with_programs(eqn: Any, **programs: Any) -> Any:
-    """Returns the equation with these inner programs. If none is new, it is the same object."""
-    old = _settings(eqn)
-    if all(new is old[name] for name, new in programs.items()):
-        return eqn
-    if operation(eqn) == "RematTraced":
-        # This is jax.checkpoint under jax_remat3, which has no public constructor.
-        params = remat_params(programs["jaxpr"], old["policy"], old.get("prevent_cse", True))
-        return eqn.replace(primitive=core.primitives.remat_p, params=params)
-    return eqn.replace(params={**eqn.params, **programs})
-
-
-# The operations that run one program once, and the parameter that holds it.
-_CALLS = {
-    **dict.fromkeys(["jit", "remat2", "RematTraced", "shard_map"], "jaxpr"),
-    **dict.fromkeys(
-        ["closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"], "call_jaxpr"
-    ),
-}
-
-# What a `Dataflow` knows of one variable. None is the fact of every other variable.
-Fact = Any
-Rewritten = tuple[list[Any], list[Fact]]
-
-
-class Dataflow(abc.ABC):
-    """Follows facts about variables forwards through a program, its calls, branches and loops.
-
-    A subclass says what an ordinary equation does to facts, and may replace the equation.
-    """
-
-    @abc.abstractmethod
-    def apply(self, eqn: Any, facts: list[Fact]) -> Rewritten:
-        """Returns the equations to take this one's place, and the facts of its outputs."""
-
-    @abc.abstractmethod
-    def join(self, a: Fact, b: Fact) -> Fact:
-        """Returns the fact of a variable that is one of two, as the program runs."""
-
-    def of_constant(self, value: Any) -> Fact:
-        """Returns the fact of an array that the program closes over."""
-        return None
-
-    def of_result(self, eqn: Any, fact: Fact) -> Fact:
-        """Returns the fact of a call's output, from the fact that it has inside the call."""
-        return fact
-
-    def branch_on(self, fact: Fact) -> None:  # noqa: B027
-        """Receives the fact of a variable that decides a branch or ends a loop."""
-
-    def run(self, program: Any, inputs: Sequence[Fact]) -> tuple[Any, list[Fact]]:
-        """Returns the rewritten program, and the facts of its outputs."""
-        jaxpr, consts = opened(program)
-        known = dict(zip(jaxpr.invars, inputs, strict=True))
-        known.update(zip(jaxpr.constvars, map(self.of_constant, consts), strict=True))
-
-        def read(atoms: Sequence[Any]) -> list[Fact]:
-            return [None if isinstance(atom, core.Literal) else known[atom] for atom in atoms]
-
-        eqns = []
-        for eqn in jaxpr.eqns:
-            replacement, facts = self._equation(eqn, read(eqn.invars))
-            eqns += replacement
-            known.update(zip(eqn.outvars, facts, strict=True))
-        # JAX caches compilations by the program's identity, so one that is unchanged must stay.
-        if list(map(id, eqns)) != list(map(id, jaxpr.eqns)):
-            rewritten = jaxpr.replace(eqns=eqns)
-            program = rewritten if program is jaxpr else program.replace(jaxpr=rewritten)
-        return program, read(jaxpr.outvars)
-
-    def _equation(self, eqn: Any, facts: list[Fact]) -> Rewritten:
-        name = operation(eqn)
-        if name in _CALLS:
-            program, results = self.run(_settings(eqn)[_CALLS[name]], facts)
-            results = [self.of_result(eqn, fact) for fact in results]
-            return [_with_programs(eqn, **{_CALLS[name]: program})], results
-        rules = {"cond": self._cond, "scan": self._scan, "while": self._while}
-        return rules.get(name, self.apply)(eqn, facts)
-
-    def _join_all(self, these: Sequence[Fact], those: Sequence[Fact]) -> list[Fact]:
-        return [a if a == b else self.join(a, b) for a, b in zip(these, those, strict=True)]
-
-    def _cond(self, eqn: Any, facts: list[Fact]) -> Rewritten:
-        self.branch_on(facts[0])
-        old = eqn.params["branches"]
-        new, by_branch = zip(*(self.run(branch, facts[1:]) for branch in old), strict=True)
-        results = by_branch[0]
-        for others in by_branch[1:]:
-            results = self._join_all(results, others)
-        is_same = all(a is b for a, b in zip(new, old, strict=True))
-        return [_with_programs(eqn, branches=old if is_same else new)], results
-
-    def _loop(
-        self, body: Any, consts: list[Fact], carry: list[Fact], slices: list[Fact]
-    ) -> tuple[Any, list[Fact]]:
-        """Returns the rewritten body, and the facts that hold of its outputs in every iteration."""
-        while True:
-            program, results = self.run(body, [*consts, *carry, *slices])
-            joined = self._join_all(carry, results[: len(carry)])
-            if joined == carry:
-                return program, [*carry, *results[len(carry) :]]
-            carry = joined
-
-    def _scan(self, eqn: Any, facts: list[Fact]) -> Rewritten:
-        constants, carried = scan_counts(eqn)
-        consts, rest = facts[:constants], facts[constants:]
-        body, results = self._loop(eqn.params["jaxpr"], consts, rest[:carried], rest[carried:])
-        return [_with_programs(eqn, jaxpr=body)], results
-
-    def _while(self, eqn: Any, facts: list[Fact]) -> Rewritten:
-        params = eqn.params
-        first = params["cond_nconsts"]
-        last = first + params["body_nconsts"]
-        body, results = self._loop(params["body_jaxpr"], facts[first:last], facts[last:], [])
-        test, (goes_on,) = self.run(params["cond_jaxpr"], [*facts[:first], *results])
-        self.branch_on(goes_on)
-        return [_with_programs(eqn, cond_jaxpr=test, body_jaxpr=body)], results
