@@ -180,10 +180,11 @@ BUGS = {
 @pytest.fixture(scope="module")
 def planted():
     edits = tuple(
-        (name, old, new.replace("BUG", f"emulator::Planted({index})"))
+        emulator.Edit(name, old, new.replace("BUG", f"emulator::Planted({index})"))
         for index, (name, old, new, *_) in enumerate(BUGS.values())
     )
-    return emulator.load("planted", edits)
+    # The tests' tables are float32, so the bugs in the update's headers need only that update.
+    return emulator.load("planted", edits, also_recompiled=("cuda/update.cu",))
 
 
 def random_step(backend):
