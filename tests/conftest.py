@@ -1,3 +1,5 @@
+"""The suite's settings, its options, and the `backend` fixture."""
+
 import gc
 import os
 import pathlib
@@ -9,7 +11,7 @@ import pytest
 pytest.register_assert_rewrite("support")  # Before it is imported, so that its asserts show values.
 
 import piped
-from support import backends, quick
+from support import backends, quick, sweeps
 
 jax.config.update("jax_num_cpu_devices", 8)
 # A GPU would multiply matrices in ten bits, and the tests hold results to float32's.
@@ -21,7 +23,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 optax.tree.bias_correction = jax.numpy_dtype_promotion("standard")(optax.tree.bias_correction)
 # Test processes share a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-quick.use_flags()
+quick.configure()
 # Tracing makes so many objects that collecting them at the usual rate takes a tenth of the time.
 gc.set_threshold(100_000)
 
@@ -35,6 +37,11 @@ def pytest_addoption(parser):
     )
     parser.addoption(
         "--exhaustive", action="store_true", help="also run the tests that are marked exhaustive"
+    )
+    parser.addoption(
+        "--sample",
+        type=int,
+        help="run only so many cases of each backend test, if another run has them all",
     )
 
 
@@ -59,12 +66,15 @@ def backend(request):
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _free_compiled_programs():
+def _tidy_between_modules():
     # Thousands of live executables would run into the limit on memory mappings.
-    yield
     maps = pathlib.Path("/proc/self/maps")
     if not maps.exists() or maps.read_bytes().count(b"\n") > 25_000:
         jax.clear_caches()
+        gc.unfreeze()
+    # What survives is mostly in JAX's caches: millions of objects that no collection need visit.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -78,14 +88,23 @@ def pytest_runtest_call():
         raise
 
 
-@pytest.hookimpl(tryfirst=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
-    # An option, since any -m on the command line would replace a default one.
-    if not config.getoption("exhaustive") and "exhaustive" not in config.getoption("markexpr"):
-        exhaustive = [item for item in items if item.get_closest_marker("exhaustive")]
-        config.hook.pytest_deselected(items=exhaustive)
-        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+    sweeps.mark_the_rest(items)
     for item in items:
         # With no backend left to run on, pytest still makes an item, whose value is a sentinel.
         if "backend" in item.fixturenames and isinstance(item.callspec.params["backend"], str):
             item.add_marker("backend")
+    # An option, since any -m on the command line would replace a default one.
+    is_exhaustive = config.getoption("exhaustive") or "exhaustive" in config.getoption("markexpr")
+    if not is_exhaustive:
+        _deselect(config, items, [item for item in items if item.get_closest_marker("exhaustive")])
+    yield  # Pytest applies -m and -k here.
+    if config.getoption("sample") and not is_exhaustive:
+        _deselect(config, items, sweeps.beyond_a_sample(items, config.getoption("sample")))
+
+
+def _deselect(config, items, unwanted):
+    config.hook.pytest_deselected(items=unwanted)
+    unwanted = set(unwanted)
+    items[:] = [item for item in items if item not in unwanted]

@@ -1,3 +1,5 @@
+"""Checkpoints resume on any mesh and under Orbax, and damage to them is found."""
+
 import dataclasses
 import json
 import os
@@ -53,8 +55,8 @@ def saved(trained, tmp_path):
 def test_any_plan_reads_and_writes_the_same_checkpoint(name, trained, saved, monkeypatch):
     monkeypatch.setattr(blocking, "BLOCK_ELEMENTS", 10)
     mesh = meshes.make(2, 3, explicit=name == "grid")
-    like = jax.eval_shape(lambda: make(mesh, meshes.PLACEMENTS[2][name]))
-    sharded = jtbe.checkpoint.restore(saved, like)
+    target = jax.eval_shape(lambda: make(mesh, meshes.PLACEMENTS[2][name]))
+    sharded = jtbe.checkpoint.restore(saved, target)
     assert_same_state(sharded, trained)
     meshes.assert_replicas_are_equal(sharded)
     jtbe.checkpoint.save(again := saved.with_name("again"), sharded)
@@ -79,8 +81,8 @@ def test_quantized_and_pruned_tables(tmp_path):
         return jtbe.quant.from_packed(packed, **options)
 
     jtbe.checkpoint.save(tmp_path / "saved", tables(0))
-    like = tables(1, mesh=meshes.make(2), sharding={"t": P(None, "x"), "pruned": P("x")})
-    assert_same_state(jtbe.checkpoint.restore(tmp_path / "saved", like), tables(0))
+    target = tables(1, mesh=meshes.make(2), sharding={"t": P(None, "x"), "pruned": P("x")})
+    assert_same_state(jtbe.checkpoint.restore(tmp_path / "saved", target), tables(0))
 
 
 @pytest.mark.parametrize("in_background", [False, True])
@@ -286,7 +288,7 @@ def test_paths(trained, tmp_path, monkeypatch, path, folder):
 )
 def test_unsafe_paths_are_refused(trained, tmp_path, monkeypatch, path, message):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delattr("tensorstore.KvStore")  # So that no fault here could make a client.
+    monkeypatch.delattr("tensorstore.KvStore")  # So that no bug here could make a client.
     for function in (jtbe.checkpoint.save, jtbe.checkpoint.restore):
         with pytest.raises(ValueError, match=message):
             function(path, trained)
@@ -295,10 +297,10 @@ def test_unsafe_paths_are_refused(trained, tmp_path, monkeypatch, path, message)
 
 @pytest.mark.parametrize("on_mesh", [False, True])
 def test_no_transfer_is_implicit(trained, tmp_path, on_mesh):
-    like = jax.eval_shape(lambda: make(meshes.make(2), TableWise("x")) if on_mesh else make())
+    target = jax.eval_shape(lambda: make(meshes.make(2), TableWise("x")) if on_mesh else make())
     with jax.transfer_guard("disallow"):
         jtbe.checkpoint.save(tmp_path / "saved", trained)
-        restored = jtbe.checkpoint.restore(tmp_path / "saved", like)
+        restored = jtbe.checkpoint.restore(tmp_path / "saved", target)
     assert_same_state(restored, trained)
 
 
@@ -348,11 +350,13 @@ def test_format_1_opens(tmp_path):
     assert (state["step"], state["seed"], state["max_counter"]) == (7, 12345, 3)
     assert state["learning_rates"] == {"b": 0.5}
     assert tables.stats()["b"] == {"bad_ids": 12, "bad_offsets": 0}
-    for name, own in state["tables"].items():
-        counting = np.arange(own["weight"].size).reshape(own["weight"].shape)
-        assert_close(values_of(own), counting % 4, name)
-        for i, slot in enumerate(sorted(own.keys() - {"weight", "scale", "bias"})):
-            np.testing.assert_array_equal(own[slot].ravel(), i + np.arange(own[slot].size))
+    for name, table_state in state["tables"].items():
+        counting = np.arange(table_state["weight"].size).reshape(table_state["weight"].shape)
+        assert_close(values_of(table_state), counting % 4, name)
+        for i, slot in enumerate(sorted(table_state.keys() - {"weight", "scale", "bias"})):
+            np.testing.assert_array_equal(
+                table_state[slot].ravel(), i + np.arange(table_state[slot].size)
+            )
 
 
 def test_format_1_opens_as_an_item_and_takes_no_later_array(saved, tmp_path):

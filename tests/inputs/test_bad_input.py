@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 
 import jtbe
 from jtbe import Batch, FeatureSpec, Jagged, TableSpec, optim
-from support import backends
+from support import backends, sweeps
 from support.cases import assert_same_state, constant_tables, step_with
 
 pytestmark = [pytest.mark.asan, pytest.mark.tsan]
@@ -40,6 +40,7 @@ def unique_name():
 
 
 @pytest.mark.parametrize("bad", [5, -2, 2**31 - 1, -(2**31)])
+@sweeps.sample(2, on=["xla"])
 def test_a_bad_id_reads_zeros_trains_nothing_and_is_reported(backend, warnings_of, bad):
     name = unique_name()
     specs = {name: TableSpec(5, 2), "z": TableSpec(5, 2), "0": TableSpec(5, 2)}
@@ -98,6 +99,7 @@ def test_error_fails_the_call_and_leaves_the_tables(backend, bags, message):
 
 @pytest.mark.parametrize("pooling", ["mean", None])
 @pytest.mark.parametrize("shape", [(11,), (3, 11), (2, 1301)])
+@sweeps.each_value(on=["xla"])
 def test_bad_offsets_act_as_their_running_maximum(backend, warnings_of, pooling, shape):
     name = unique_name()
     features = {"a": FeatureSpec(name, pooling), "b": FeatureSpec(name, pooling)}
@@ -110,10 +112,10 @@ def test_bad_offsets_act_as_their_running_maximum(backend, warnings_of, pooling,
         offsets = np.sort(rng.integers(0, capacity, shape)) + rng.integers(-3, 4, shape)
         offsets[..., -3 if extreme > 0 else rng.integers(shape[-1])] = extreme
         repaired = np.maximum.accumulate(offsets.clip(0, capacity), axis=-1)
-        given, good = Batch(values, offsets), Batch(values, repaired)
-        assert_array_equal(jtbe.lookup(tables, given), jtbe.lookup(tables, good))
-        stepped = step_with(tables, given)
-        assert_same_state(stepped, step_with(tables, good))
+        bad_batch, good_batch = Batch(values, offsets), Batch(values, repaired)
+        assert_array_equal(jtbe.lookup(tables, bad_batch), jtbe.lookup(tables, good_batch))
+        stepped = step_with(tables, bad_batch)
+        assert_same_state(stepped, step_with(tables, good_batch))
         assert stepped.stats()[name]["bad_offsets"] == (offsets != repaired).sum()
     assert "is out of order or out of range" in warnings_of(name, stepped)[0]
 

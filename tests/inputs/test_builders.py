@@ -1,3 +1,5 @@
+"""The host-side builders of Jagged and Batch."""
+
 import dataclasses
 
 import jax
@@ -165,7 +167,7 @@ def test_built_arrays_do_not_alias_a_reused_buffer():
         lambda bag: Batch.from_padded({"a": bag}),
     ],
 )
-def test_ids_never_narrow(build):
+def test_ids_never_wrap_to_int32(build):
     assert build([2**31 - 1, -(2**31)]).values.tolist() == [2**31 - 1, -(2**31)]
     assert build([np.uint64(3), np.int8(-2)]).values.tolist() == [3, -2]
     for bag in (
@@ -185,7 +187,7 @@ def test_ids_never_narrow(build):
             build(bag)
 
 
-def test_narrow_suggests_hashing_only_for_ids():
+def test_to_int32_suggests_hashing_only_for_ids():
     with pytest.raises(ValueError, match=r"^x: offset 4294967303 does not fit in int32\.$"):
         to_int32(np.array([2**32 + 7]), "x", "offset")
 

@@ -270,8 +270,8 @@ def test_only_padding_may_lack_a_weight(weights):
 def test_a_filtered_frames_index_is_no_feature():
     frame = pd.DataFrame({"user": [3, 4, 5, 6]}).iloc[[0, 1, 3]]
     table = pa.Table.from_pandas(frame)
-    for held in (table, table.to_reader()):
-        assert Batch.from_lists(held).features == ("user",)
+    for source in (table, table.to_reader()):
+        assert Batch.from_lists(source).features == ("user",)
 
 
 def test_hashing_an_arrow_table():
@@ -296,8 +296,8 @@ def test_numpy_integers_of_any_type(dtype):
     tables = constant_tables(np.arange(120), jtbe.optim.sgd(1), "cpu")
     ids, lengths = np.full(300, 100, dtype), np.full(3, 100, dtype)
     forms = ids.reshape(3, 100), Jagged.from_lengths(ids, lengths)
-    for given in (*forms, Jagged(ids, np.array([0, 100], dtype))):
-        assert set(jtbe.lookup(tables, {"t": given})["t"].ravel().tolist()) == {10_000}
+    for form in (*forms, Jagged(ids, np.array([0, 100], dtype))):
+        assert set(jtbe.lookup(tables, {"t": form})["t"].ravel().tolist()) == {10_000}
 
 
 def test_no_library_needs_another():

@@ -1,3 +1,5 @@
+"""hash_ids gives the same row for the same raw id, whatever holds it."""
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -51,8 +53,16 @@ def test_an_integer_hashes_the_same_in_any_container(dtype):
     raw[:2] = info.min, info.max
     ints = raw.tolist()
     swapped = raw.astype(raw.dtype.newbyteorder())
-    for held in (raw, swapped, ints, tuple(ints), list(raw), raw.astype(object), pd.Series(raw)):
-        assert hash_ids(held, ROWS).tolist() == reference(ints)
+    for container in (
+        raw,
+        swapped,
+        ints,
+        tuple(ints),
+        list(raw),
+        raw.astype(object),
+        pd.Series(raw),
+    ):
+        assert hash_ids(container, ROWS).tolist() == reference(ints)
     assert raw.tolist() == ints
 
 

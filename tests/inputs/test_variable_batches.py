@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 
 import jtbe
 from jtbe import Batch
+from support import sweeps
 from support.cases import Case, assert_same_state, step_with
 
 SIZES = [[1, 2, 8, 3], [6, 10, 3, 5]]
@@ -27,33 +28,27 @@ def numbered(backend="auto"):
 
 def test_the_layout_is_fbgemms(backend):
     tables, batch = numbered(backend), Batch(np.arange(38), np.arange(39), batch_sizes=SIZES)
-    out = jax.jit(jtbe.lookup)(tables, batch)
+    out = np.asarray(jax.jit(jtbe.lookup)(tables, batch))
     assert out.shape == (248,)
     assert out[67:77].tolist() == [20, *[21] * 8, 22]
-    assert out[np.array([0, 4, 52, 60, 140, 172, 196, 208])].tolist() == [
-        0,
-        14,
-        1,
-        20,
-        3,
-        30,
-        11,
-        33,
-    ]
+    assert out[[0, 4, 52, 60, 140, 172, 196, 208]].tolist() == [0, 14, 1, 20, 3, 30, 11, 33]
     ranks = jtbe.split_batch(tables, batch, out)
     assert [[len(rank[name]) for rank in ranks] for name in "ab"] == SIZES
     assert_array_equal(ranks[2]["b"], tables.weight("b", np.arange(30, 33)))
 
 
+@pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("shards", [None, 2])
 @pytest.mark.parametrize(
     "sizes", [[[2], [0], [3]], [[0, 0]] * 3, [[0, 0], [0, 0], [0, 1]], [[300, 1], [1, 0], [2, 40]]]
 )
-def test_zeros_and_shards(backend, sizes, shards):
+@sweeps.each_value(on=sweeps.SECONDARY)
+@sweeps.pairwise()
+def test_zeros_and_shards(backend, sizes, shards, weighted):
     tables = {"a": (23, 8, "rowwise"), "b": (9, 5, "adam")}
     features = {"z": ("a", "mean"), "x": ("b", "sum"), "y": ("a", "sqrtn")}
     case = Case(0, tables, features, backend)
-    for weighted in (False, True):
+    for _ in range(2):
         case.check_batch(list(features), sizes, 3, weighted, shards)
 
 
@@ -79,6 +74,7 @@ def test_features_and_bags_need_not_share_32_bits(backend):
     assert step_with(tables, batch).weight("t").tolist() == [[2], [4]]
 
 
+@sweeps.sample(0, on=sweeps.SECONDARY)
 def test_a_user_looked_up_once_trains_as_if_repeated(backend):
     counts, users, items = np.array([3, 1, 2]), [[1, 2], [3], [2]], [[i] for i in range(6)]
 
@@ -93,7 +89,7 @@ def test_a_user_looked_up_once_trains_as_if_repeated(backend):
         return (out[:, :4] * out[:, 4:8]).sum()
 
     tables = numbered(backend)
-    grads = [jtbe.sparse_value_and_grad(loss)(tables)[1][1] for loss in (once, repeated)]
+    grads = [jax.jit(jtbe.sparse_value_and_grad(loss))(tables)[1][1] for loss in (once, repeated)]
     assert_same_state(*(jtbe.update(tables, grad) for grad in grads))
 
 
@@ -133,8 +129,8 @@ def test_splitting_shards(batch_sizes):
     lists = {"b": [[1], [2], [3], [4]], "a": [[5], [6], [7], [8]]}
     batch = Batch.from_lists(lists, shards=2, batch_sizes=batch_sizes)
     ranks = jtbe.split_batch(tables, batch, jtbe.lookup(tables, batch))
-    found = [{name: rows[:, -1].tolist() for name, rows in rank.items()} for rank in ranks]
-    assert found == [{"a": [5, 6], "b": [1, 2]}, {"a": [7, 8], "b": [3, 4]}]
+    actual = [{name: rows[:, -1].tolist() for name, rows in rank.items()} for rank in ranks]
+    assert actual == [{"a": [5, 6], "b": [1, 2]}, {"a": [7, 8], "b": [3, 4]}]
     with pytest.raises(ValueError, match="this Batch's output has shape"):
         jtbe.split_batch(tables, batch, np.zeros(7))
 
@@ -162,8 +158,8 @@ def test_pieces_of_one_shape_share_a_kernel(variable):
     split, output, expected = many_pieces(variable)
     with jax.default_device(jax.devices("cpu")[0]):
         compiled = jax.jit(split).lower(output).compile()
-        for found, piece in zip(jax.tree.leaves(compiled(output)), expected, strict=True):
-            assert_array_equal(found, piece, strict=True)
+        for actual, piece in zip(jax.tree.leaves(compiled(output)), expected, strict=True):
+            assert_array_equal(actual, piece, strict=True)
     # XLA compiles each distinct fusion once, whatever its instructions are called.
     fusions = re.findall(r"^%\S+ \(.*?\n}", compiled.as_text(), re.DOTALL | re.MULTILINE)
     kernels = {re.sub(r"[%\w.-]+(?=:)|%[\w.-]+|, metadata={.*}", "", text) for text in fusions}

@@ -1,4 +1,4 @@
-"""Training in narrow types."""
+"""Training tables that are stored in low precision."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import jtbe
 from jtbe import optim
-from support import meshes, quick
+from support import meshes, quick, sweeps
 from support.cases import (
     KINDS,
     POOLINGS,
@@ -17,6 +17,7 @@ from support.cases import (
     assert_close,
     assert_same_state,
     constant_tables,
+    jit_step,
     spacing,
     step_with,
     values_of,
@@ -28,18 +29,21 @@ pytestmark = [pytest.mark.arithmetic, pytest.mark.asan]
 DTYPES = ["bfloat16", "float16", "float8_e4m3fn", "int8"]
 FLOATS = DTYPES[:3]
 EACH = pytest.mark.parametrize("dtype", DTYPES)
-jit_step = jax.jit(step_with)
 
 
-def narrow(rows, dtype, backend, stochastic=True, optimizer=None):
+def low_precision(rows, dtype, backend, stochastic=True, optimizer=None):
     spec = {"dtype": dtype, "stochastic_rounding": stochastic}
-    return constant_tables(rows, optimizer or optim.sgd(1), backend, spec=spec)
+    return constant_tables(rows, optimizer or optim.sgd(1), backend, spec=spec, bounds="ignore")
 
 
 def added(tables, change):
-    """With SGD at rate 1, on every row."""
-    rows = tables.layout.tables["t"].rows
-    return jit_step(tables, {"t": np.arange(rows)}, -np.float32(change))
+    """Returns the tables after a step of SGD at rate 1 that adds `change` to every row."""
+    table = tables.layout.tables["t"]
+    # With one shape for any change, they all share a program.
+    cotangent = np.broadcast_to(
+        -np.float32(change), (table.rows, tables.layout.stacks[table.stack].dim)
+    )
+    return jit_step(tables, {"t": np.arange(table.rows)}, cotangent)
 
 
 def state_of(tables, name="t"):
@@ -47,6 +51,7 @@ def state_of(tables, name="t"):
 
 
 @pytest.mark.parametrize("optimizer", KINDS)
+@sweeps.sample(2, on=["xla"])
 def test_with_every_optimizer_pooling_and_variable_batch_sizes(backend, optimizer):
     dims = np.roll([16, 5, 24, 132], KINDS.index(optimizer))
     tables = {dtype: (9, int(dim), optimizer) for dtype, dim in zip(DTYPES, dims, strict=True)}
@@ -58,6 +63,7 @@ def test_with_every_optimizer_pooling_and_variable_batch_sizes(backend, optimize
 
 
 @EACH
+@sweeps.sample(0, on=["xla"])
 def test_any_dim(backend, dtype):
     dims = [1, 3, 4, 8, 12, 17, 32, 64, 128, 129, 260, 1280]
     tables = {f"t{dim}": (5, dim, "rowwise") for dim in dims}
@@ -68,6 +74,7 @@ def test_any_dim(backend, dtype):
 
 
 @EACH
+@sweeps.sample(1, on=["xla"])
 def test_a_hot_row_is_rounded_once(backend, dtype):
     case = Case(3, {"t": (300, 32, "adagrad")}, {"t": ("t", "sum")}, backend, {"t": dtype})
     case.check_batch(["t"], 400, 12, hot=0.7)
@@ -91,10 +98,11 @@ def in_rows(values, dtype, dim):
 
 @pytest.mark.parametrize("dim", [31, 64])
 @pytest.mark.parametrize("dtype", FLOATS)
+@sweeps.each_value(on=["xla"])
 def test_every_code_agrees_with_ml_dtypes(backend, dtype, dim):
     values = finite_values(dtype)
     rows = in_rows(values, dtype, dim)
-    tables = narrow(rows, dtype, backend)
+    tables = low_precision(rows, dtype, backend)
     stored = state_of(tables)["weight"]
     assert stored.dtype == dtype
     assert_array_equal(stored.astype(np.float32), rows)
@@ -108,19 +116,20 @@ def test_every_code_agrees_with_ml_dtypes(backend, dtype, dim):
     rows = in_rows(
         np.r_[ties, *(np.nextafter(ties, to) for to in np.float32([-np.inf, np.inf]))], dtype, dim
     )
-    trained = added(narrow(0 * rows, dtype, backend, stochastic=False), rows)
+    trained = added(low_precision(0 * rows, dtype, backend, stochastic=False), rows)
     assert_array_equal(trained.weight("t"), rows.astype(dtype).astype(np.float32))
 
 
 @EACH
 @pytest.mark.unpiped
+@sweeps.sample(1, on=sweeps.SECONDARY)
 def test_small_steps_add_up(backend, dtype):
     """A weight of 1 gets 1,000 steps of 1e-4. The row's ends stay put, so int8's gap does."""
     start, change = np.ones((16, 64)), np.full(64, 1e-4)
     start[:, :2], change[:2] = [0, 2], 0
 
     def run(stochastic):
-        tables = narrow(start, dtype, backend, stochastic)
+        tables = low_precision(start, dtype, backend, stochastic)
         after = jax.lax.fori_loop(0, 1000, lambda _, t: added(t, change), tables)
         return np.asarray(after.weight("t") - tables.weight("t"))[:, 2:]
 
@@ -146,7 +155,9 @@ def test_small_steps_add_up(backend, dtype):
 def test_rounding_is_unbiased_and_independent(backend, dtype, value):
     rows = np.full((256, 130), value, np.float32)
     rows[:, :2] = [-448, 448]
-    got = np.asarray(added(narrow(0 * rows, dtype, backend), rows).weight("t"), np.float64)[:, 2:]
+    got = np.asarray(added(low_precision(0 * rows, dtype, backend), rows).weight("t"), np.float64)[
+        :, 2:
+    ]
     gap = spacing(rows, dtype)[0, 2]
     assert np.ptp(got) == pytest.approx(gap, rel=1e-4)
     error = (got - value) / got.std()
@@ -162,7 +173,7 @@ def noise(backend, seed=0, step=0, name="t", others=()):
     tables = jtbe.init(seed, specs, optimizer=optim.sgd(1), backend=backend).with_step(step)
     tables = tables.with_weight(name, np.ones((40, 24)))
     ids = np.random.default_rng(len(others)).permutation(40)
-    return np.asarray(step_with(tables, {name: ids}, -(2.0**-8)).weight(name) > 1)
+    return np.asarray(jit_step(tables, {name: ids}, -(2.0**-8)).weight(name) > 1)
 
 
 def test_rounding_depends_on_the_seed_step_table_row_and_column_alone(backend):
@@ -174,6 +185,7 @@ def test_rounding_depends_on_the_seed_step_table_row_and_column_alone(backend):
 
 
 @EACH
+@sweeps.sample(1, on=sweeps.SECONDARY)
 def test_a_resumed_run_is_the_same_run(backend, dtype):
     def fresh(seed):
         specs = {"t": jtbe.TableSpec(9, 20, dtype=dtype)}
@@ -186,12 +198,13 @@ def test_a_resumed_run_is_the_same_run(backend, dtype):
 
 @EACH
 @pytest.mark.parametrize("stochastic", [True, False])
+@sweeps.each_value(on=["xla"])
 def test_updates_of_zero_change_no_value(backend, dtype, stochastic):
     """Far from zero, float32's own rounding is a good part of the gap between int8's codes."""
     centres = np.repeat([0, 1, 100, -3000], 8)[:, None]
     for dim in [32, 5, 260] if dtype == "int8" and stochastic else [32]:
         rows = centres + 0.01 * np.random.default_rng(0).normal(size=(32, dim))
-        after = tables = narrow(rows, dtype, backend, stochastic)
+        after = tables = low_precision(rows, dtype, backend, stochastic)
         for _ in range(10):
             after = added(after, 0)
         assert_array_equal(values_of(state_of(after)), values_of(state_of(tables)))
@@ -215,7 +228,7 @@ def test_column_shards_agree_on_whether_an_int8_row_has_changed():
 @EACH
 def test_zero_and_constant_rows(backend, dtype):
     rows = np.repeat([[0], [0.75], [-3], [2.0**-20]], 20, axis=1)
-    tables = narrow(rows, dtype, backend)
+    tables = low_precision(rows, dtype, backend)
     assert_array_equal(jtbe.lookup(tables, {"t": np.arange(4)})["t"], rows)
     assert_array_equal(added(tables, 0).weight("t"), rows)
     assert_array_equal(added(tables, rows).weight("t"), 2 * rows)
@@ -225,10 +238,12 @@ def test_zero_and_constant_rows(backend, dtype):
 @EACH
 @pytest.mark.parametrize("stochastic", [False, True])
 @quick.parametrize("dim", [3, 32, 260])
+@sweeps.each_value(on=["xla"])
+@sweeps.pairwise()
 def test_a_value_out_of_range_saturates_and_a_nan_stays_in_its_row(backend, dtype, stochastic, dim):
     change = np.zeros((6, dim))
     change[1:5, 1] = [np.inf, -np.inf, 3.4e38, np.nan]
-    tables = added(narrow(np.ones((6, dim)), dtype, backend, stochastic), change)
+    tables = added(low_precision(np.ones((6, dim)), dtype, backend, stochastic), change)
     got = np.asarray(tables.weight("t"))
     largest = float(ml_dtypes.finfo(dtype).max) if dtype in DTYPES[:2] else None
     if largest:
@@ -245,6 +260,7 @@ def test_a_value_out_of_range_saturates_and_a_nan_stays_in_its_row(backend, dtyp
 
 @EACH
 @pytest.mark.parametrize("initializer", [None, jax.nn.initializers.normal(3.0)])
+@sweeps.each_value(on=sweeps.SECONDARY)
 def test_initial_values_are_float32s_rounded(backend, dtype, initializer):
     def make(dtype):
         specs = {n: jtbe.TableSpec(70, 6, dtype=dtype, initializer=initializer) for n in "at"}
@@ -274,7 +290,7 @@ def test_there_is_no_float32_copy(dtype):
 
 @EACH
 def test_all_three_ways_train_alike(dtype):
-    tables = narrow([[1, 2, 3]], dtype, "auto", optimizer=optim.adagrad(0.01))
+    tables = low_precision([[1, 2, 3]], dtype, "auto", optimizer=optim.adagrad(0.01))
 
     def loss(tables):
         return jtbe.lookup(tables, {"t": np.array([0])})["t"].sum()
@@ -287,12 +303,12 @@ def test_all_three_ways_train_alike(dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES[2:])
 def test_codes_without_their_scales_are_refused(dtype):
-    tables = narrow([[1, 2, 3]], dtype, "auto")
+    tables = low_precision([[1, 2, 3]], dtype, "auto")
     state = tables.state_dict()
     for load in (
         lambda codes: tables.with_weight("t", codes),
         lambda codes: tables.reset_rows("t", [0], codes),
-        lambda codes: narrow([[1, 2, 3]], "float32", "auto").with_weight("t", codes),
+        lambda codes: low_precision([[1, 2, 3]], "float32", "auto").with_weight("t", codes),
         lambda codes: jtbe.quant.pack(codes, "int8"),
     ):
         with pytest.raises(TypeError, match="without their scales"):

@@ -10,13 +10,13 @@ import pytest
 
 import jtbe
 from jtbe import quant
+from support import sweeps
 from support.paths import GOLDEN
 
 pytestmark = pytest.mark.arithmetic
 
 DTYPES = {"FP32": jnp.float32, "FP16": jnp.float16, "BF16": jnp.bfloat16, "INT8": jnp.uint8}
-FOLDER = GOLDEN
-PATHS, INFERENCE = (sorted(FOLDER.glob(f"{kind}_*.npz")) for kind in ("train", "infer"))
+PATHS, INFERENCE = (sorted(GOLDEN.glob(f"{kind}_*.npz")) for kind in ("train", "infer"))
 
 
 def make_optimizer(meta):
@@ -95,8 +95,42 @@ def step(tables, batch, trained, cotangent):
     return jtbe.commit(tables, updated), out, weight_grads
 
 
+def padded(array, length, value=0):
+    """Returns the array, lengthened along its first axis."""
+    widths = [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1)
+    return np.pad(array, widths, constant_values=value)
+
+
+def padded_step(tables, batch, trained, cotangent, capacity, bags):
+    """Takes `step` with inert ids and empty bags added, so that a file's steps share a program.
+
+    Args:
+      tables: the tables before the step.
+      batch: the recorded input.
+      trained: for each id, whether its weight has a gradient.
+      cotangent: the recorded one.
+      capacity: the number of ids after padding.
+      bags: the number of bags of all features after padding. Variable batch sizes stay as they are.
+    """
+    count, outputs, offsets = len(batch.values), len(cotangent), batch.offsets
+    features = tables.layout.features
+    is_pooled = all(feature.pooling is not None for feature in features.values())
+    if batch.batch_sizes is None:
+        lengths = np.diff(offsets).reshape(len(features), -1)
+        lengths = padded(lengths.T, bags // len(features)).T
+        offsets = np.cumsum([offsets[0], *lengths.ravel()])
+        cotangent = padded(cotangent, lengths.shape[1] if is_pooled else capacity)
+    weights = None if batch.weights is None else padded(batch.weights, capacity)
+    batch = jtbe.Batch(padded(batch.values, capacity, -1), offsets, weights, batch.batch_sizes)
+    tables, out, weight_grads = step(tables, batch, padded(trained, capacity), cotangent)
+    if weights is not None:
+        weight_grads = np.asarray(weight_grads)[:count]
+    return tables, np.asarray(out)[:outputs], weight_grads
+
+
 def dense_gradient(tables, batch, cotangent, name):
-    ids, values = jtbe.vjp(tables, batch)[1](cotangent).merged(name)
+    merge = jax.jit(lambda tables: jtbe.vjp(tables, batch)[1](cotangent).merged(name))
+    ids, values = map(np.asarray, merge(tables))
     result = np.zeros(tables.weight(name).shape)
     result[ids[ids >= 0]] = values[ids >= 0]
     return result
@@ -107,6 +141,7 @@ def test_the_vectors_are_there():
 
 
 @pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
+@sweeps.sample(8, on=["xla", *sweeps.CPU_BUILDS])
 def test_golden(backend, path):
     z = dict(np.load(path))
     meta = json.loads(str(z["meta"]))
@@ -129,6 +164,8 @@ def test_golden(backend, path):
         largest = meta["hyper"]["initial_max_counter"]
         tables = tables.with_state_dict(tables.state_dict() | {"max_counter": largest})
 
+    capacity = max(len(z[f"step{k}_indices"]) for k in range(meta["steps"]))
+    bags = max(len(z[f"step{k}_offsets"]) - 1 for k in range(meta["steps"]))
     mine = {}
     for k in range(meta["steps"]):
         sizes = z.get(f"step{k}_batch_size_per_feature_per_rank")
@@ -136,10 +173,11 @@ def test_golden(backend, path):
         flags = z.get(f"step{k}_feature_requires_grad", np.ones(len(meta["feature_table_map"])))
         batch = jtbe.Batch(ids, offsets, z.get(f"step{k}_per_sample_weights"), sizes)
         cotangent = z[f"step{k}_cotangent"]
-        for t in range(len(meta["tables"]) * (meta["optimizer"] == "NONE")):
-            mine[f"step{k}_weights_grad_{t}"] = dense_gradient(tables, batch, cotangent, str(t))
-        tables, mine[f"step{k}_output"], mine[f"step{k}_per_sample_weights_grad"] = step(
-            tables, batch, flags[feature] != 0, cotangent
+        if meta["optimizer"] == "NONE":
+            for t in range(len(meta["tables"])):
+                mine[f"step{k}_weights_grad_{t}"] = dense_gradient(tables, batch, cotangent, str(t))
+        tables, mine[f"step{k}_output"], mine[f"step{k}_per_sample_weights_grad"] = padded_step(
+            tables, batch, flags[feature] != 0, cotangent, capacity, bags
         )
     for t, arrays in tables.state_dict()["tables"].items():
         for name, array in arrays.items():
@@ -151,6 +189,7 @@ def test_golden(backend, path):
 
 
 @pytest.mark.parametrize("path", INFERENCE, ids=lambda path: path.stem)
+@sweeps.sample(4, on=["xla"])
 def test_inference(backend, path):
     z = dict(np.load(path))
     meta = json.loads(str(z["meta"]))
@@ -168,4 +207,6 @@ def test_inference(backend, path):
     ids, offsets, _ = repaired(meta, z["indices"], z["offsets"], None)
     out = jax.jit(jtbe.lookup)(tables, jtbe.Batch(ids, offsets, z.get("per_sample_weights")))
     assert out.dtype == options["output_dtype"]
-    np.testing.assert_allclose(out.astype(np.float32), z["output"], *meta["expected"]["output"])
+    np.testing.assert_allclose(
+        np.asarray(out, np.float32), z["output"], *meta["expected"]["output"]
+    )

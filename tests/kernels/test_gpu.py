@@ -66,9 +66,9 @@ def test_a_lookup_and_a_move_reach_host_memory(backend, monkeypatch):
 
     @jax.jit
     def read(pinned):
-        parts = csr.to_id_batches(layout, {"t": ids})
+        id_batches = csr.to_id_batches(layout, {"t": ids})
         _, (out,) = primitives.lookup(
-            layout, {key: {"weight": pinned}}, hyperparams.fixed(layout), parts
+            layout, {key: {"weight": pinned}}, hyperparams.fixed(layout), id_batches
         )
         target, places = {"weight": jnp.zeros_like(out)}, np.arange(len(ids), dtype=np.int32)
         return out, primitives.move(layout, target, places, {"weight": pinned}, ids)["weight"]
@@ -123,7 +123,10 @@ def test_kernels_reach_host_memory(backend):
 def test_the_sorts_scratch_bound_holds(backend):
     """The handler fails if CUB asks for more. CUB changes its method with the size."""
     tables = constant_tables(np.zeros(1000), jtbe.optim.sgd(1), backend)
-    for count in [1, 4865, 20_000] + [2**20 + 1, 2**27] * (backend == "cuda"):
+    counts = [1, 4865, 20_000]
+    if backend == "cuda":
+        counts += [2**20 + 1, 2**27]
+    for count in counts:
         ids = jnp.arange(count) % 1000
         stepped = jax.jit(step_with)(tables, {"t": ids})
         np.testing.assert_array_equal(-stepped.weight("t")[:, 0], np.bincount(ids, minlength=1000))

@@ -68,7 +68,7 @@ def test_a_table_cannot_leave_its_stack(tables, monkeypatch, column, value):
         lambda args, attrs: attrs.update(stacks=attrs["stacks"][:-1]),
         *[
             lambda args, attrs, e=e: attrs.update(stacks=edited(attrs["stacks"], *e))
-            # Rows, dim, format, optimizer, narrow slots and the remap's length.
+            # Rows, dim, format, optimizer, bfloat16 slots and the remap's length.
             for e in [
                 (0, 3),
                 (0, -1),
@@ -105,14 +105,14 @@ def test_operands_must_agree(tables, monkeypatch, edit):
 def test_counters_carry(backend, digits):
     layout = constant_tables([1], jtbe.optim.sgd(1), backend).layout
     counter = np.float32(digits)
-    faults = np.int32([[0, 2**31 - 1], [1, 2**24]] * 150)
-    counters = [np.tile(counter, (len(faults), 1))] * 2
+    bounds_errors = np.int32([[0, 2**31 - 1], [1, 2**24]] * 150)
+    counters = [np.tile(counter, (len(bounds_errors), 1))] * 2
     start = exact_counter.decode(counter)
     for taken in (0, 1):
-        step, kinds = primitives.count(layout, counter, counters, faults, np.int32(taken))
+        step, kinds = primitives.count(layout, counter, counters, bounds_errors, np.int32(taken))
         assert exact_counter.decode(step) == start + taken
         added = [list(exact_counter.decode(kind) - start) for kind in kinds]
-        assert added == (faults.T * taken).tolist()
+        assert added == (bounds_errors.T * taken).tolist()
         assert np.max(kinds) < 2**24
 
 

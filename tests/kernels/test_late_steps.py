@@ -9,9 +9,7 @@ import jtbe
 from jtbe import optim
 from jtbe._src.base import exact_counter
 from support import reference
-from support.cases import OPTIMIZERS, assert_close, constant_tables, step_with
-
-jit_step = jax.jit(step_with)
+from support.cases import OPTIMIZERS, assert_close, constant_tables, jit_step
 
 
 def beside_reference(kind, options, backend, rate=0.1):
@@ -20,7 +18,7 @@ def beside_reference(kind, options, backend, rate=0.1):
 
 
 def train(tables, expected, start, rows):
-    """Moves both to a step and trains one row a step. Lookups must agree after each."""
+    """Moves both to a step and trains one row per step. Lookups must agree after each."""
     tables, expected.t = tables.with_step(start), start
     for row in rows:
         reference.refresh_largest_count([expected])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jtbe
+from support import sweeps
 from support.cases import Case, Item, assert_close, constant_tables
 from support.reference import Bag
 
@@ -36,6 +37,7 @@ def bags_of(case, feature, lengths, weighted):
         (1040, 800, "mean", False, "adagrad", "float32"),
     ],
 )
+@sweeps.sample(1, on=["xla"])
 def test_long_bags_among_short_ones(backend, dim, long, pooling, weighted, optimizer, dtype):
     case = Case(0, {"t": (30, dim, optimizer)}, {"t": ("t", pooling)}, backend, {"t": dtype})
     # So many are empty that CUDA pools four at a time. Some end at or just past a slice's end.

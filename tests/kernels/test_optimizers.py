@@ -8,15 +8,17 @@ import pytest
 
 import jtbe
 from jtbe import optim
-from support import quick
+from support import quick, sweeps
 from support.cases import (
     KINDS,
     OPTIMIZERS,
     POOLINGS,
+    VARIANTS,
     Case,
     assert_close,
     assert_same_state,
     constant_tables,
+    jit_step,
     make_optimizer,
     step_with,
 )
@@ -28,57 +30,84 @@ def test_every_optimizer_is_in_the_suite():
     assert {kind for kind, _ in OPTIMIZERS.values()} == set(optim.__all__) - {"Optimizer"}
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_with_every_pooling_weights_and_variable_batch_sizes(backend, optimizer):
-    tables = {"a": (23, 8, optimizer), "b": (9, 5, optimizer), "c": (40, 8, optimizer)}
-    features = {f"{t}_{p}": (t, p) for t, p in zip("abac", POOLINGS, strict=True)}
-    case = Case(1, tables, features, backend)
-    weighted = dict(zip(features, [True, True, False, True], strict=True))
-    for _ in range(3):
-        case.check_dict({f: case.ragged([f], 6, 4, weighted[f]) for f in features})
-        case.check_batch(list(features)[:3], [[2, 0, 3], [0, 0, 1], [1, 4, 0]], 4, weighted=True)
+def case_with_every_variant(rule, backend, poolings):
+    """Returns a case with these (table, pooling) features for each variant of a rule."""
+    shapes = {"a": (23, 8), "b": (9, 5), "c": (40, 8)}
+    tables, features = {}, {}
+    for key in VARIANTS[rule]:
+        for table, pooling in poolings:
+            tables[f"{key}_{table}"] = (*shapes[table], key)
+            features[f"{key}_{table}_{pooling}"] = (f"{key}_{table}", pooling)
+    return Case(1, tables, features, backend)
 
 
-@pytest.mark.parametrize("key", KINDS)
-def test_zero_rows_and_zero_gradients_make_no_nan(backend, key):
-    kind, options = OPTIMIZERS[key]
-    required = {k: v for k, v in options.items() if k not in ("eps", "weight_decay")}
-    optimizer = getattr(optim, kind)(*[0.1] * (kind != "frozen"), **required)
-    tables = constant_tables([[0, 0], [0, 0], [1, 2]], optimizer, backend)
-    tables = step_with(tables, {"t": np.arange(3)}, [[0], [1], [0]])
-    assert all(np.isfinite(x).all() for x in tables.state_dict()["tables"]["t"].values())
-    assert not tables.weight("t")[0].any()
+@pytest.mark.parametrize("rule", KINDS)
+def test_with_every_pooling_weights_and_variable_batch_sizes(backend, rule):
+    case = case_with_every_variant(rule, backend, list(zip("aba", POOLINGS[:3], strict=True)))
+    sizes = [[2, 0, 3], [0, 0, 1], [1, 4, 0]] * len(VARIANTS[rule])
+    for _ in range(6):
+        case.check_batch(list(case.features), sizes, 4, weighted=True)
 
 
-@quick.parametrize("key", KINDS, keep=4)
-def test_a_resumed_run_is_the_same_run(backend, key):
+@pytest.mark.parametrize("rule", KINDS)
+@sweeps.sample(2, on=sweeps.SECONDARY)
+def test_with_a_dict_of_pooled_and_unpooled_features(backend, rule):
+    case = case_with_every_variant(rule, backend, list(zip("abac", POOLINGS, strict=True)))
+    for _ in range(6):
+        entries = {}
+        for name, (_, pooling) in case.features.items():
+            entries[name] = case.ragged([name], 6, 4, weighted=pooling != "sqrtn")
+        case.check_dict(entries)
+
+
+def test_zero_rows_and_zero_gradients_make_no_nan(backend):
+    specs = {}
+    for key in KINDS:
+        kind, options = OPTIMIZERS[key]
+        required = {k: v for k, v in options.items() if k not in ("eps", "weight_decay")}
+        if kind != "frozen":
+            required["learning_rate"] = 0.1
+        specs[key] = jtbe.TableSpec(3, 2, optimizer=getattr(optim, kind)(**required))
+    tables = jtbe.init(0, specs, backend=backend, bounds="ignore")
+    for key in KINDS:
+        tables = tables.with_weight(key, [[0, 0], [0, 0], [1, 2]])
+    batch = jtbe.Batch.from_padded(dict.fromkeys(KINDS, np.arange(3)))
+    stepped = jit_step(tables, batch, np.float32([[0], [1], [0]]))
+    for key, state in stepped.state_dict()["tables"].items():
+        assert all(np.isfinite(array).all() for array in state.values()), key
+        assert not state["weight"][0].any(), key
+
+
+@sweeps.sample(0, on=sweeps.SECONDARY)
+def test_a_resumed_run_is_the_same_run(backend):
     def fresh(seed):
-        specs = {"t": jtbe.TableSpec(9, 4)}
-        return jtbe.init(seed, specs, optimizer=make_optimizer(key), backend=backend)
+        specs = {key: jtbe.TableSpec(9, 4, optimizer=make_optimizer(key)) for key in KINDS}
+        return jtbe.init(seed, specs, backend=backend)
 
-    batches = [{"t": ids} for ids in np.random.default_rng(0).integers(0, 9, (5, 4))]
     whole = resumed = fresh(0)
-    for i, batch in enumerate(batches):
+    for i, ids in enumerate(np.random.default_rng(0).integers(0, 9, (5, 4))):
         if i == 3:
             resumed = fresh(1).with_state_dict(resumed.state_dict())
-        whole, resumed = step_with(whole, batch), step_with(resumed, batch)
+        batch = jtbe.Batch.from_padded(dict.fromkeys(KINDS, ids))
+        whole, resumed = jit_step(whole, batch), jit_step(resumed, batch)
     assert_same_state(whole, resumed)
 
 
-@quick.parametrize("key", [*KINDS, "bfloat16 moments"], keep=4)
+@quick.parametrize("key", ["bfloat16 moments", *KINDS], keep=4)
+@sweeps.sample(2, on=sweeps.SECONDARY)
 def test_reset_rows_are_as_new(backend, key):
     optimizer = (
         make_optimizer(key) if key in KINDS else make_optimizer("lamb", moment_dtype=jnp.bfloat16)
     )
     specs = {name: jtbe.TableSpec(4, 3) for name in "abc"}
     tables = jtbe.init(0, specs, optimizer=optimizer, backend=backend)
-    tables = step_with(tables, dict.fromkeys(specs, np.arange(4)))
+    tables = jit_step(tables, dict.fromkeys(specs, np.arange(4)))
     expected = tables.state_dict()
     for name, array in expected["tables"]["b"].items():
-        array[[3, 1]] = 7 * (name == "weight")
+        array[[3, 1]] = 7 if name == "weight" else 0
     reset = jax.jit(lambda t, ids: t.reset_rows("b", ids, jnp.full((5, 3), 7)))
-    found = reset(tables, np.array([3, -1, 1, 4, 3])).state_dict()
-    jax.tree.map(np.testing.assert_array_equal, found, expected)
+    actual = reset(tables, np.array([3, -1, 1, 4, 3])).state_dict()
+    jax.tree.map(np.testing.assert_array_equal, actual, expected)
     assert not tables.reset_rows("b", [0, -1]).weight("b", 0).any()
     with pytest.raises(ValueError, match="id 4 is outside table 'b'"):
         tables.reset_rows("b", [4])
@@ -92,13 +121,13 @@ def test_reset_rows_are_as_new(backend, key):
     ],
     ids=["lamb", "lars"],
 )
-def test_against_optax_with_a_parameter_a_row(backend, ours, theirs):
+def test_against_optax_with_one_parameter_per_row(backend, ours, theirs):
     rng = np.random.default_rng(0)
     rows = list(jnp.asarray(rng.normal(size=(4, 6)) * [[0], [1], [1], [1]], jnp.float32))
     tables, state = constant_tables(rows, ours, backend), theirs.init(rows)
     for grads in rng.normal(size=(5, 4, 6)).astype(np.float32):
-        tables = step_with(tables, {"t": np.arange(4)}, grads)
-        updates, state = theirs.update(list(grads), state, rows)
+        tables = jit_step(tables, {"t": np.arange(4)}, grads)
+        updates, state = jax.jit(theirs.update)(list(grads), state, rows)
         rows = optax.apply_updates(rows, updates)
         assert_close(tables.weight("t"), np.array(rows))
 
@@ -118,7 +147,7 @@ def test_steps_stay_exact_past_2_to_the_24(backend, key):
     def run(start):
         tables = constant_tables([1, 1], make_optimizer(key), backend).with_step(start)
         for row in (0, 1, 1, 0):
-            tables = step_with(tables, {"t": np.array([row])})
+            tables = jit_step(tables, {"t": np.array([row])})
         return tables.state_dict()["tables"]["t"]
 
     early, late = run(10), run(2**30)
@@ -140,18 +169,20 @@ def test_commit_keeps_integer_slots(jit):
 
 
 @pytest.mark.parametrize("key", WITH_MOMENTS)
-@quick.parametrize("dim", [5, 16, 132])
+@pytest.mark.parametrize("dim", [5, 16, 132])
+@sweeps.sample(3, on=["xla"])
+@sweeps.each_value()
 def test_bfloat16_moments(backend, key, dim):
     rng = np.random.default_rng(0)
     rows = rng.normal(size=(6, dim))
-    wide, narrow = (
+    full, rounded = (
         constant_tables(rows, make_optimizer(key, moment_dtype=dtype), backend)
         for dtype in (jnp.float32, jnp.bfloat16)
     )
     for grads in rng.normal(size=(4, 5, dim)):
-        wide, narrow = (step_with(t, {"t": np.arange(1, 6)}, grads) for t in (wide, narrow))
-    expected = wide.state_dict()["tables"]["t"]
-    for name, array in narrow.state_dict()["tables"]["t"].items():
+        full, rounded = (jit_step(t, {"t": np.arange(1, 6)}, grads) for t in (full, rounded))
+    expected = full.state_dict()["tables"]["t"]
+    for name, array in rounded.state_dict()["tables"]["t"].items():
         is_moment = array.ndim == 2 and name != "weight"
         assert array.dtype == (jnp.bfloat16 if is_moment else expected[name].dtype)
         # Four roundings, of up to 2**-7 each.

@@ -9,11 +9,12 @@ import pytest
 from flax import nnx
 
 import jtbe
+from support import quick, sweeps
 from support.cases import Case, assert_same_state, constant_tables
 
 pytestmark = [pytest.mark.arithmetic, pytest.mark.asan]
 
-narrow = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+EACH_DTYPE = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 
 
 @jax.jit
@@ -27,27 +28,30 @@ def step(tables, batch, cotangent):
     return out, weight_grads, jtbe.global_norm(grad), jtbe.update(tables, grad)
 
 
-@narrow
+@EACH_DTYPE
 @pytest.mark.parametrize(
     "dims", [[8, 32, 136, 4, 12, 8], [3, 16, 1, 40, 133, 8]], ids=["aligned", "unaligned"]
 )
+@sweeps.sample(1, on=["xla"])
+@sweeps.each_value(on=sweeps.SECONDARY)
 def test_a_step_is_that_of_float32_with_casts(backend, dtype, dims):
     tables = {f"t{i}": (9, dim, ["rowwise", "sgd_clipped"][i % 2]) for i, dim in enumerate(dims)}
     features = {name: (name, "mean") for name in tables}
     dtypes = {"t1": "bfloat16", "t5": "int8"}
-    wide = Case(0, tables, features, backend, dtypes)
-    own = Case(0, tables, features, backend, dtypes, output_dtype=dtype)
-    arrays, _, shape = wide.ragged(list(tables), 40, 4, weighted=True)
-    cotangent = wide.rng.normal(size=shape).astype(dtype)
-    *actual, stepped = step(own.tables, jtbe.Batch(*arrays), cotangent)
-    out, *rest, expected = step(wide.tables, jtbe.Batch(*arrays), cotangent.astype(np.float32))
+    full = Case(0, tables, features, backend, dtypes)
+    rounding = Case(0, tables, features, backend, dtypes, output_dtype=dtype)
+    arrays, _, shape = full.ragged(list(tables), 40, 4, weighted=True)
+    cotangent = full.rng.normal(size=shape).astype(dtype)
+    *actual, stepped = step(rounding.tables, jtbe.Batch(*arrays), cotangent)
+    out, *rest, expected = step(full.tables, jtbe.Batch(*arrays), cotangent.astype(np.float32))
     assert actual[0].dtype == dtype
     jax.tree.map(np.testing.assert_array_equal, actual, [np.asarray(out).astype(dtype), *rest])
     assert_same_state(stepped, expected)
 
 
-@narrow
+@EACH_DTYPE
 @pytest.mark.parametrize("dim", [1, 28])
+@sweeps.each_value(on=["xla"])
 def test_an_output_rounds_as_a_cast_does(backend, dtype, dim):
     """Ties, subnormals, both sides of overflow, infinities and NaN."""
     codes = np.arange(0, 2**16, 97, dtype=np.uint16).view(dtype)
@@ -89,7 +93,7 @@ def test_a_gradient_outlives_the_array_that_it_was_made_from(dtype):
     assert jtbe.update(tables, grad).weight("t").item() == -1
 
 
-@narrow
+@EACH_DTYPE
 def test_a_gradient_is_scaled_in_float32_and_keeps_its_type(dtype):
     tables = constant_tables([0], jtbe.optim.sgd(1), "auto", output_dtype=dtype)
 
@@ -98,13 +102,13 @@ def test_a_gradient_is_scaled_in_float32_and_keeps_its_type(dtype):
         grad = jtbe.vjp(tables, {"t": np.array([0])})[1]({"t": jnp.ones((1, 1), dtype)})
         mapped = jax.tree.map(lambda x: x * scale if x.dtype == jnp.float32 else x, grad)
         chosen = jax.lax.cond(scale < 1, lambda: grad * scale, lambda: grad)
-        return [jtbe.update(tables, own).weight("t")[0, 0] for own in (mapped, chosen)]
+        return [jtbe.update(tables, scaled).weight("t")[0, 0] for scaled in (mapped, chosen)]
 
     scale = np.float32(1e-9)  # Under float16's least, and no bfloat16.
     assert clipped(tables, scale) == [-scale, -scale]
 
 
-@narrow
+@quick.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_a_mesh_rounds_only_the_whole_sum(dtype):
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ["x"])
     shardings = {"rows": jax.P("x"), "columns": jax.P(None, "x"), "copies": None}
@@ -174,7 +178,7 @@ def kernel_types(compiled, shape):
 def test_xla_makes_no_pass_over_them(dtype, name):
     tables = constant_tables(np.zeros((5, 24)), jtbe.optim.sgd(1), "auto", output_dtype=dtype)
     args = tables, {"t": np.zeros((77, 3), np.int32)}, np.zeros((77, 24), dtype)
-    programs = [jax.jit(own).lower(*args).compile() for own in ways_to_train()]
+    programs = [jax.jit(way).lower(*args).compile() for way in ways_to_train()]
     for compiled in programs:
         assert kernel_types(compiled, (77, 24)) == {name}
     # This one has no arithmetic of its own on them.

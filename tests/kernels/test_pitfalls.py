@@ -1,4 +1,4 @@
-"""Small cases with known right values, for faults that libraries of this kind tend to have."""
+"""Small cases with known right values, for mistakes that libraries of this kind tend to make."""
 
 import jax
 import jax.numpy as jnp

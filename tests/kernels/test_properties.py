@@ -5,8 +5,16 @@ import numpy as np
 import pytest
 
 import jtbe
-from support import quick, scenarios
-from support.cases import OPTIMIZERS, POOLINGS, Case, assert_same_state, constant_tables, step_with
+from support import quick, scenarios, sweeps
+from support.cases import (
+    OPTIMIZERS,
+    POOLINGS,
+    Case,
+    assert_same_state,
+    constant_tables,
+    jit_step,
+    step_with,
+)
 
 pytestmark = [pytest.mark.arithmetic, pytest.mark.asan, pytest.mark.tsan]
 
@@ -21,6 +29,7 @@ DIMS = [
 
 @pytest.mark.parametrize("dims", DIMS, ids=lambda dims: f"{dims[0]}-{dims[-1]}")
 @pytest.mark.parametrize("optimizer", ["global_bounded", "lamb"])
+@sweeps.sample(0, on=["xla"])
 def test_any_dim(backend, dims, optimizer):
     tables = {f"t{dim}": (11, dim, optimizer) for dim in dims}
     case = Case(2, tables, {name: (name, "mean") for name in tables}, backend)
@@ -30,6 +39,8 @@ def test_any_dim(backend, dims, optimizer):
 
 
 @quick.parametrize("seed", range(8), keep=3)
+@sweeps.sample(2, on=["xla"])
+@sweeps.sample(3, on=sweeps.SECONDARY)
 def test_random_collections(backend, seed):
     rng = np.random.default_rng(seed)
     tables = {
@@ -54,11 +65,13 @@ def test_random_collections(backend, seed):
 
 @pytest.mark.parametrize("shards", [None, 3])
 @pytest.mark.parametrize("weighted", [False, True])
+@sweeps.each_value(on=sweeps.SECONDARY)
 def test_unpooled_batch(backend, shards, weighted):
     scenarios.unpooled_batch(backend, shards, weighted)
 
 
 @pytest.mark.parametrize(("dim", "hot"), [(4, 0.0), (4, 0.6), (128, 0.9), (33, 0.6), (260, 0.6)])
+@sweeps.sample(1, on=["xla"])
 def test_large_skewed_batches(backend, dim, hot):
     scenarios.large_skewed_batch(backend, dim, hot)
 
@@ -67,7 +80,7 @@ def test_large_skewed_batches(backend, dim, hot):
     "spec", [{}, {"memory": "host", "cache": jtbe.Cache(1)}], ids=["device", "cached"]
 )
 @pytest.mark.native
-def test_rows_with_many_thousands_of_terms(backend, spec):
+def test_rows_with_many_thousands_of_ids(backend, spec):
     """Some are summed in chunks: one that has most ids, and others amid rows that have few."""
     counts = {0: 3, 2: 4096, 3: 4097, 4: 1, 5: 8200, 6: 2, 8: 30_000}
     rng = np.random.default_rng(0)
@@ -84,11 +97,13 @@ def test_rows_with_many_thousands_of_terms(backend, spec):
     assert jtbe.global_norm(grad) == pytest.approx(np.linalg.norm(whole))
 
 
+@sweeps.sample(0, on=["xla", *sweeps.CPU_BUILDS])
 def test_a_row_that_ends_where_a_stretch_of_chunks_does(backend):
     scenarios.row_that_ends_with_a_stretch_of_chunks(backend)
 
 
 @pytest.mark.parametrize("count", [11, 47, 1023])
+@sweeps.sample(1, on=["xla", *sweeps.CPU_BUILDS])
 def test_a_last_row_that_ends_within_a_stretchs_last_chunk(backend, count):
     """The counts fall just short of whole stretches, on the emulator and on a GPU."""
     zeros = jax.nn.initializers.zeros
@@ -98,9 +113,9 @@ def test_a_last_row_that_ends_within_a_stretchs_last_chunk(backend, count):
     }
     tables = jtbe.init(0, specs, optimizer=jtbe.optim.sgd(1), backend=backend)
     ids = np.ones(count, np.int32)
-    assert (step_with(tables, {"a": ids}).weight("a", 1) == -count).all()
-    both = step_with(tables, {"a": ids, "b": ids})
-    assert all((both.weight(name, 1) == -count).all() for name in "ab")
+    assert (np.asarray(jit_step(tables, {"a": ids}).weight("a", 1)) == -count).all()
+    both = jit_step(tables, {"a": ids, "b": ids})
+    assert all((np.asarray(both.weight(name, 1)) == -count).all() for name in "ab")
 
 
 def test_mostly_short_bags(backend):
@@ -116,6 +131,7 @@ def test_padding_next_to_the_following_tables_first_row(backend):
     scenarios.padding_next_to_the_following_table(backend)
 
 
+@sweeps.sample(0, on=["xla"])
 def test_many_tables(backend):
     tables = {f"t{i:03}": (3 + i % 5, 1 + i % 7, "sgd" if i % 2 else "rowwise") for i in range(300)}
     case = Case(5, tables, {name: (name, "sum") for name in tables}, backend)
@@ -132,6 +148,7 @@ def test_results_repeat_bit_for_bit(backend):
 
 
 @pytest.mark.parametrize("x64", [False, True])
+@sweeps.sample(1, on=sweeps.CPU_BUILDS)
 def test_scan_over_steps(backend, x64):
     with jax.enable_x64(x64):
         tables = Case(7, {"t": (9, 4, "adam")}, {"t": ("t", "sum")}, backend).tables

@@ -78,7 +78,7 @@ def test_100_000_steps_leak_no_memory():
     assert result.returncode == 0, result.stderr
     _, before, steps, after = map(int, result.stdout.split())
     assert steps == 103_000
-    assert after - before < 1000  # Kilobytes: under the smallest allocation a step.
+    assert after - before < 1000  # Kilobytes: under the smallest allocation per step.
     assert result.stderr.count("id 99 is outside") <= 2
 
 
@@ -91,8 +91,8 @@ def test_threads_train_their_own_tables_and_read_shared_ones(backend):
     device = next(iter(case.tables.step.devices()))
 
     @jax.jit
-    def step(own, shared, batch):
-        return step_with(own, batch, jtbe.lookup(shared, batch)["t"])
+    def step(private, shared, batch):
+        return step_with(private, batch, jtbe.lookup(shared, batch)["t"])
 
     def train(batch):
         tables = case.tables

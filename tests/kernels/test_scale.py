@@ -1,12 +1,13 @@
 """Large tables and thread counts, each in a process of its own."""
 
+import json
 import os
 import sys
 import textwrap
 
 import pytest
 
-from support import backends, quick
+from support import backends
 from support.processes import python
 
 ROWS = 2_000_000
@@ -21,56 +22,52 @@ def run(code, before="", platform="cpu"):
     return result.stdout
 
 
-def peak_bytes(setup, action):
-    """How far `action(rows)` raises the peak of memory. A first small run loads the compiler."""
-    return int(
-        run(f"""
-        import re
-        def kilobytes(name):
-            return int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
-        def setup(rows):
-            return jax.block_until_ready({setup})
-        def action(rows, given):
-            return jax.block_until_ready({action})
-        action(10, setup(10))
-        given = setup({ROWS})
-        before = kilobytes("VmRSS")
-        action({ROWS}, given)
-        print((kilobytes("VmHWM") - before) * 1024)
-        """)
-    )
+PEAKS = f"""
+import gc, json, re
 
+def kilobytes(name):
+    return int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
 
-def making(options):
-    return (
-        f"jtbe.init(0, dict(t=jtbe.TableSpec(rows, 128, {options})), optimizer=jtbe.optim.sgd(1))"
-    )
+def make(rows, **options):
+    specs = dict(t=jtbe.TableSpec(rows, 128, **options))
+    return jax.block_until_ready(jtbe.init(0, specs, optimizer=jtbe.optim.sgd(1)))
 
+def peak(action, small, large):
+    action(small)  # Loads the compiler.
+    gc.collect()
+    with open("/proc/self/clear_refs", "w") as file:
+        file.write("5")  # Resets VmHWM.
+    before = kilobytes("VmRSS")
+    jax.block_until_ready(action(large))
+    return (kilobytes("VmHWM") - before) * 1024 / {ROWS}
 
-@linux
-@quick.parametrize(
-    ("options", "row_bytes"),
-    [
-        ("", 512),
-        ("initializer=jax.nn.initializers.normal(0.1)", 512),
-        ("dtype='float8_e4m3fn'", 130),
-        ("dtype='bfloat16', initializer=jax.nn.initializers.normal(0.1)", 256),
-    ],
-)
-def test_making_a_table_needs_little_more_than_the_table(options, row_bytes):
-    assert 0.95 < peak_bytes("None", making(options)) / (ROWS * row_bytes) < 1.25
+normal, peaks = jax.nn.initializers.normal(0.1), dict()
+for name, options in dict(
+    float32=dict(),
+    normal=dict(initializer=normal),
+    fp8=dict(dtype="float8_e4m3fn"),
+    bfloat16=dict(dtype="bfloat16", initializer=normal),
+).items():
+    peaks[name] = peak(lambda rows: make(rows, **options), 10, {ROWS})
+sources = [make(rows, dtype="float8_e4m3fn") for rows in (10, {ROWS})]
+for name in ("int8", "fp16"):
+    peaks[name] = peak(lambda tables: jtbe.quant.quantize(tables, name), *sources)
+print(json.dumps(peaks))
+"""
 
 
 @linux
-@pytest.mark.parametrize(("name", "row_bytes"), [("int8", 132), ("fp16", 256)])
 @pytest.mark.slow
-def test_quantizing_needs_little_more_than_its_result(name, row_bytes):
-    peak = peak_bytes(making("dtype='float8_e4m3fn'"), f"jtbe.quant.quantize(given, {name!r})")
-    assert 0.9 < peak / (ROWS * row_bytes) < 1.25
+def test_making_or_quantizing_a_table_needs_little_more_than_the_result():
+    peak_per_row = json.loads(run(PEAKS))
+    for name, row_bytes in {"float32": 512, "normal": 512, "fp8": 130, "bfloat16": 256}.items():
+        assert 0.95 < peak_per_row[name] / row_bytes < 1.25, name
+    for name, row_bytes in {"int8": 132, "fp16": 256}.items():
+        assert 0.9 < peak_per_row[name] / row_bytes < 1.25, name
 
 
 @linux
-@pytest.mark.parametrize("platform", ["cpu"] + ["cuda"] * backends.has_gpu())
+@pytest.mark.parametrize("platform", backends.default())
 @pytest.mark.slow
 def test_the_last_row_of_a_table_of_over_2_to_the_31_elements(platform):
     if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 20e9:

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 
 import jtbe
 from jtbe import migrate, optim
-from support import quick
+from support import quick, sweeps
 from support.cases import assert_same_state, step_with
 from support.paths import GOLDEN
 
@@ -47,6 +47,7 @@ def check_gradients(tables, grad, z):
 
 
 @quick.parametrize("case", ["ebc_weighted", "ebc"])
+@sweeps.sample(1, on=sweeps.SECONDARY)
 def test_bag_collections(backend, case):
     tables, batch, z = load(case, backend)
     assert list(batch.features) == z["out_keys"].tolist()
@@ -84,10 +85,10 @@ def test_fused_steps_match_and_resume_from_torchrecs_state(backend):
     resumed = migrate.import_optimizer(migrate.import_weights(tables, one), one)
     for start, expected in [(tables, one), (resumed, two)]:
         after = step_with(start, batch, z["grad_out"])
-        found = migrate.export_weights(after)
+        exported = migrate.export_weights(after)
         for slots in migrate.export_optimizer(after)["state"].values():
-            found |= slots
-        jax.tree.map(close, found, expected)
+            exported |= slots
+        jax.tree.map(close, exported, expected)
 
 
 def test_int8(backend):
@@ -99,10 +100,10 @@ def test_int8(backend):
     split = {}
     for config in CONFIGS["ebc"]:
         key = f"embedding_bags.{config['name']}.weight"
-        parts = np.hsplit(state[key], [2, 4, 4 + config["embedding_dim"]])
-        split |= dict(zip([f"{key}_qscale", f"{key}_qbias", key], parts, strict=False))
+        columns = np.hsplit(state[key], [2, 4, 4 + config["embedding_dim"]])
+        split |= dict(zip([f"{key}_qscale", f"{key}_qbias", key], columns, strict=False))
         # Padding means nothing.
-        state[key] = np.hstack([*parts[:3], 0 * parts[3]])
+        state[key] = np.hstack([*columns[:3], 0 * columns[3]])
     typed = [config | {"data_type": "INT8"} for config in CONFIGS["ebc"]]
     assert_same_state(migrate.import_quantized(typed, split, backend=backend), served)
     for configs, name, message in [(typed, "int4", "is int8"), (CONFIGS["ebc"], None, "format=")]:
@@ -224,8 +225,8 @@ def test_a_whole_keyed_jagged_tensor():
 
 
 def test_fused_params_bring_only_what_they_name():
-    found = migrate.from_configs(CONFIGS["ebc"], output_dtype="FP16")
-    assert found.keys() == {"tables", "features", "output_dtype"}
+    arguments = migrate.from_configs(CONFIGS["ebc"], output_dtype="FP16")
+    assert arguments.keys() == {"tables", "features", "output_dtype"}
 
 
 def test_torchs_name_for_the_rate_is_corrected():
@@ -296,7 +297,7 @@ def test_fbgemms_optimizers(options, expected):
 
 def test_fbgemms_tables():
     location = enum.IntEnum("Location", "DEVICE MANAGED MANAGED_CACHING", start=0)
-    found = migrate.from_fbgemm(
+    arguments = migrate.from_fbgemm(
         [(10, 4, location.DEVICE, 1), (20, 8, 1, 1), (640, 4, location.MANAGED_CACHING, 1)],
         [2, 0, 1, 0],
         table_names=["c", "b", "a"],
@@ -312,7 +313,7 @@ def test_fbgemms_tables():
         device=None,
     )
     common = {"dtype": "float16", "stochastic_rounding": False}
-    assert found == {
+    assert arguments == {
         "tables": {
             "c": jtbe.TableSpec(10, 4, memory="host_slots", **common),
             "b": jtbe.TableSpec(20, 8, memory="host", **common),

@@ -49,7 +49,9 @@ def kjt(case, **changes):
 
 
 def slots(tables, name="sum"):
-    return {table: own[name] for table, own in tables.state_dict()["tables"].items()}
+    return {
+        table: table_state[name] for table, table_state in tables.state_dict()["tables"].items()
+    }
 
 
 def test_weights_are_the_callers_choice():
@@ -80,8 +82,8 @@ def test_weights_go_to_the_pooled_features_alone():
 def test_inverse_indices_give_torchrecs_rows(case, shards):
     tables, z = load(), RECORDED[case]
     convert = functools.partial(migrate.from_kjt, tables, kjt(case), weights="weights" in z)
-    for given in (True, (z["inverse_keys"], z["inverse"])):
-        close(jtbe.lookup(tables, convert(inverse_indices=given, shards=shards)), z["out"])
+    for inverse in (True, (z["inverse_keys"], z["inverse"])):
+        close(jtbe.lookup(tables, convert(inverse_indices=inverse, shards=shards)), z["out"])
 
     with pytest.warns(UserWarning, match="inverse_indices=True.*inverse_indices=False"):
         undecided = convert()
@@ -122,9 +124,9 @@ def test_a_data_parallel_table_keeps_its_slots_if_the_state_has_none():
     adam = {"exp_avg": np.ones((4, 4)), "exp_avg_sq": np.ones((4, 4))}
     for state in (fused, fused | {SMALL: adam}):
         with pytest.warns(UserWarning, match=r"\['t_small'\].*data-parallel"):
-            found = slots(migrate.import_optimizer(trained, {"state": state}))
-        close(found["t_small"], STATE[SMALL]["sum"].mean(axis=1))
-        assert not found["t_wide"].any()
+            imported = slots(migrate.import_optimizer(trained, {"state": state}))
+        close(imported["t_small"], STATE[SMALL]["sum"].mean(axis=1))
+        assert not imported["t_wide"].any()
     with pytest.warns(UserWarning, match=r"\['t_small', 't_whole', 't_wide'\]"):
         migrate.import_optimizer(trained, {"state": {}})
 
@@ -156,8 +158,8 @@ def test_the_rest_of_a_checkpoint_is_passed_over():
     for state, prefix in [(checkpoint, "model.sparse"), (CHECKPOINT, "sparse")]:
         close(migrate.import_weights(tables, state, prefix).weight("t_wide"), model[WIDE])
     close(migrate.import_weights(tables, model | checkpoint).weight("t_wide"), model[WIDE])
-    found = migrate.import_optimizer(tables, checkpoint, "sparse")
-    close(slots(found)["t_wide"], STATE[WIDE]["t_wide.momentum1"].reshape(2, 6).mean(axis=0))
+    imported = migrate.import_optimizer(tables, checkpoint, "sparse")
+    close(slots(imported)["t_wide"], STATE[WIDE]["t_wide.momentum1"].reshape(2, 6).mean(axis=0))
 
 
 def test_unequal_column_shards_are_reported():

@@ -63,7 +63,9 @@ def test_any_optax_optimizer_trains_it(backend):
 )
 def test_transforms(transform):
     model = Model("auto")
-    jax.tree.map(assert_close, *(transform(f)(model) for f in (Model.loss, Model.plain_loss)))
+    jax.tree.map(
+        assert_close, *(jax.jit(transform(f))(model) for f in (Model.loss, Model.plain_loss))
+    )
 
 
 def test_a_gradient_for_each_example(backend):
@@ -83,7 +85,7 @@ def test_beside_sparse_tables():
     _, grads = jtbe.value_and_grad(lambda m: m.small.loss() + m.large({"a": IDS[0]})["a"].sum())(
         model
     )
-    jax.tree.map(assert_close, grads["small"], nnx.grad(Model.plain_loss)(model.small))
+    jax.tree.map(assert_close, grads["small"], nnx.jit(nnx.grad(Model.plain_loss))(model.small))
 
 
 def test_it_starts_as_sparse_tables_do():

@@ -1,3 +1,5 @@
+"""Training with the Linen module and its TrainState."""
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -132,8 +134,8 @@ def test_sparse_gradients_are_applied_or_skipped():
 
     _, (grads, sparse) = jtbe.sparse_value_and_grad(loss)(state.params)
     for skip, expected in [(None, step(state)[0]), (False, step(state)[0]), (True, state)]:
-        found = state.apply_gradients(grads=grads, sparse=sparse, skip=skip)
-        jax.tree.map(assert_close, found, expected)
+        actual = state.apply_gradients(grads=grads, sparse=sparse, skip=skip)
+        jax.tree.map(assert_close, actual, expected)
     with pytest.raises(ValueError, match="grads= and sparse="):
         state.apply_gradients(grads=grads)
 

@@ -1,3 +1,5 @@
+"""Training with the NNX module."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np

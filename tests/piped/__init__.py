@@ -18,7 +18,7 @@ from jtbe._src.kernels import backend_registry
 from jtbe._src.kernels.ffi_backend import FfiBackend
 from piped.build import BUILDS, program
 
-__all__ = ["BUILDS", "load", "program"]
+__all__ = ["BUILDS", "load", "program", "select"]
 
 # XLA_FFI_DataType.
 DTYPES = {"int8": 2, "int32": 4, "uint8": 6, "uint32": 8, "float16": 10, "float32": 11}
@@ -43,20 +43,41 @@ def _buffers(arrays, aliases):
         yield _bytes(np.array(x.shape, np.int64)) + _bytes(x)
 
 
-class Piped(FfiBackend):
-    def __init__(self, name):
-        super().__init__(name, {}, "cpu")
-        command = [*UNRANDOMIZED, program(name), "baseline", "3"]
-        if name == "neon":
-            command = ["qemu-aarch64", program(name), "neon", "1"]
-        self._server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+class _Server:
+    """The process that runs one build's kernels."""
+
+    def __init__(self, build):
+        command = [*UNRANDOMIZED, program(build), "baseline", "3"]
+        if build == "neon":
+            command = ["qemu-aarch64", program(build), "neon", "1"]
+        self._build = build
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._lock = threading.Lock()
-        self.record = None  # Or a function to call with each request.
 
     def _read(self):
-        if len(size := self._server.stdout.read(8)) < 8:
-            raise RuntimeError(f"the {self.name} server ended with status {self._server.wait()}")
-        return self._server.stdout.read(*struct.unpack("<q", size))
+        size = self._process.stdout.read(8)
+        if len(size) < 8:
+            raise RuntimeError(f"the {self._build} server ended with status {self._process.wait()}")
+        return self._process.stdout.read(*struct.unpack("<q", size))
+
+    def answer(self, request, count):
+        """Returns the `count` byte strings that the server replies with."""
+        with self._lock:
+            self._process.stdin.write(_word(len(request)) + request)
+            self._process.stdin.flush()
+            return [self._read() for _ in range(count)]
+
+
+_server = functools.cache(_Server)
+
+
+class Piped(FfiBackend):
+    """Sends each call of a handler to the server of `build`."""
+
+    def __init__(self, name):
+        super().__init__(name, {}, "cpu")
+        self.build = name
+        self.record = None  # Or a function to call with each request.
 
     def handler(self, op, bounds, results, input_output_aliases=(), has_side_effect=False):
         likes, tree = jax.tree.flatten(results)
@@ -73,10 +94,7 @@ class Piped(FfiBackend):
             request = b"".join(fields)
             if self.record:
                 self.record(request)
-            with self._lock:
-                self._server.stdin.write(_word(len(request)) + request)
-                self._server.stdin.flush()
-                error, warnings, *found = (self._read() for _ in range(2 + len(likes)))
+            error, warnings, *found = _server(self.build).answer(request, 2 + len(likes))
             for message in warnings.decode().splitlines():
                 bounds_check.warn(message)
             if error:
@@ -93,3 +111,13 @@ class Piped(FfiBackend):
 def load(name):
     backend_registry.BACKENDS[name] = "cpu", Piped(name)
     return backend_registry.BACKENDS[name][1]
+
+
+def select(build):
+    """Points the backend "piped" at a build, and returns that name.
+
+    The builds take turns under one name, so that they share the programs that JAX compiles.
+    """
+    _server(build)
+    load("piped").build = build
+    return "piped"

@@ -1,3 +1,5 @@
+"""The examples read their data, report bad files and learn."""
+
 import itertools
 import os
 import re
@@ -189,7 +191,7 @@ FLOAT32_LOSS = 0.5784  # Plain Flax's, over seeds 0 to 2.
 @needs_grouplens
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e4m3fn", "int8"])
 @pytest.mark.slow
-def test_narrow_loss_over_rounding_keys(capsys, dtype):
+def test_low_precision_loss_over_rounding_keys(capsys, dtype):
     """A seed fixes the start and the batches. Rounding is random too, so each gets five keys."""
     data, losses = movielens_data.load(Path(os.environ["JTBE_MOVIELENS"])), []
     for key in range(15):

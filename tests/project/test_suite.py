@@ -1,11 +1,12 @@
 """The suite's own rules."""
 
 import collections
+import itertools
 import re
 
 import pytest
 
-from support import backends
+from support import backends, sweeps
 from support.paths import TESTS
 
 
@@ -29,3 +30,14 @@ def test_a_build_runs_the_tests_with_its_marker_or_those_named(build):
     assert backends.chosen([build], {marker}, paths_given=False) == [build]
     assert backends.chosen([build], set(), paths_given=False) == []
     assert backends.chosen([build], set(), paths_given=True) == [build]
+
+
+@pytest.mark.parametrize(("strength", "most"), [(1, 4), (2, 13)])
+def test_a_thinned_sweep_keeps_every_value_or_pair(strength, most):
+    factors = {"a": range(4), "b": "xyz", "c": [False, True]}
+    cases = [dict(zip(factors, row, strict=True)) for row in itertools.product(*factors.values())]
+    kept = [cases[index] for index in sweeps.covering(cases, strength)]
+    assert len(kept) <= most
+    for names in itertools.combinations(factors, strength):
+        combinations = {tuple(case[name] for name in names) for case in kept}
+        assert combinations == set(itertools.product(*(factors[name] for name in names)))

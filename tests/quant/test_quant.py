@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 import jtbe
 from jtbe import Batch, FeatureSpec, Jagged, optim, quant
 from jtbe._src.formats import packing
-from support import backends, quick
+from support import backends, quick, sweeps
 from support.cases import Case, assert_close, assert_same_state, constant_tables, step_with
 from support.exporting import exported
 
@@ -23,6 +23,7 @@ pytestmark = [pytest.mark.arithmetic, pytest.mark.asan]
 BITS = {"int8": 8, "int4": 4, "int2": 2}
 FORMATS = ["fp32", "fp16", "fp8", *BITS, "int8_training"]
 RNG = np.random.default_rng(0)
+jit_lookup = jax.jit(jtbe.lookup)
 
 
 def unpack(table):
@@ -75,6 +76,7 @@ def check_lookups(packed, backend):
 
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.slow
+@sweeps.sample(0, on=["xla"])
 def test_any_dim_and_alignment(backend, name):
     unit = 8 // BITS.get(name, 8)
     dims = sorted({-(-dim // unit) * unit for dim in (1, 3, 6, 12, 17, 32, 60, 128, 132, 1280)})
@@ -98,6 +100,7 @@ def test_pruned_tables_of_every_format(backend):
 
 
 @pytest.mark.parametrize(("bits", "bias"), [(1, 0), (2, 1), (4, 15), (5, 15), (5, 31), (7, 63)])
+@sweeps.sample(3, on=["xla"])
 def test_fp8_of_any_exponent(backend, bits, bias):
     options = {"exponent_bits": bits, "exponent_bias": bias}
     table = quant.PackedTable(np.arange(256, dtype=np.uint8).reshape(8, 32), "fp8", 32, **options)
@@ -164,8 +167,9 @@ def test_bytes_of_another_format_are_refused(other):
         tables.with_state_dict(saved)
 
 
-@quick.parametrize("shape", ["b", "b, 3"])
+@pytest.mark.parametrize("shape", ["b", "b, 3"])
 @pytest.mark.parametrize("output_dtype", ["float32", "uint8"])
+@sweeps.each_value()
 def test_an_export_takes_any_batch_size(shape, output_dtype):
     packed = {name: quant.pack(RNG.normal(size=(4, 8)), name) for name in FORMATS}
     tables = quant.from_packed(packed, output_dtype=output_dtype, bounds="ignore", backend="xla")
@@ -174,9 +178,9 @@ def test_an_export_takes_any_batch_size(shape, output_dtype):
         out = jtbe.lookup(tables, dict.fromkeys(packed, ids))
         return [quant.decode(x, 8) if x.dtype == np.uint8 else x for x in out.values()]
 
-    like = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), jnp.int32)
-    ids = RNG.integers(0, 4, (5, *like.shape[1:]), np.int32)
-    jax.tree.map(assert_close, list(exported(serve, like).call(ids)), serve(ids))
+    symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), jnp.int32)
+    ids = RNG.integers(0, 4, (5, *symbolic.shape[1:]), np.int32)
+    jax.tree.map(assert_close, list(exported(serve, symbolic).call(ids)), jax.jit(serve)(ids))
 
 
 def test_modules_serve_them():
@@ -210,6 +214,7 @@ def test_updating_them_raises(name):
 
 
 @pytest.mark.parametrize("count", [1, 7])
+@sweeps.sample(1, on=sweeps.CPU_BUILDS)
 def test_unpooled_int8_output_is_the_stored_rows(backend, count):
     packed = {f"t{i}": quant.pack(RNG.normal(size=(4, 6)), "int8", 16) for i in range(count)}
     packed["t0"] = quant.PackedTable(packed["t0"].data, "int8", 6, [3, 1, -1, 0])
@@ -229,18 +234,19 @@ def test_unpooled_int8_output_is_the_stored_rows(backend, count):
 
 
 @pytest.mark.parametrize("weighted", [False, True])
+@sweeps.sample(1, on=sweeps.SECONDARY)
 def test_other_unpooled_rows_are_encoded_as_int8_rows(backend, weighted):
     packed = {name: quant.pack(RNG.normal(size=(40, 12)), name) for name in FORMATS}
     features = {name: FeatureSpec(name, None) for name in packed}
-    floats = quant.from_packed(packed, features, backend="xla")
+    floats = quant.from_packed(packed, features, backend="xla", bounds="ignore")
     tables = quant.from_packed(packed, features, output_dtype=jnp.uint8, backend=backend)
     weights = RNG.normal(size=280) if weighted else None
     batch = Batch(np.arange(280) % 40, np.arange(8) * 40, weights)
-    values = np.asarray(jtbe.lookup(floats, batch))
+    values = np.asarray(jit_lookup(floats, batch))
     expected = quant.pack(values, "int8").data
     if not weighted:
         expected[120:160] = packed["int8"].data
-    assert_array_equal(jtbe.lookup(tables, batch), expected)
+    assert_array_equal(jit_lookup(tables, batch), expected)
 
 
 def test_int8_output_does_not_depend_on_how_xla_divides(monkeypatch):
@@ -256,6 +262,7 @@ def test_int8_output_does_not_depend_on_how_xla_divides(monkeypatch):
     assert_array_equal(packing.int8_rows(jnp.asarray(rows), pooled=True), expected)
 
 
+@sweeps.sample(0, on=sweeps.CPU_BUILDS)
 def test_pooled_int8_output_with_mixed_dims(backend):
     dims = {"c": 8, "a": 8, "d": 3, "b": 20}
     packed = {name: quant.pack(RNG.normal(size=(9, dim)), "int8") for name, dim in dims.items()}
@@ -268,7 +275,7 @@ def test_pooled_int8_output_with_mixed_dims(backend):
 
     for options in ({}, {"shards": 2}, {"batch_sizes": [[4, 0], [1, 3], [2, 2], [0, 4]]}):
         batch = Batch.from_lists(lists, **options)
-        out, exact = jtbe.lookup(tables, batch), jtbe.lookup(floats, batch)
+        out, exact = jit_lookup(tables, batch), jit_lookup(floats, batch)
         assert jax.eval_shape(jtbe.lookup, tables, batch).shape == out.shape
         expected = jax.tree.map(encoded, jtbe.split_batch(floats, batch, exact))
         jax.tree.map(assert_array_equal, jtbe.split_batch(tables, batch, out), expected)

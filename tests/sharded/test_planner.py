@@ -1,3 +1,5 @@
+"""The sharding planner's choices, and its accounts of bytes."""
+
 import collections
 import cProfile
 import dataclasses
@@ -30,10 +32,10 @@ def plan(specs=SPECS, **options):
 def test_a_plan_has_the_bytes_that_its_tables_take():
     chosen = plan(bag_lengths={f"mid{i}": 20 for i in range(8)})
     tables = jtbe.init(0, chosen.tables, optimizer=ADAM, mesh=meshes.make(2, 4))
-    held = collections.Counter()
+    bytes_held = collections.Counter()
     for leaf in jax.tree.leaves(tables.stacks):
-        held.update({shard.device: shard.data.nbytes for shard in leaf.addressable_shards})
-    assert list(held.values()) == chosen.bytes.ravel().tolist()
+        bytes_held.update({shard.device: shard.data.nbytes for shard in leaf.addressable_shards})
+    assert list(bytes_held.values()) == chosen.bytes.ravel().tolist()
     assert chosen.bytes.max() <= TOTAL / 7
     # Long bags are cheapest when one device sums them.
     assert {chosen.tables[f"mid{i}"].sharding.index for i in range(8)} == set(range(8))
@@ -80,11 +82,11 @@ def test_tables_that_do_not_fit_go_to_host_memory(devices):
         moved = {name: spec.cache for name, spec in chosen.tables.items() if spec.memory == "host"}
         assert moved["huge"].load_factor == load_factor
         assert share < 0.5 or list(moved) == ["huge"]
-        held = collections.Counter()
+        bytes_held = collections.Counter()
         for leaf in jax.tree.leaves(jtbe.init(0, chosen.tables, optimizer=ADAM, mesh=mesh).stacks):
-            held[leaf.sharding.memory_kind] += leaf.addressable_shards[0].data.nbytes
-        assert held == {"device": chosen.bytes.max(), "pinned_host": chosen.host_bytes.max()}
-        assert held["device"] <= share * total
+            bytes_held[leaf.sharding.memory_kind] += leaf.addressable_shards[0].data.nbytes
+        assert bytes_held == {"device": chosen.bytes.max(), "pinned_host": chosen.host_bytes.max()}
+        assert bytes_held["device"] <= share * total
     with pytest.raises(ValueError, match="of host memory a device, which is"):
         plan(mesh=mesh, memory_budget=total / 2, host_budget=total / 2)
 

@@ -12,7 +12,7 @@ from flax import nnx
 from jax import P
 
 import jtbe
-from support import meshes, quick
+from support import meshes, quick, sweeps
 from support.cases import assert_close
 
 AXES = "h", "x"
@@ -96,6 +96,7 @@ def on_one_device(way):
 @pytest.mark.parametrize("way", [fused, committed, clipped, scanned])
 @pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
 @pytest.mark.slow
+@sweeps.each_value()
 def test_a_step_is_the_same_everywhere(way, kind):
     mesh = meshes.make(2, 2, explicit=kind != "auto")
     with jax.set_mesh(mesh) if kind != "auto" else contextlib.nullcontext():
@@ -155,16 +156,16 @@ def test_an_nnx_model_trains_in_place_and_compiles_once(explicit):
         return values, model.embed.tables.state_dict(), model.dense.weights["user"][...]
 
     with jax.set_mesh(mesh := meshes.make(2, 2, explicit=explicit)):
-        found = train(mesh)
+        actual = train(mesh)
     assert len(traces) == 1
-    jax.tree.map(assert_close, found, train(None))
+    jax.tree.map(assert_close, actual, train(None))
 
 
 def test_linen_on_a_mesh_refuses_variables_of_another_plan():
     ids = {"user": np.arange(8)}
     sharded, one = (jtbe.linen.EmbeddingBag(**collection(m)) for m in (meshes.make(2, 2), None))
-    found, variables = sharded.init_with_output(jax.random.key(0), ids)
-    assert_close(found["user"], one.init_with_output(jax.random.key(0), ids)[0]["user"])
+    actual, variables = sharded.init_with_output(jax.random.key(0), ids)
+    assert_close(actual["user"], one.init_with_output(jax.random.key(0), ids)[0]["user"])
     with pytest.raises(ValueError, match="differ in the sharding of table 'item'"):
         one.apply(variables, ids)
 
@@ -213,8 +214,8 @@ def test_helpers_take_sharded_outputs(explicit):
         return run(tables, *jtbe.sharding.global_batch(tables, inputs))
 
     with jax.set_mesh(mesh := meshes.make(2, explicit=explicit)):
-        found = results(mesh)
-    jax.tree.map(assert_close, found, results(None))
+        actual = results(mesh)
+    jax.tree.map(assert_close, actual, results(None))
 
 
 def test_global_batch_refuses_what_it_would_lose():

@@ -8,14 +8,13 @@ from jax import P
 
 import jtbe
 from jtbe.sharding import TableWise
-from support import meshes, quick
-from support.cases import OPTIMIZERS, Case, assert_close, assert_same_state, step_with, values_of
+from support import meshes, quick, sweeps
+from support.cases import OPTIMIZERS, Case, assert_close, assert_same_state, jit_step, values_of
 
 SHAPES = [(1,), (2,), (3,), (2, 2), (2, 4)]
 EVERY = [(shape, name) for shape in SHAPES for name in meshes.PLACEMENTS[len(shape)]]
 TABLES = {"a": (37, 5, "rowwise_max_norm"), "b": (301, 5, "rowwise_l2"), "c": (2, 5, "rowwise")}
 FEATURES = {"p": ("b", "mean"), "q": ("a", "sum"), "r": ("c", "sqrtn"), "u": ("b", None)}
-step = jax.jit(step_with)
 
 
 def case_on(mesh, placement, backend="cpu", **options):
@@ -25,6 +24,7 @@ def case_on(mesh, placement, backend="cpu", **options):
 
 @pytest.mark.parametrize(("shape", "placement"), EVERY, ids=str)
 @pytest.mark.slow
+@sweeps.each_value()
 def test_every_placement_on_every_mesh(shape, placement):
     case = case_on(mesh := meshes.make(*shape, explicit=len(placement) % 2), placement)
     assert_same_state(case.tables, Case(0, TABLES, FEATURES, "cpu").tables)
@@ -41,6 +41,7 @@ def test_every_placement_on_every_mesh(shape, placement):
 
 
 @quick.parametrize("placement", ["grid", "rows_in_group", "replicas_of_tables"])
+@sweeps.sample(1, on=sweeps.SECONDARY)
 def test_variable_batches_on_every_backend(backend, placement):
     mesh = meshes.make(2, 2, platform="cuda" if backend == "cuda" else "cpu")
     case = case_on(mesh, placement, backend)
@@ -95,30 +96,32 @@ def test_every_optimizer_on_a_grid(first):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e4m3fn", "int8"])
 @pytest.mark.slow
-def test_narrow_tables_round_as_on_one_device(dtype):
+def test_low_precision_tables_round_as_on_one_device(dtype):
     adam = jtbe.optim.partial_rowwise_adam(0.01, moment_dtype=jnp.bfloat16)
     shardings = {"rows": TableWise("h", 1, within=P("x")), "grid": P("h", "x")}
     normal = jax.nn.initializers.normal()
 
     def trained(mesh):
         specs = {
-            name: jtbe.TableSpec(51, 13, dtype=dtype, sharding=mesh and sharding, initializer=own)
-            for (name, sharding), own in zip(shardings.items(), [None, normal], strict=True)
+            name: jtbe.TableSpec(
+                51, 13, dtype=dtype, sharding=mesh and sharding, initializer=initializer
+            )
+            for (name, sharding), initializer in zip(shardings.items(), [None, normal], strict=True)
         }
         tables = jtbe.init(5, specs, optimizer=adam, mesh=mesh)
         rng = np.random.default_rng(0)
         ids = dict.fromkeys(specs, rng.integers(0, 51, (12, 9)))
-        return tables, step(tables, ids, rng.integers(-8, 9, (12, 13)).astype("f4"))
+        return tables, jit_step(tables, ids, rng.integers(-8, 9, (12, 13)).astype(np.float32))
 
     (born, after), (one_born, one_after) = trained(meshes.make(2, 3)), trained(None)
     assert_same_state(born, one_born)
-    for name, own in after.state_dict()["tables"].items():
+    for name, actual in after.state_dict()["tables"].items():
         expected = one_after.state_dict()["tables"][name]
         # A last bit of float32 can tip a rare rounding. Other random numbers would tip a third.
         for array in ("weight", "exp_avg"):
-            assert (own[array] == expected[array]).mean() > 0.995
-        assert np.abs(values_of(own) - values_of(expected)).max() < 0.02
-        assert_close(own["exp_avg_sq"], expected["exp_avg_sq"])
+            assert (actual[array] == expected[array]).mean() > 0.995
+        assert np.abs(values_of(actual) - values_of(expected)).max() < 0.02
+        assert_close(actual["exp_avg_sq"], expected["exp_avg_sq"])
     meshes.assert_replicas_are_equal(after)
 
 
@@ -132,18 +135,18 @@ def test_a_mean_spans_shards():
     tables = known([[2], [9], [4]], P("x"), meshes.make(2), jtbe.optim.sgd(1), "mean")
     ids = {"t": np.array([[0, 1, 2], [-1, -1, -1]])}
     assert_close(jtbe.lookup(tables, ids)["t"], [[5], [0]])
-    assert_close(step(tables, ids, 3.0).weight("t"), [[1], [8], [3]])
+    assert_close(jit_step(tables, ids, 3.0).weight("t"), [[1], [8], [3]])
 
 
 def test_row_statistics_span_column_shards():
     tables = known(np.zeros((1, 4)), P(None, "x"), meshes.make(2), jtbe.optim.rowwise_adagrad(1))
-    tables = step(tables, {"t": np.array([0, -1])}, np.array([1.0, 1, 7, 7]))
+    tables = jit_step(tables, {"t": np.array([0, -1])}, np.array([1.0, 1, 7, 7]))
     assert_close(tables.weight("t"), [[-0.2, -0.2, -1.4, -1.4]])
 
 
 def test_ids_in_order_of_frequency_spread_over_devices():
     tables = known(np.zeros((400, 1)), P("x"), meshes.make(4), jtbe.optim.sgd(1))
-    (arrays,) = step(tables, {"t": np.arange(40)}).stacks.values()
+    (arrays,) = jit_step(tables, {"t": np.arange(40)}).stacks.values()
     assert [float(shard.data.sum()) for shard in arrays["weight"].addressable_shards] == [-10] * 4
 
 
@@ -152,7 +155,7 @@ def test_empty_inputs():
     no_ids = jtbe.Jagged(np.zeros((2, 0), int), np.zeros((2, 3), int))
     for ids, bags in [(np.zeros((0, 3), int), 0), (np.zeros((4, 0), int), 4), (no_ids, 4)]:
         assert_close(jtbe.lookup(tables, {"t": ids})["t"], np.zeros((bags, 2)))
-        assert_close(step(tables, {"t": ids}).weight("t"), np.ones((5, 2)))
+        assert_close(jit_step(tables, {"t": ids}).weight("t"), np.ones((5, 2)))
 
 
 @quick.parametrize("explicit", [False, True])
@@ -189,14 +192,16 @@ def test_quantized_tables(output_dtype):
     one = jtbe.quant.from_packed(packed, features, output_dtype=output_dtype)
     assert_same_state(sharded, one)
     ids = rng.integers(-1, 21, (4, 3))
-    found, expected = (jtbe.lookup(t, dict.fromkeys(features, ids)) for t in (sharded, one))
+    actual, expected = (jtbe.lookup(t, dict.fromkeys(features, ids)) for t in (sharded, one))
     for name in features:
         if output_dtype == jnp.uint8 and name in packed:
             np.testing.assert_allclose(
-                *(jtbe.quant.decode(y[name], 12) for y in (found, expected)), atol=0.05
+                *(jtbe.quant.decode(y[name], 12) for y in (actual, expected)), atol=0.05
             )
         else:
-            assert_close(np.asarray(found[name], "f4"), np.asarray(expected[name], "f4"), name)
+            assert_close(
+                np.asarray(actual[name], np.float32), np.asarray(expected[name], np.float32), name
+            )
     assert_close(sharded.weight("pruned"), one.weight("pruned"))
 
 
@@ -204,7 +209,7 @@ def test_quantize_keeps_the_plan_and_the_decay_that_rows_owe():
     def served(mesh):
         decay = jtbe.optim.rowwise_adagrad(0.5, weight_decay=0.5, decay_mode="global")
         tables = known(np.ones((9, 4)), mesh and P("x"), mesh, decay)
-        return jtbe.quant.quantize(step(tables, {"t": np.arange(6)}).with_step(3), "fp16")
+        return jtbe.quant.quantize(jit_step(tables, {"t": np.arange(6)}).with_step(3), "fp16")
 
     sharded = served(meshes.make(3))
     assert_same_state(sharded, served(None))
@@ -218,7 +223,7 @@ def test_bad_ids_are_reported_once_and_fail_every_device(caplog):
     tables = jtbe.init(0, specs, optimizer=jtbe.optim.sgd(1), mesh=mesh, batch_axes="h")
     jax.block_until_ready(jtbe.lookup(tables, ids))
     assert "id 5 is outside table 'bad' (5 rows)" in caplog.text
-    assert step(tables, ids).stats()["bad"]["bad_ids"] == 1
+    assert jit_step(tables, ids).stats()["bad"]["bad_ids"] == 1
     strict = jtbe.init(0, specs, optimizer=jtbe.optim.sgd(1), mesh=mesh, bounds="error")
     with pytest.raises(Exception, match="id 5 is outside table 'bad'"):
         jax.block_until_ready(jtbe.lookup(strict, ids))

@@ -10,7 +10,7 @@ import jtbe
 from compile_only.devices import shaped_on
 from compile_only.programs import collectives
 from jtbe.sharding import TableWise
-from support import meshes, quick
+from support import meshes, quick, sweeps
 from support.cases import assert_close, step_with
 from support.memory import fresh_bytes
 
@@ -55,17 +55,18 @@ def test_the_count_of_bytes():
 @pytest.mark.slow
 def test_unpooled_rows_cost_the_same_on_any_mesh():
     """Apart from the share that is a device's own, which shrinks."""
-    found = [
+    costs = [
         received(compile_step(meshes.make(n), *collection(P("x"), None))) * n / (n - 1)
         for n in (2, 4, 8)
     ]
-    assert found == pytest.approx([found[0]] * 3, rel=0.01)
-    assert found[0] < 2 * len(NAMES) * BAGS * LENGTH * (4 + 2 * 4 * DIM)
+    assert costs == pytest.approx([costs[0]] * 3, rel=0.01)
+    assert costs[0] < 2 * len(NAMES) * BAGS * LENGTH * (4 + 2 * 4 * DIM)
 
 
 @pytest.mark.parametrize("pooling", ["sum", None])
 @pytest.mark.parametrize("name", meshes.PLACEMENTS[2])
 @pytest.mark.slow
+@sweeps.each_value()
 def test_traffic_is_within_twice_the_least_and_no_table_is_copied(name, pooling):
     mesh, sharding = meshes.make(2, 4), meshes.PLACEMENTS[2][name]
     # The devices of one copy, and its row and column shards.
@@ -105,7 +106,7 @@ def test_traffic_is_within_twice_the_least_and_no_table_is_copied(name, pooling)
 
 
 @quick.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "int8"])
-def test_narrow_column_shards_step_in_place(dtype):
+def test_low_precision_column_shards_step_in_place(dtype):
     compiled = compile_step(meshes.make(2), *collection(P(None, "x"), dtype=dtype))
     assert fresh_bytes(compiled) < ROWS * DIM
 
@@ -113,8 +114,8 @@ def test_narrow_column_shards_step_in_place(dtype):
 @pytest.mark.slow
 def test_activations_may_travel_as_bfloat16():
     mesh, tables = meshes.make(4), collection(P("x"), None)
-    narrow = received(compile_step(mesh, *tables, exchange_dtype=jnp.bfloat16))
-    assert narrow / received(compile_step(mesh, *tables)) == pytest.approx(0.5, abs=0.01)
+    halved = received(compile_step(mesh, *tables, exchange_dtype=jnp.bfloat16))
+    assert halved / received(compile_step(mesh, *tables)) == pytest.approx(0.5, abs=0.01)
 
     specs = {"t": jtbe.TableSpec(4, 1, sharding=TableWise("x"))}
     options = {"optimizer": jtbe.optim.sgd(1), "mesh": mesh, "exchange_dtype": jnp.bfloat16}

@@ -22,9 +22,19 @@ def has_gpu():
     return jax.default_backend() == "gpu"
 
 
+def default():
+    """Returns the backends that run when no `--backend` is given."""
+    return ["cpu", "cuda"] if has_gpu() else ["cpu"]
+
+
 def available():
-    names = [f"cpu-{name}" for name in _cpu.instruction_sets()]
-    return [*names, "xla"] + ["emulated"] * emulator.available() + ["cuda"] * has_gpu()
+    """Returns the backends that `--backend=all` runs, with the widest instruction set first."""
+    names = [f"cpu-{name}" for name in _cpu.instruction_sets()] + ["xla"]
+    if emulator.available():
+        names.append("emulated")
+    if has_gpu():
+        names.append("cuda")
+    return names
 
 
 def chosen(options, markers, paths_given):
@@ -32,7 +42,7 @@ def chosen(options, markers, paths_given):
     every = available()
     cpus = [name for name in every if name.startswith("cpu-")]
     groups = {"all": every, "cpu-all": cpus, "cpu-others": cpus[1:]}
-    options = options or ["cpu"] + ["cuda"] * has_gpu()
+    options = options or default()
     if not paths_given:
         left_out = [name for name, marker in REQUIRED_MARKERS.items() if marker not in markers]
         options = [option for option in options if option not in left_out]
@@ -46,7 +56,7 @@ def using(name):
     if backend == "emulated":
         emulator.load().seed(0)
     if backend in piped.BUILDS:
-        piped.load(backend)
+        backend = piped.select(backend)
     _cpu.select_instruction_set(instruction_set or _cpu.instruction_sets()[0])
     try:
         with jax.default_device(jax.devices("cuda" if backend == "cuda" else "cpu")[0]):
@@ -56,7 +66,7 @@ def using(name):
 
 
 def flush_warnings():
-    """A GPU's warnings are polled for, and a test cannot wait."""
+    """Logs a GPU's pending warnings now. They are otherwise polled for, and a test cannot wait."""
     for _, backend in backend_registry.BACKENDS.values():
         if hasattr(backend, "log_warnings"):
             backend.log_warnings()

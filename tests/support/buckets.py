@@ -56,6 +56,8 @@ class Gcs(http.server.BaseHTTPRequestHandler):
 
 
 class Servers:
+    """An S3 and a GCS server, each with one empty bucket, that stop when `stack` closes."""
+
     def __init__(self, stack):
         s3 = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
         s3.start()

@@ -85,30 +85,41 @@ POOLINGS = ("sum", "mean", "sqrtn", None)
 Item = collections.namedtuple("Item", "feature bag output positions")
 
 
-# One for each rule.
-KINDS = list(
-    {(kind, o.get("decay_mode") == "global"): k for k, (kind, o) in OPTIMIZERS.items()}.values()
-)
+def _keys_by_rule():
+    rules = collections.defaultdict(list)
+    for key, (kind, options) in OPTIMIZERS.items():
+        rules[kind, options.get("decay_mode") == "global"].append(key)
+    return {keys[-1]: keys for keys in rules.values()}
+
+
+# The keys of OPTIMIZERS that share a rule, and so a stack and its compiled code, under the last.
+VARIANTS = _keys_by_rule()
+# One key for each rule.
+KINDS = list(VARIANTS)
 
 
 def make_optimizer(key, rate=0.1, **more):
+    """Returns the optimizer for a key of OPTIMIZERS, with any further options."""
     kind, options = OPTIMIZERS[key]
-    return getattr(jtbe.optim, kind)(*[rate] * (kind != "frozen"), **options, **more)
+    if kind != "frozen":
+        options = options | {"learning_rate": rate}
+    return getattr(jtbe.optim, kind)(**options, **more)
 
 
 def assert_close(actual, expected, what=""):
+    """Asserts equal shapes, and values within float32's error at the largest one's scale."""
     assert np.shape(actual) == np.shape(expected), what
     scale = max(1.0, np.abs(expected).max(initial=0))
     np.testing.assert_allclose(actual, expected, rtol=2e-5, atol=1e-5 * scale, err_msg=what)
 
 
 def values_of(state):
-    """Decodes one table of a state dict."""
+    """Returns the float64 rows of one table of a state dict."""
     return state["weight"].astype(np.float64) * state.get("scale", 1) + state.get("bias", 0)
 
 
 def spacing(rows, dtype):
-    """The gap between the codes around each value."""
+    """Returns the gap between the codes of `dtype` around each value of `[rows, dim]`."""
     if dtype == "int8":
         return np.ptp(rows, axis=-1, keepdims=True) / 255 + 0 * rows
     info = ml_dtypes.finfo(dtype)
@@ -120,28 +131,43 @@ def spacing(rows, dtype):
 
 
 def constant_tables(rows, optimizer, backend, pooling="sum", name="t", spec=None, **options):
-    """One table with these rows, read by one feature of the same name."""
+    """Returns one table with these rows, which a feature of the same name reads.
+
+    `spec` has further arguments for its `TableSpec`, and `options` are those of `init`.
+    """
     rows = np.asarray(rows, np.float32).reshape(len(rows), -1)
     specs = {name: jtbe.TableSpec(*rows.shape, **spec or {})}
     features = {name: jtbe.FeatureSpec(name, pooling)}
     tables = jtbe.init(0, specs, features, optimizer=optimizer, backend=backend, **options)
-    return tables.with_weight(name, rows)
+    if spec or options.get("mesh"):
+        return tables.with_weight(name, rows)
+    # A plain table is stored as it is given, and `with_weight` would compile for each shape.
+    ((key, arrays),) = tables.stacks.items()
+    weight = jax.device_put(rows.copy())
+    return dataclasses.replace(tables, stacks={key: arrays | {"weight": weight}})
 
 
 def step_with(tables, inputs, value=1.0):
-    """One update in which every element of the cotangent is `value`, or broadcast from it."""
+    """Returns the tables after one update whose cotangents are broadcast from `value`."""
     out, pullback = jtbe.vjp(tables, inputs)
     xp = jnp if isinstance(value, jax.Array) else np
-    cotangent = jax.tree.map(lambda y: xp.broadcast_to(xp.asarray(value, "f4"), y.shape), out)
+    cotangent = jax.tree.map(lambda y: xp.broadcast_to(xp.asarray(value, np.float32), y.shape), out)
     return jtbe.update(tables, pullback(cotangent))
 
 
+# One program, where `step_with` alone compiles several.
+jit_step = jax.jit(step_with)
+
+
 def assert_same_state(a, b):
+    """Asserts that two collections have the same state dict, bit for bit."""
     jax.tree.map(np.testing.assert_array_equal, a.state_dict(), b.state_dict())
 
 
 @jax.jit
 def _train(tables, inputs, weights, cotangent):
+    """Returns the output, the gradient of the per-id weights, and the tables after a step."""
+
     def with_weights(weights):
         if isinstance(inputs, jtbe.Batch):
             return dataclasses.replace(inputs, weights=weights)
@@ -161,10 +187,20 @@ def _train(tables, inputs, weights, cotangent):
 
 
 class Case:
-    """`tables` maps names to (rows, dim, key of OPTIMIZERS), `features` to (table, pooling).
+    """A collection and its float64 reference, which take the same random steps.
 
-    `dtypes` and `shardings` give some tables their own, and `spec` has further arguments for
-    every `TableSpec`. `options` are those of `init`.
+    `dense` and `ragged` draw inputs. `check_batch` and `check_dict` take a step with both, and
+    compare the outputs, the weights' gradients, the state and the counts of bad ids.
+
+    Args:
+      seed: seeds the tables and the inputs.
+      tables: (rows, dim, key of OPTIMIZERS) by name.
+      features: (table, pooling) by name.
+      backend: the backend under test.
+      dtypes: the storage type of each table that is not float32.
+      shardings: the sharding of each table that has one.
+      spec: further arguments for every `TableSpec`.
+      **options: further arguments for `init`.
     """
 
     def __init__(
@@ -194,10 +230,11 @@ class Case:
         self.bad_ids = collections.Counter()
 
     def model(self, feature):
+        """Returns the reference table that a feature reads."""
         return self.models[self.features[feature][0]]
 
     def ids(self, feature, shape, odd=0.1, hot=0.3):
-        """Ids with repeats, and a share `odd` of padding and bad ones."""
+        """Draws ids, of which a share `hot` is the last row and a share `odd` padding or bad."""
         rows = len(self.model(feature).weight)
         ids = self.rng.integers(0, rows, shape)
         ids = np.where(self.rng.random(shape) < hot, rows - 1, ids)
@@ -205,7 +242,7 @@ class Case:
         return np.where(self.rng.random(shape) < odd, strays, ids).astype(np.int32)
 
     def dense(self, feature, shape):
-        """An int array, its items, and the shape of its output."""
+        """Draws an int array, and returns it with its items and the shape of its output."""
         ids = self.ids(feature, shape)
         pooled = self.features[feature][1] is not None and len(shape) > 1
         outer = shape[:-1] if pooled else shape
@@ -214,9 +251,18 @@ class Case:
         return ids, items, (*outer, self.model(feature).weight.shape[1])
 
     def ragged(self, features, batch, max_length, weighted=False, shards=None, **id_options):
-        """(Values, offsets, weights) with inert ids at both ends, items, and the output shape.
+        """Draws bags in CSR form, with inert ids before the first and after the last.
 
-        `batch` is a size, or a matrix of them by feature and rank.
+        Args:
+          features: the names of the features, all pooled or all unpooled.
+          batch: the number of bags of each feature, or a matrix of them by feature and rank.
+          max_length: the most ids in a bag.
+          weighted: whether there are per-id weights.
+          shards: the length of a leading axis, if there is one.
+          **id_options: further arguments for `ids`.
+
+        Returns:
+          (values, offsets, weights), the items, and the shape of the output.
         """
         rng, count = self.rng, shards or 1
         sizes = np.array(batch if np.ndim(batch) else [[batch]] * len(features))
@@ -237,7 +283,8 @@ class Case:
                 if not pooled:
                     spans = {(*lead, p): slice(p, p + 1) for p in range(begin, end)}.items()
                 elif np.ndim(batch):
-                    spans = [(slice(flat, flat := flat + dims[f]), slice(begin, end))]
+                    spans = [(slice(flat, flat + dims[f]), slice(begin, end))]
+                    flat += dims[f]
                 else:
                     columns = slice(sum(dims[:f]), sum(dims[: f + 1]))
                     spans = [((s * batch + b, columns), slice(begin, end))]
@@ -251,7 +298,10 @@ class Case:
         return (values, offsets, weights if weighted else None), items, shape
 
     def expect(self, items, shape, weights):
-        """A cotangent, the output and the weights' gradient. Accumulates the rows' gradients."""
+        """Draws a cotangent, and returns it with the reference's output and weights' gradient.
+
+        The reference keeps the rows' gradients for its next step.
+        """
         cotangent = self.rng.normal(size=shape).astype(np.float32)
         output, weight_grads = np.zeros(shape), np.zeros(np.shape(weights))
         for feature, bag, where, positions in items:
@@ -265,6 +315,7 @@ class Case:
         return cotangent, output, weight_grads
 
     def check_batch(self, features, size, *args, **kwargs):
+        """Checks one step on a Batch that `ragged` draws from these arguments."""
         arrays, items, shape = self.ragged(features, size, *args, **kwargs)
         cotangent, output, weight_grads = self.expect(items, shape, arrays[2])
         batch = jtbe.Batch(*arrays, size if np.ndim(size) else None, features)
@@ -275,7 +326,7 @@ class Case:
         self._check_state()
 
     def check_dict(self, entries):
-        """`entries` maps features to results of `dense` or `ragged`."""
+        """Checks one step on a dict. `entries` maps features to results of `dense` or `ragged`."""
         inputs, weights, expected = {}, {}, {}
         for name, (value, items, shape) in entries.items():
             inputs[name] = jtbe.Jagged(*value) if isinstance(value, tuple) else value
@@ -292,6 +343,7 @@ class Case:
         self._check_state()
 
     def _check_state(self):
+        """Steps the reference, and compares every table's state and counts with it."""
         state, stats = self.tables.state_dict(), self.tables.stats()
         largest = reference.refresh_largest_count(self.models.values())
         assert state.get("max_counter") == pytest.approx(largest)
@@ -300,15 +352,19 @@ class Case:
             model.step()
             assert state["step"] == model.t
             assert (stats[name]["bad_ids"], stats[name]["bad_offsets"]) == (self.bad_ids[name], 0)
-            own = state["tables"][name]
-            for slot in own.keys() - {"weight", "scale", "bias"}:
-                assert_close(own[slot], model.slot(slot, own[slot].shape), f"{slot} of {name}")
-            stored = values_of(own)
-            if own["weight"].dtype == np.float32:
+            table_state = state["tables"][name]
+            for slot in table_state.keys() - {"weight", "scale", "bias"}:
+                assert_close(
+                    table_state[slot],
+                    model.slot(slot, table_state[slot].shape),
+                    f"{slot} of {name}",
+                )
+            stored = values_of(table_state)
+            if table_state["weight"].dtype == np.float32:
                 assert_close(stored, model.weight, f"weight of {name}")
                 continue
             # A row that trained is rounded once, to either neighbour. The next step starts there.
             slack = np.zeros_like(stored)
-            slack[trained] = spacing(model.weight[trained], own["weight"].dtype.name)
+            slack[trained] = spacing(model.weight[trained], table_state["weight"].dtype.name)
             assert_close(stored, stored.clip(model.weight - slack, model.weight + slack), name)
             model.weight = stored

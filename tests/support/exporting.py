@@ -4,7 +4,7 @@ import jax
 
 
 def exported(fn, *args):
-    """Through bytes, on flat arguments, as a server would load it."""
+    """Returns `fn` exported for every platform, taking the leaves of `args` and giving leaves."""
     leaves, tree = jax.tree.flatten(args)
     flat = jax.jit(lambda *leaves: jax.tree.leaves(fn(*tree.unflatten(leaves))))
     result = jax.export.export(flat, platforms=["cpu", "cuda", "tpu"])(*leaves)

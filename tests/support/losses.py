@@ -15,18 +15,23 @@ ON, OFF = jnp.array(True), jnp.array(False)
 
 
 def read(tables, ids=IDS):
+    """Returns the sum of the rows that one lookup reads."""
     return jtbe.lookup(tables, {"t": ids})["t"].sum()
 
 
-def twice(f):
-    return lambda t: f(t) + 2 * f(t)
+def twice(loss):
+    """Returns a loss that calls `loss` twice, and has three times its gradient."""
+    return lambda t: loss(t) + 2 * loss(t)
 
 
 def scanned(t):
+    """Reads row 0 in each of a scan's three turns."""
     return jax.lax.scan(lambda c, ids: (c + read(t, ids), c), 0.0, jnp.zeros((3, 1), int))[0]
 
 
 def nested(t):
+    """Reads row 0 in a vmap, in a remat, in a cond, in a reversed scan."""
+
     def body(carry, x):
         ids, on = x
         branch = jax.checkpoint(lambda: jax.vmap(lambda i: read(t, i))(ids).sum())
@@ -62,5 +67,6 @@ MODES = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "j
 
 
 def train(loss, tables, tx=optax.sgd(1), edit=lambda grads: grads):  # noqa: B008
+    """Returns the parameters after one step, whose gradients pass through `edit`."""
     _, grads = jtbe.value_and_grad(loss)(tables)
     return jtbe.apply_gradients(tx, tables, tx.init(jtbe.dense_params(tables)), edit(grads))[0]

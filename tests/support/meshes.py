@@ -12,7 +12,7 @@ from jtbe.sharding import TableWise
 
 
 def make(*shape, explicit=False, platform="cpu"):
-    """With the axes "x", or "h" and "x"."""
+    """Returns a mesh with the axis "x", or with "h" and "x". Too few devices skip the test."""
     devices = jax.devices(platform)[: math.prod(shape)]
     if len(devices) < math.prod(shape):
         pytest.skip(f"needs {math.prod(shape)} {platform} devices")
@@ -20,9 +20,10 @@ def make(*shape, explicit=False, platform="cpu"):
     return jax.sharding.Mesh(np.reshape(devices, shape), ("h", "x")[-len(shape) :], types)
 
 
-def _over(every):
-    rows, columns = P(every), P(None, every)
-    return {"replicated": None, "tables": TableWise(every), "rows": rows, "columns": columns}
+def _over(axes):
+    """Returns the placements that treat these mesh axes as one."""
+    rows, columns = P(axes), P(None, axes)
+    return {"replicated": None, "tables": TableWise(axes), "rows": rows, "columns": columns}
 
 
 # By the mesh's number of axes.
@@ -41,6 +42,7 @@ PLACEMENTS = {
 
 
 def assert_replicas_are_equal(tables):
+    """Asserts that all devices that hold the same shard of an array hold the same bytes."""
     for leaf in jax.tree.leaves(tables):
         seen = {}
         for shard in leaf.addressable_shards:

@@ -1,4 +1,7 @@
-"""One of the two processes of test_hosts.py: HOST COORDINATOR FOLDER first|resume."""
+"""One of the two processes of test_hosts.py.
+
+Its arguments are: HOST COORDINATOR FOLDER first|resume.
+"""
 
 import os
 import signal
@@ -28,19 +31,21 @@ def make(mesh=None, a=None, b=None):
 
 
 def train(tables, steps):
+    """Returns the tables after these steps, whose numbers seed their global batches."""
     for n in steps:
         rng = np.random.default_rng(n)
-        own = np.split(np.arange(12), jax.process_count())[jax.process_index()]
+        local_examples = np.split(np.arange(12), jax.process_count())[jax.process_index()]
         bags = [rng.integers(0, 203, length) for length in rng.integers(0, 9, 12)]
         batch = {
-            "a": jtbe.Jagged.from_lists([bags[i] for i in own], capacity=100),
-            "b": rng.integers(0, 50, (12, 2))[own],
+            "a": jtbe.Jagged.from_lists([bags[i] for i in local_examples], capacity=100),
+            "b": rng.integers(0, 50, (12, 2))[local_examples],
         }
         tables = step(tables, jtbe.sharding.global_batch(tables, batch), np.float32(n - 1.5))
     return tables
 
 
 def die_at_the_second_table():
+    """Makes the next save kill this process when it has written one table."""
     original = array_files.create
 
     def create(folder, identity, table, *args):
@@ -97,8 +102,8 @@ if __name__ == "__main__":
         jtbe.checkpoint.save(f"{folder}/3", train(tables, [2]))
     else:
         mesh = jax.sharding.Mesh(devices.reshape(2, 3), ["h", "x"])
-        like = make(mesh, P(None, "x"), jtbe.sharding.TableWise("h", 1, within=P("x")))
-        tables = train(jtbe.checkpoint.restore(f"{folder}/2", like), [2])
+        target = make(mesh, P(None, "x"), jtbe.sharding.TableWise("h", 1, within=P("x")))
+        tables = train(jtbe.checkpoint.restore(f"{folder}/2", target), [2])
         with jax.transfer_guard("disallow"):
             jtbe.checkpoint.save(f"{folder}/3", tables)
         raises_on_both_hosts(folder, tables, host)

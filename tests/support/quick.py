@@ -1,42 +1,98 @@
-"""Most of the suite's time is compilation. These are its ways to spend less."""
+"""Settings that make compilation, which is most of the suite's time, cheaper and rarer."""
 
+import atexit
+import itertools
 import os
+import shutil
+import tempfile
+import threading
 
 import jax
 import pytest
 
-# LLVM's passes are spared, and none of XLA's own.
+IS_OLDEST_JAX = jax.__version_info__ < (0, 11)
+
+# These skip LLVM's passes, and none of XLA's own.
 _FLAGS = [
     "--xla_backend_optimization_level=0",
     "--xla_cpu_opt_preset=FAST_COMPILE",
     "--xla_cpu_parallel_codegen_split_count=1",
     "--xla_llvm_disable_expensive_passes",
 ]
-# The oldest JAX still has a code generator that is three times as quick as its default.
-_EMITTERS = ["xla_cpu_use_fusion_emitters"] * (jax.__version_info__ < (0, 11))
-XLA_FLAGS = os.environ.get("XLA_FLAGS") or " ".join(_FLAGS + [f"--{x}=false" for x in _EMITTERS])
+if IS_OLDEST_JAX:
+    # It still has a code generator that is three times as quick as its default one.
+    _FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+XLA_FLAGS = os.environ.get("XLA_FLAGS") or " ".join(_FLAGS)
 
 
-def use_flags():
-    """XLA reads them once. A child gets them only from `processes.python`."""
+def configure():
+    """Applies all of this module's settings. Call it before anything is compiled."""
+    _share_compiled_programs()
+    _apply_xla_flags()
+    # Under pytest's deep stack, recording where each operation came from is a tenth of lowering.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    if IS_OLDEST_JAX:
+        _reuse_mlir_contexts()
+        _inspect_programs_of_the_default_code_generator()
+
+
+def _share_compiled_programs():
+    """Lets pytest's workers compile each program only once between them.
+
+    Loading a program costs a tenth of compiling it. Runs that follow each other also share a folder
+    that JTBE_TEST_PROGRAMS names. It must not outlive a change to the code: a program is found by
+    its operations alone, and keeps the names that it was first compiled with.
+    """
+    if "JTBE_TEST_PROGRAMS" not in os.environ:
+        folder = tempfile.mkdtemp(prefix="jtbe-programs-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        os.environ["JTBE_TEST_PROGRAMS"] = folder
+    jax.config.update("jax_compilation_cache_dir", os.environ["JTBE_TEST_PROGRAMS"])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def _apply_xla_flags():
+    """Makes XLA read the flags, which it does once. A child gets them only from `processes`."""
     if "XLA_FLAGS" not in os.environ:
         os.environ["XLA_FLAGS"] = XLA_FLAGS
         jax.jit(lambda: 0)()
         del os.environ["XLA_FLAGS"]
-    if not _EMITTERS:
-        return
-    # That generator fuses differently, so a program that is compiled to be inspected goes without.
-    plain = jax.stages.Lowered.compile
 
-    def as_users_do(self, compiler_options=None, **rest):
-        return plain(self, dict.fromkeys(_EMITTERS, True) | (compiler_options or {}), **rest)
 
-    jax.stages.Lowered.compile = as_users_do
+def _reuse_mlir_contexts():
+    """Lowers many programs in one context, as later versions of JAX do.
+
+    Making a context costs as much as lowering a small program.
+    """
+    from jax._src.interpreters import mlir
+
+    make_context = mlir.make_ir_context
+    calls, per_thread = itertools.count(), threading.local()
+
+    def reused_context():
+        # A context never frees a type or an attribute, so each is retired in time.
+        if next(calls) % 50 == 0 or not hasattr(per_thread, "context"):
+            per_thread.context = make_context()
+        return per_thread.context
+
+    mlir.make_ir_context = reused_context
+
+
+def _inspect_programs_of_the_default_code_generator():
+    """Makes `Lowered.compile` fuse as it does for users, since tests call it to see the result."""
+    plain_compile = jax.stages.Lowered.compile
+
+    def compile_as_users_do(self, compiler_options=None, **kwargs):
+        options = {"xla_cpu_use_fusion_emitters": True} | (compiler_options or {})
+        return plain_compile(self, options, **kwargs)
+
+    jax.stages.Lowered.compile = compile_as_users_do
 
 
 def parametrize(names, values, keep=1, **options):
-    """As pytest's, with all but the first few values marked slow."""
-    rows = [(value,) if isinstance(names, str) else value for value in values]
-    marks = [()] * keep + [pytest.mark.slow] * len(rows)
-    params = [pytest.param(*row, marks=mark) for row, mark in zip(rows, marks, strict=False)]
+    """Parametrizes a test as pytest does, and marks all but the first `keep` values as slow."""
+    params = []
+    for index, value in enumerate(values):
+        row = (value,) if isinstance(names, str) else value
+        params.append(pytest.param(*row, marks=() if index < keep else pytest.mark.slow))
     return pytest.mark.parametrize(names, params, **options)

@@ -1,4 +1,8 @@
-"""The lookup and the optimizers in float64 NumPy, one id at a time. It shares no code with jtbe."""
+"""The lookup and the optimizers in float64 NumPy, one id at a time. It shares no code with jtbe.
+
+An optimizer is a function of one row: its weight `w`, its summed gradient `g`, a dict of its slots,
+the number `t` of this step from 1, and the rate `lr`. It updates the slots and returns the new row.
+"""
 
 import collections
 
@@ -18,12 +22,14 @@ def adagrad(w, g, slots, t, lr, eps=1e-8):
 
 
 def missed_decay(slots, t, lr, weight_decay=0, decay_mode=None, start_iter=0, lower_bound=0, **_):
+    """Returns the factor by which global decay shrinks a row for the steps since its last one."""
     if decay_mode != "global" or t < start_iter or not slots.get("prev_iter"):
         return 1
     return max(lower_bound, (1 - lr * weight_decay) ** (t - slots["prev_iter"] - 1))
 
 
 def _accumulate(w, g, slots, lr, eps, weight_decay=0, decay_mode=None):
+    """Adds to row-wise Adagrad's sum, and returns the decayed gradient and the row's rate."""
     u = g + weight_decay * w if decay_mode == "l2" else g
     slots["sum"] = slots.get("sum", 0) + np.mean(u**2)
     return u, lr / (np.sqrt(slots["sum"]) + eps)
@@ -41,6 +47,7 @@ def rowwise_adagrad(
 
 
 def _count(slots, t, halflife):
+    """Fades the row's count of updates, adds this one, and returns the count."""
     c = slots.get("row_counter", 0)
     if halflife > 0:
         c *= 2 ** (-(t - slots.get("prev_iter", t - 1)) / halflife)
@@ -135,18 +142,20 @@ class Table:
         self.t = 0
 
     def _row(self, i):
+        """Returns a row as a lookup sees it, with the decay that it owes."""
         lazy = self.slots.get(i, {}), self.t + 1, self.learning_rate
         return self.weight[i] * missed_decay(*lazy, **self.options)
 
-    def _terms(self, bag, pooling):
-        """The position, id and pooling scale of each id that names a row."""
+    def _rows_read(self, bag, pooling):
+        """Returns the position, id and pooling scale of each id that names a row."""
         length = max(sum(i != -1 for i in bag.ids), 1)
         scale = {"mean": 1 / length, "sqrtn": length**-0.5}.get(pooling, 1)
         return [(p, i, scale) for p, i in enumerate(bag.ids) if 0 <= i < len(self.weight)]
 
     def lookup(self, bag, pooling):
+        """Returns a bag's pooled rows, `[dim]`."""
         total = np.zeros(self.weight.shape[1])
-        for p, i, scale in self._terms(bag, pooling):
+        for p, i, scale in self._rows_read(bag, pooling):
             total += scale * bag.weights[p] * self._row(i)
         return total
 
@@ -154,12 +163,13 @@ class Table:
         """Adds to the rows' gradients, and returns that of the bag's weights."""
         y = np.clip(np.asarray(cotangent, np.float64), -self.max_gradient, self.max_gradient)
         weight_grads = np.zeros(len(bag.ids))
-        for p, i, scale in self._terms(bag, pooling):
+        for p, i, scale in self._rows_read(bag, pooling):
             self.grads[i] = self.grads.get(i, 0) + scale * bag.weights[p] * y
             weight_grads[p] = scale * y @ self._row(i)
         return weight_grads
 
     def step(self):
+        """Applies the gradients that `backward` has summed."""
         self.t += 1
         if self.optimizer != "frozen":
             rule = globals()[self.optimizer]
@@ -170,6 +180,7 @@ class Table:
         self.grads = {}
 
     def slot(self, name, shape):
+        """Returns one optimizer slot of all rows, with zeros for those that never trained."""
         result = np.zeros(shape)
         for i, slots in self.slots.items():
             result[i] = slots.get(name, 0)

@@ -14,13 +14,15 @@ from jtbe import checkpoint
 from jtbe._src.checkpoint import saving
 
 SPECS = {"a": jtbe.TableSpec(50, 4), "b": jtbe.TableSpec(5000, 4)}
-LIKE = jtbe.init(0, SPECS, optimizer=jtbe.optim.sgd(0.1))
-threads, held, thread_state = concurrent.futures.ThreadPoolExecutor(8), {}, threading.local()
+TABLES = jtbe.init(0, SPECS, optimizer=jtbe.optim.sgd(0.1))
+threads = concurrent.futures.ThreadPoolExecutor(8)
+thread_state = threading.local()
+stopped_saves = {}
 
 
 def save(path, number, by_manager=False):
     """Saves tables whose step and weights are all `number`."""
-    tables = LIKE.with_step(number)
+    tables = TABLES.with_step(number)
     for name, spec in SPECS.items():
         tables = tables.with_weight(name, np.full((spec.rows, spec.dim), number))
     if not by_manager:
@@ -31,7 +33,7 @@ def save(path, number, by_manager=False):
 
 def restore(path):
     """Returns the distinct numbers among the step and the weights."""
-    state = checkpoint.restore(path, LIKE).state_dict()
+    state = checkpoint.restore(path, TABLES).state_dict()
     weights = [table["weight"].ravel() for table in state["tables"].values()]
     return np.unique(np.concatenate([[state["step"]], *weights])).tolist()
 
@@ -47,17 +49,20 @@ def hold(after, path, *args):
         finally:
             has_stopped.set()
 
-    held[path] = may_go, threads.submit(run)
+    stopped_saves[path] = may_go, threads.submit(run)
     has_stopped.wait()
 
 
 def release(path):
-    may_go, future = held.pop(path)
+    """Lets a save that `hold` stopped finish, and raises its error if it fails."""
+    may_go, future = stopped_saves.pop(path)
     may_go.set()
     future.result()
 
 
 def stopping(function, name):
+    """Wraps a function so that a save that was told to stop after `name` waits when it returns."""
+
     def wrapper(*args):
         result = function(*args)
         after, has_stopped, may_go = getattr(thread_state, "stop", (None, None, None))

@@ -11,7 +11,7 @@ from support.cases import Case, step_with
 
 
 def large_skewed_batch(backend, dim, hot):
-    """Large enough to be split among threads, with one row that spans many of the pieces."""
+    """Steps on enough ids to be split among threads, with one row in many of the pieces."""
     tables = {"big": (5000, dim, "rowwise"), "small": (3, 8, "adam")}
     features = {"a": ("big", "sum"), "b": ("small", "mean"), "c": ("big", "sqrtn")}
     case = Case(4, tables, features, backend)
@@ -19,13 +19,14 @@ def large_skewed_batch(backend, dim, hot):
 
 
 def unpooled_batch(backend, shards, weighted):
+    """Steps on a Batch of unpooled features that read three stacks."""
     tables = {"a": (13, 12, "adagrad"), "b": (7, 12, "sgd_clipped"), "c": (5, 12, "frozen")}
     features = {"x": ("b", None), "y": ("a", None), "z": ("c", None), "w": ("b", None)}
     Case(3, tables, features, backend).check_batch(list(features), 5, 4, weighted, shards)
 
 
 def row_that_ends_with_a_stretch_of_chunks(backend):
-    """On CUDA, its last chunk's sum must be added once, and the next row's not at all."""
+    """Steps on a row whose last chunk CUDA must add once, and the next row's not at all."""
     lengths = np.array([96, 1024, 2048, 2049, 2047])
     tables = {
         f"t{n}": jtbe.TableSpec(2, 32, initializer=jax.nn.initializers.zeros) for n in lengths
@@ -37,7 +38,7 @@ def row_that_ends_with_a_stretch_of_chunks(backend):
 
 
 def mostly_short_bags(backend):
-    """CUDA pools these side by side, but for the groups that have a longer one."""
+    """Reads bags that CUDA pools side by side, but for the groups that have a longer one."""
     rng = np.random.default_rng(0)
     rows = rng.integers(-9, 9, (50, 4))
     lengths = rng.permutation([*rng.integers(0, 3, 1100), 4, 5, 40, 300])
@@ -52,7 +53,7 @@ def mostly_short_bags(backend):
 
 
 def dict_of_many_features(backend):
-    """On CUDA, the addresses of their arrays take more than one kernel to upload."""
+    """Steps on so many arrays that CUDA uploads their addresses in several kernels."""
     features = {f"f{i:03}": "t" for i in range(460)}
     specs = {"t": jtbe.TableSpec(460, 1, initializer=jax.nn.initializers.zeros)}
     tables = jtbe.init(0, specs, features, optimizer=jtbe.optim.sgd(1), backend=backend)
@@ -61,7 +62,7 @@ def dict_of_many_features(backend):
 
 
 def padding_next_to_the_following_table(backend):
-    """CUDA sorts the two by one key, whichever feature comes first."""
+    """Steps on padding, which CUDA sorts by the key of the following table's first row."""
     specs = {name: jtbe.TableSpec(2, 1, initializer=jax.nn.initializers.zeros) for name in "ab"}
     features = {"w": "b", "x": "a", "y": "b", "z": "a"}
     tables = jtbe.init(0, specs, features, optimizer=jtbe.optim.sgd(1), backend=backend)

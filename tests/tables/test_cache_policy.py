@@ -120,17 +120,22 @@ def test_sizes(policy):
     def size(cache):
         tables = jax.eval_shape(lambda: cached(cache, 100_000, optimizer=jtbe.optim.adam(1)))
         (arrays,) = tables.stacks.values()
-        own = [x.size * x.dtype.itemsize for name, x in arrays.items() if name.startswith("cache_")]
-        assert jtbe.summary(tables)["t"]["cache_bytes"] == pytest.approx(sum(own), abs=4)
-        return len(arrays["cache_exp_avg"]), sum(own)
+        sizes = [
+            x.size * x.dtype.itemsize for name, x in arrays.items() if name.startswith("cache_")
+        ]
+        assert jtbe.summary(tables)["t"]["cache_bytes"] == pytest.approx(sum(sizes), abs=4)
+        return len(arrays["cache_exp_avg"]), sum(sizes)
 
     assert size(jtbe.Cache(policy=policy))[0] == 20_000
     assert 998_000 < size(jtbe.Cache(policy=policy, bytes=1e6))[1] <= 1e6
 
 
+@pytest.mark.slow
 def test_passes_bound_the_workspace():
     def workspace(ids_per_pass):
-        lowered = prefetch.lower(tables, {"t": np.zeros(1 << 18, "i4")}, ids_per_pass=ids_per_pass)
+        lowered = prefetch.lower(
+            tables, {"t": np.zeros(1 << 18, np.int32)}, ids_per_pass=ids_per_pass
+        )
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     tables = cached(jtbe.Cache(0.2, "lfu"))

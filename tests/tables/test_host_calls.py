@@ -57,13 +57,13 @@ def test_compilations_do_not_grow_with_the_distinct_row_counts(place):
     with counting(counts, "quantize"):
         served = quant.quantize(tables, "fp32").state_dict()["tables"]
     with counting(counts, "with_weight"):
-        for name, own in state["tables"].items():
-            tables = tables.with_weight(name, -own["weight"])
+        for name, table_state in state["tables"].items():
+            tables = tables.with_weight(name, -table_state["weight"])
     with counting(counts, "export_weights"):
         exported = migrate.export_weights(tables)
-    for name, own in state["tables"].items():
-        assert_array_equal(served[name]["weight"], own["weight"])
-        assert_array_equal(exported[f"embedding_bags.{name}.weight"], -own["weight"])
+    for name, table_state in state["tables"].items():
+        assert_array_equal(served[name]["weight"], table_state["weight"])
+        assert_array_equal(exported[f"embedding_bags.{name}.weight"], -table_state["weight"])
     # Any compilation for each table would make 30. A new process also compiles some small programs.
     assert counts["init"] > 0
     assert max(counts.values()) < 25, counts

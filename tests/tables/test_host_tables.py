@@ -15,7 +15,7 @@ from jax import P
 import jtbe
 from jtbe._src.kernels import host_memory
 from jtbe._src.storage import residency
-from support import meshes, quick
+from support import meshes, quick, sweeps
 from support.cases import (
     OPTIMIZERS,
     Case,
@@ -84,7 +84,8 @@ def test_the_advice_on_an_old_jax_can_be_followed(monkeypatch, python):
 @pytest.mark.slow
 def test_every_optimizer_with_half_its_rows_cached(backend, first):
     keys = list({kind: key for key, (kind, _) in OPTIMIZERS.items()}.values())[first::2]
-    keys += ["global"] * first
+    if first:
+        keys.append("global")
     tables = {key: (40, 5, key) for key in keys}
     case = Case(0, tables, {key: (key, "mean") for key in keys}, backend, spec=CACHED)
     case.tables = prefetch(case.tables, dict.fromkeys(keys, np.arange(1, 40, 2)))
@@ -127,6 +128,7 @@ def train(tables, inputs, upcoming):
     [jtbe.Cache(0.001), jtbe.Cache(0.4, "lfu"), jtbe.Cache(bytes=100_000)],
     ids=["one set", "some", "everything"],
 )
+@sweeps.sample(1, on=sweeps.SECONDARY)
 def test_a_cache_changes_no_bit_whatever_is_done(backend, cache):
     rng = np.random.default_rng(list(str(cache).encode()))
     pair = [mixed(backend, cache), mixed(backend)]
@@ -259,6 +261,7 @@ class Model(nnx.Module):
 
 @quick.parametrize("policy", ["lru", "lfu"])
 @pytest.mark.parametrize("when", ["first", "last"])
+@sweeps.each_value()
 def test_a_step_with_a_prefetch_works_in_place_and_compiles_once(policy, when):
     traces = []
 
@@ -335,8 +338,8 @@ def test_no_program_moves_a_table_between_memories_unasked():
     shardings = jax.tree.map(lambda s: jax.NamedSharding(mesh, s), jtbe.sharding.specs(tables))
     with pytest.raises(ValueError, match="move table 't' out of host memory"):
         jax.jit(step_with, out_shardings=shardings)(tables, ids)
-    own = jax.tree.map(lambda x: x.sharding, tables)
-    stepped = jax.jit(step_with, out_shardings=own, donate_argnums=0)(tables, ids)
+    shardings_with_memory = jax.tree.map(lambda x: x.sharding, tables)
+    stepped = jax.jit(step_with, out_shardings=shardings_with_memory, donate_argnums=0)(tables, ids)
     assert kinds(stepped) == {"weight": "pinned_host"}
 
     pair = (constant_tables(np.ones(9), sgd, "auto", spec=spec) for spec in (HOST, {}))
@@ -364,8 +367,8 @@ def test_tables_with_no_mesh_work_under_one(spec):
         return step(prefetch(tables, {"t": np.arange(3)}), {"t": np.arange(4)}).state_dict()
 
     with jax.set_mesh(meshes.make(2)):
-        found = trained()
-    jax.tree.map(assert_close, found, trained())
+        actual = trained()
+    jax.tree.map(assert_close, actual, trained())
 
 
 def test_where_host_tables_cannot_go(monkeypatch):

@@ -72,7 +72,7 @@ def test_an_initializer_fills_every_block_and_no_other_table():
 
 def test_the_stored_leaves_never_change(tables):
     adam, rowwise = "float32_d4_adam_22a5d09ddff0", "float32_d3_rowwise_adagrad_bb2bf7634277"
-    found = {
+    leaves = {
         jax.tree_util.keystr(path, simple=True, separator="/"): (leaf.shape, leaf.dtype.name)
         for path, leaf in jax.tree.leaves_with_path(tables)
     }
@@ -86,7 +86,7 @@ def test_the_stored_leaves_never_change(tables):
         "counters/bad_ids": (3, 3),
         "counters/bad_offsets": (3, 3),
     }
-    assert found == {name: (shape, "float32") for name, shape in shapes.items()}
+    assert leaves == {name: (shape, "float32") for name, shape in shapes.items()}
     assert_array_equal(tables.stacks[adam]["weight"][3:], tables.weight("b"))
     assert tables.with_step(5 + (7 << 24) + (2 << 48)).step.tolist() == [5, 7, 2]
 

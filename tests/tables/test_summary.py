@@ -1,3 +1,5 @@
+"""What jtbe.summary reports of tables and of a batch."""
+
 import logging
 
 import jax
@@ -24,11 +26,11 @@ def make():
 
 def test_bytes_are_those_held():
     tables = make().tables
-    found = jtbe.summary(tables)
-    assert (found["item"]["weight_bytes"], found["item"]["slot_bytes"]) == (32_000, 32_000)
-    assert (found["user"]["weight_bytes"], found["user"]["slot_bytes"]) == (160, 40)
-    held = sum(leaf.nbytes for leaf in jax.tree.leaves(tables.stacks))
-    assert sum(row["weight_bytes"] + row["slot_bytes"] for row in found.values()) == held
+    summary = jtbe.summary(tables)
+    assert (summary["item"]["weight_bytes"], summary["item"]["slot_bytes"]) == (32_000, 32_000)
+    assert (summary["user"]["weight_bytes"], summary["user"]["slot_bytes"]) == (160, 40)
+    total_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(tables.stacks))
+    assert sum(row["weight_bytes"] + row["slot_bytes"] for row in summary.values()) == total_bytes
 
 
 @pytest.mark.parametrize(
@@ -42,10 +44,10 @@ def test_bytes_are_those_held():
     ids=["batch", "shards", "variable", "dict"],
 )
 def test_figures_of_a_batch(inputs):
-    found = jtbe.summary(make(), inputs)
+    summary = jtbe.summary(make(), inputs)
     names = "ids", "distinct_ids", "bad_ids", "mean_bag_length", "hottest_row", "hottest_count"
-    assert [found["item"][name] for name in names] == [5, 2, 1, 1.25, 7, 3]
-    assert [found["other\n"][name] for name in names] == [0, 0, 0, None, None, 0]
+    assert [summary["item"][name] for name in names] == [5, 2, 1, 1.25, 7, 3]
+    assert [summary["other\n"][name] for name in names] == [0, 0, 0, None, None, 0]
 
 
 def test_it_prints_as_a_table_and_is_logged(caplog):

@@ -14,7 +14,7 @@ import jtbe
 from jtbe import optim
 from support.cases import step_with
 from support.losses import train
-from support.ramp import IDS, Model, f, make, rows
+from support.ramp import IDS, Model, make, rows, total
 
 
 def aligned(size, dtype):
@@ -42,19 +42,19 @@ def by_loss(look_up):
     [
         by_vjp,
         lambda tables, ids: by_vjp(tables, jtbe.Jagged(ids, np.int32([0, 1]))),
-        by_loss(f),
-        by_loss(jax.jit(f)),
-        by_loss(jax.checkpoint(f)),
-        by_loss(lambda tables, ids: f(tables, jnp.asarray(ids))),
+        by_loss(total),
+        by_loss(jax.jit(total)),
+        by_loss(jax.checkpoint(total)),
+        by_loss(lambda tables, ids: total(tables, jnp.asarray(ids))),
     ],
     ids=["vjp", "jagged", "loss", "jit", "remat", "asarray"],
 )
 def test_a_gradient_keeps_its_ids_when_their_buffer_is_refilled(gradient):
-    tables, buffer, found = make(), aligned(1, np.int32), []
+    tables, buffer, gradients = make(), aligned(1, np.int32), []
     for row in (1, 2, 3):
         buffer[0] = row
-        found.append(gradient(tables, buffer))
-    assert rows(jtbe.update(tables, sum(get() for get in found)), [1, 2, 3]) == [0, 1, 2]
+        gradients.append(gradient(tables, buffer))
+    assert rows(jtbe.update(tables, sum(get() for get in gradients)), [1, 2, 3]) == [0, 1, 2]
 
 
 def test_tables_keep_their_values_when_a_buffer_is_refilled():
@@ -86,7 +86,7 @@ def test_optax_that_guards_only_the_dense_gradients_warns_once(tx, name):
     params = {"t": make(), "w": jnp.ones(())}
     warns = pytest.warns(UserWarning, match=rf"optax\.{name} sees.*sparse_value_and_grad")
     with warns as caught, jax.numpy_dtype_promotion("standard"):
-        params = train(lambda p: f(p["t"]), train(lambda p: f(p["t"]), params, tx), tx)
+        params = train(lambda p: total(p["t"]), train(lambda p: total(p["t"]), params, tx), tx)
     assert (len(caught), rows(params["t"])) == (1, [1, 5])
 
 
@@ -100,12 +100,12 @@ def test_optax_that_guards_only_the_dense_gradients_warns_once(tx, name):
 )
 def test_other_optimizers_do_not_warn(tx, optimizer):
     with warnings.catch_warnings(action="error"), jax.numpy_dtype_promotion("standard"):
-        train(lambda p: f(p["t"]), {"t": make(optimizer), "w": jnp.ones(())}, tx)
+        train(lambda p: total(p["t"]), {"t": make(optimizer), "w": jnp.ones(())}, tx)
 
 
 def test_each_wrong_moving_average_names_the_right_one(tmp_path):
     tables = make()
-    average = optax.incremental_update(train(f, tables), tables, 0.5)
+    average = optax.incremental_update(train(total, tables), tables, 0.5)
     for use in (average.state_dict, lambda: jtbe.checkpoint.save(tmp_path / "a", average)):
         with pytest.raises(ValueError, match=r"'A moving average' in docs/state\.md"):
             use()
@@ -165,21 +165,23 @@ def test_tables_that_are_unequal_print_differently():
 def test_under_global_decay_weight_is_the_row_as_stored():
     tables = make(optim.rowwise_adagrad(1, weight_decay=0.5, decay_mode="global"))
     tables = step_with(tables, {"t": IDS}, 0).with_step(4)
-    assert_allclose(f(tables), sum(rows(tables)) / 8)
+    assert_allclose(total(tables), sum(rows(tables)) / 8)
     assert 'decay_mode="global"' in jtbe.Tables.weight.__doc__
 
 
 @pytest.mark.parametrize("differentiate", [jtbe.value_and_grad, jtbe.sparse_value_and_grad])
 def test_aux_may_hold_anything(differentiate):
     aux = {"name": "train", "tags": np.array(["a"]), "kind": float, "none": None}
-    (_, found), _ = differentiate(lambda t: (f(t), {**aux, "sum": f(t)}), has_aux=True)(make())
-    assert found.pop("sum") == 10
-    assert all(found[key] is aux[key] for key in aux)
+    (_, returned), _ = differentiate(lambda t: (total(t), {**aux, "sum": total(t)}), has_aux=True)(
+        make()
+    )
+    assert returned.pop("sum") == 10
+    assert all(returned[key] is aux[key] for key in aux)
 
 
 def test_collections_whose_paths_print_alike_keep_their_own_gradients():
     def loss(params):
-        return f(params["a/b"]) + 2 * f(params["a"]["b"]) + 3 * f(params["c/d"])
+        return total(params["a/b"]) + 2 * total(params["a"]["b"]) + 3 * total(params["c/d"])
 
     params = {"a/b": make(), "a": {"b": make()}, "c/d": make()}
     _, (grads, sparse) = jtbe.sparse_value_and_grad(loss)(params)
@@ -198,4 +200,4 @@ def test_a_cast_that_rounds_the_step_is_refused(stored, tmp_path):
         with pytest.raises(ValueError, match=r"out of any tree\.map that casts"):
             use()
     if stored == jnp.bfloat16:  # The rows are whole, so these can still be served.
-        assert f(tables) == 10
+        assert total(tables) == 10

@@ -88,7 +88,7 @@ def test_tables_of_another_version_are_refused():
 def test_split_batch_takes_any_batch_size(shards):
     tables = make()
     b, n = jax.export.symbolic_shape("b, n")
-    like = Batch(*(jax.ShapeDtypeStruct((*shards, size), np.int32) for size in (n, b + 1)))
-    program = reloaded(lambda x: jtbe.split_batch(tables, x, jtbe.lookup(tables, x))[-1], like)
+    symbolic = Batch(*(jax.ShapeDtypeStruct((*shards, size), np.int32) for size in (n, b + 1)))
+    program = reloaded(lambda x: jtbe.split_batch(tables, x, jtbe.lookup(tables, x))[-1], symbolic)
     batch = Batch(*(np.tile(np.int32(x), (*shards, 1)) for x in ([0, 1, 2], [0, 2, 3])))
     assert program.call(batch)["t"].tolist() == [[3], [4]]

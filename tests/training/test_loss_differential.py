@@ -14,6 +14,7 @@ from jax.lax import stop_gradient
 from numpy.testing import assert_allclose
 
 import jtbe
+from support import quick
 
 ROWS, DIM = 12, 3
 SPECS, SGD = {"t": jtbe.TableSpec(ROWS, DIM)}, jtbe.optim.sgd(1)
@@ -53,10 +54,10 @@ class Pytree:
         value, grads = self.value_and_grad(loss, params)
         tx = optax.sgd(1)
         params, _ = jtbe.apply_gradients(tx, params, tx.init(jtbe.dense_params(params)), grads)
-        tables, head = self.parts(params)
+        tables, head = self.tables_and_head(params)
         return value, tables.weight("t"), head
 
-    def parts(self, params):
+    def tables_and_head(self, params):
         return params["tables"], params["head"]
 
 
@@ -91,7 +92,7 @@ class Linen(Pytree):
         rest, tables = nn.FrozenDict(variables).pop("tables")
         return rest.copy({"tables": tables}).unfreeze()
 
-    def parts(self, variables):
+    def tables_and_head(self, variables):
         return variables["tables"]["embed"]["state"], variables["params"]["head"]
 
 
@@ -145,7 +146,7 @@ class Equinox(Pytree):
         arrays, static = eqx.partition(model, eqx.is_array)
         return jtbe.value_and_grad(lambda arrays: loss(eqx.combine(arrays, static)))(arrays)
 
-    def parts(self, model):
+    def tables_and_head(self, model):
         return model.tables, model.head
 
 
@@ -274,7 +275,7 @@ def draw(seed):
     return names
 
 
-@pytest.mark.parametrize("seed", range(40))
+@quick.parametrize("seed", range(40), keep=20)
 def test_a_random_composition_is_as_for_a_dense_table_or_raises(seed):
     assert_as_dense_or_refused(KINDS[seed % len(KINDS)], draw(seed))
 

@@ -18,7 +18,7 @@ from jtbe import optim
 from support import meshes
 from support.cases import constant_tables
 from support.losses import MODES, train
-from support.ramp import IDS, Model, f, make, rows
+from support.ramp import IDS, Model, make, rows, total
 
 # A loss that is right must not warn.
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -27,7 +27,7 @@ ON, OFF = jnp.array(True), jnp.array(False)
 
 
 def mapped(function):
-    return lambda t: f(jax.tree.map(function, t))
+    return lambda t: total(jax.tree.map(function, t))
 
 
 def penalty(params):
@@ -41,17 +41,20 @@ def through_a_while_loop(t):
 
 
 APPLIED = {
-    "stop_gradient": (lambda t: f(stop_gradient(t)), [3, 7]),
-    "target network": (lambda t: f(t) + f(stop_gradient(t)), [2, 6]),
-    "stopped in a jit": (lambda t: f(jax.jit(stop_gradient)(t)), [3, 7]),
-    "one jitted helper for both": (lambda t: jax.jit(f)(t) + jax.jit(f)(stop_gradient(t)), [2, 6]),
-    "stopped in a while loop": (lambda t: f(through_a_while_loop(t)), [3, 7]),
+    "stop_gradient": (lambda t: total(stop_gradient(t)), [3, 7]),
+    "target network": (lambda t: total(t) + total(stop_gradient(t)), [2, 6]),
+    "stopped in a jit": (lambda t: total(jax.jit(stop_gradient)(t)), [3, 7]),
+    "one jitted helper for both": (
+        lambda t: jax.jit(total)(t) + jax.jit(total)(stop_gradient(t)),
+        [2, 6],
+    ),
+    "stopped in a while loop": (lambda t: total(through_a_while_loop(t)), [3, 7]),
     "stopped by a flag": (mapped(lambda x: jnp.where(ON, stop_gradient(x), x)), [3, 7]),
     "not stopped by a flag": (mapped(lambda x: jnp.where(OFF, stop_gradient(x), x)), [2, 6]),
     "cast": (mapped(lambda x: x.astype(jnp.bfloat16)), [2, 6]),
-    "named": (lambda t: f(checkpoint_name(t, "params")), [2, 6]),
-    "behind a barrier": (lambda t: f(jax.lax.optimization_barrier(jax.device_put(t))), [2, 6]),
-    "changed but not used": (lambda t: [jax.tree.map(jnp.sin, t), f(t)][1], [2, 6]),
+    "named": (lambda t: total(checkpoint_name(t, "params")), [2, 6]),
+    "behind a barrier": (lambda t: total(jax.lax.optimization_barrier(jax.device_put(t))), [2, 6]),
+    "changed but not used": (lambda t: [jax.tree.map(jnp.sin, t), total(t)][1], [2, 6]),
 }
 
 
@@ -70,7 +73,7 @@ def test_stopped_rows_do_not_decay_either(backend, loss):
 
 def test_stopped_tables_still_give_per_id_weights_their_gradient():
     def loss(params):
-        return f(stop_gradient(params["t"]), jtbe.Jagged(IDS, [0, 2], params["weights"]))
+        return total(stop_gradient(params["t"]), jtbe.Jagged(IDS, [0, 2], params["weights"]))
 
     _, grads = jtbe.value_and_grad(loss)({"t": make(), "weights": jnp.ones(2)})
     assert grads["weights"].tolist() == [3, 7]
@@ -80,7 +83,7 @@ def test_stopped_tables_still_give_per_id_weights_their_gradient():
 @pytest.mark.parametrize("stored", [jnp.float32, jnp.int8])
 def test_a_cast_rounds_the_output_and_keeps_its_type(dtype, stored):
     tables = constant_tables([1 + 2**-12], optim.sgd(1), "auto", spec={"dtype": stored})
-    loss = lambda t: f(jax.tree.map(lambda x: x.astype(dtype), t), np.int32([0]))  # noqa: E731
+    loss = lambda t: total(jax.tree.map(lambda x: x.astype(dtype), t), np.int32([0]))  # noqa: E731
     value, _ = jtbe.value_and_grad(loss)(tables)
     assert (value.dtype, value) == (jnp.float32, 1)
 
@@ -108,8 +111,8 @@ def stop_row_zero(x):
         (mapped(jnp.transpose), "applies 'transpose' to"),
         (mapped(jnp.zeros_like), "replaces the leaves of"),
         (mapped(stop_row_zero), "applies 'stop_gradient' to|applies 'select_n' to"),
-        (lambda t: f(t) + penalty(jax.grad(f)(t)), "differentiates"),
-        (lambda t: jax.jvp(f, (t,), (jax.tree.map(jnp.ones_like, t),))[1], "differentiates"),
+        (lambda t: total(t) + penalty(jax.grad(total)(t)), "differentiates"),
+        (lambda t: jax.jvp(total, (t,), (jax.tree.map(jnp.ones_like, t),))[1], "differentiates"),
     ],
 )
 def test_the_rest_raises_with_the_fix(loss, cause):
@@ -119,12 +122,14 @@ def test_the_rest_raises_with_the_fix(loss, cause):
 
 def test_mixing_with_other_tables_raises():
     def loss(params, anchor):
-        return f(jax.tree.map(lambda a, b: (a + b) / 2, params, anchor))
+        return total(jax.tree.map(lambda a, b: (a + b) / 2, params, anchor))
 
     with jax.numpy_rank_promotion("allow"), pytest.raises(ValueError, match="combines arrays"):
         jtbe.value_and_grad(loss)(make(), make())
     with pytest.raises(ValueError, match="chooses at run time"):
-        jtbe.value_and_grad(lambda p: f(jax.lax.cond(ON, lambda: p[0], lambda: p[1])))([make()] * 2)
+        jtbe.value_and_grad(lambda p: total(jax.lax.cond(ON, lambda: p[0], lambda: p[1])))(
+            [make()] * 2
+        )
 
 
 def test_stopping_one_of_the_tables_of_a_lookup_raises():
@@ -144,7 +149,7 @@ def test_stopping_one_of_the_tables_of_a_lookup_raises():
 
 def test_an_inner_gradient_may_be_used_for_the_dense_parameters():
     def inner(params):
-        return params["w"] ** 2 * f(params["t"])
+        return params["w"] ** 2 * total(params["t"])
 
     def loss(params):
         return jax.grad(inner)(params)["w"]
@@ -157,15 +162,18 @@ def test_an_inner_gradient_may_be_used_for_the_dense_parameters():
 def test_a_penalty_over_all_leaves_warns_and_leaves_the_tables_out(before):
     params = {"t": make(), "w": jnp.array(3.0)}
     with pytest.warns(UserWarning, match=r"leaves the tables out.*jtbe\.dense_params") as caught:
-        value, _ = jtbe.value_and_grad(lambda p: f(p["t"]) + penalty(before(p)))(params)
+        value, _ = jtbe.value_and_grad(lambda p: total(p["t"]) + penalty(before(p)))(params)
     assert (value, len(caught), caught[0].filename) == (19, 1, __file__)
-    assert jtbe.value_and_grad(lambda p: f(p["t"]) + penalty(jtbe.dense_params(p)))(params)[0] == 19
+    assert (
+        jtbe.value_and_grad(lambda p: total(p["t"]) + penalty(jtbe.dense_params(p)))(params)[0]
+        == 19
+    )
 
 
 def test_leaves_may_be_chosen_by_the_keys_of_their_path():
     def loss(params):
         named = jax.tree.leaves_with_path(params)
-        return f(params["t"]) + penalty([x for path, x in named if path[-1].key == "kernel"])
+        return total(params["t"]) + penalty([x for path, x in named if path[-1].key == "kernel"])
 
     assert jtbe.value_and_grad(loss)({"t": make(), "kernel": jnp.array(3.0)})[0] == 19
     paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(make())]
@@ -174,7 +182,7 @@ def test_leaves_may_be_chosen_by_the_keys_of_their_path():
 
 def cond_for_each_example(tables, taken):
     def example(takes):
-        return jax.lax.cond(takes, lambda: f(tables, np.int32([2])), lambda: f(tables))
+        return jax.lax.cond(takes, lambda: total(tables, np.int32([2])), lambda: total(tables))
 
     return jax.vmap(example)(taken).sum()
 
@@ -194,7 +202,7 @@ def test_transforms_apply_on_a_mesh(explicit):
 
     def loss(t):
         t = jax.tree.map(lambda x: x.astype(jnp.bfloat16), t)
-        return f(stop_gradient(t)) + cond_for_each_example(t, jnp.array([False, False]))
+        return total(stop_gradient(t)) + cond_for_each_example(t, jnp.array([False, False]))
 
     with jax.set_mesh(mesh):
         assert rows(jax.jit(lambda t: train(loss, t))(tables), [2, 3, 7]) == [2, 1, 5]
@@ -209,7 +217,7 @@ def test_every_parameter_may_be_gathered_in_a_shard_map():
     def step(params, ids):
         def loss(shares):
             whole = jax.tree.map(lambda x: jax.lax.all_gather(x, "x", tiled=True), shares)
-            return whole["w"].sum() * f(whole["t"], ids)
+            return whole["w"].sum() * total(whole["t"], ids)
 
         return train(loss, params)
 
@@ -230,16 +238,18 @@ def remat3():
 @pytest.mark.parametrize(
     ("loss", "expected"),
     [
-        (lambda t: jax.checkpoint(f)(t), [2, 6]),
-        (lambda t: f(jax.checkpoint(stop_gradient)(t)), [3, 7]),
-        (lambda t: jax.checkpoint(lambda t: [f(t), 0.0][1])(t), [3, 7]),
+        (lambda t: jax.checkpoint(total)(t), [2, 6]),
+        (lambda t: total(jax.checkpoint(stop_gradient)(t)), [3, 7]),
+        (lambda t: jax.checkpoint(lambda t: [total(t), 0.0][1])(t), [3, 7]),
         (
-            lambda t: jax.checkpoint(lambda t: jax.checkpoint(jnp.abs)(jax.checkpoint(f)(t)))(t),
+            lambda t: jax.checkpoint(lambda t: jax.checkpoint(jnp.abs)(jax.checkpoint(total)(t)))(
+                t
+            ),
             [2, 6],
         ),
         (
             lambda t: jax.checkpoint(
-                lambda t: checkpoint_name(f(checkpoint_name(t, "kept")), "kept"),
+                lambda t: checkpoint_name(total(checkpoint_name(t, "kept")), "kept"),
                 policy=jax.checkpoint_policies.save_only_these_names("kept"),
             )(t),
             [2, 6],
@@ -254,10 +264,10 @@ def test_jaxs_next_remat(loss, expected, wrap):
 
 @pytest.mark.parametrize("leaves", [jnp.asarray, np.asarray], ids=["jax", "numpy"])
 def test_outer_tables_in_a_helper_raise(leaves):
-    tables, helper = jax.tree.map(leaves, make()), jax.jit(f)
-    closed = jax.jit(lambda: f(tables))
+    tables, helper = jax.tree.map(leaves, make()), jax.jit(total)
+    closed = jax.jit(lambda: total(tables))
     helper(tables), closed()  # From now on JAX does not run their Python.
-    for loss in (lambda _: f(tables), lambda _: helper(tables), lambda _: closed()):
+    for loss in (lambda _: total(tables), lambda _: helper(tables), lambda _: closed()):
         with pytest.raises(ValueError, match="not ones it closes over"):
             jtbe.value_and_grad(loss)(tables)
     with pytest.raises(ValueError, match="not ones it closes over"):
@@ -267,18 +277,18 @@ def test_outer_tables_in_a_helper_raise(leaves):
 
 def test_tables_built_from_dense_parameters_raise():
     def loss(params, other):
-        return f(params["t"]) + f(other.with_weight("t", params["w"]))
+        return total(params["t"]) + total(other.with_weight("t", params["w"]))
 
     with pytest.raises(ValueError, match=r"builds tables \{'t'.*DenseEmbeddingBag"):
         jtbe.value_and_grad(loss)({"t": make(), "w": jnp.ones((10, 1))}, make())
 
 
 def test_tables_that_leave_the_loss_cannot_be_used():
-    (_, escaped), _ = jtbe.value_and_grad(lambda t: (f(t), t), has_aux=True)(make())
+    (_, escaped), _ = jtbe.value_and_grad(lambda t: (total(t), t), has_aux=True)(make())
     with pytest.raises(ValueError, match="came from inside"):
-        f(escaped)
+        total(escaped)
     with pytest.raises(TypeError, match="stand in for the real ones"):
-        jtbe.value_and_grad(f)(escaped)
+        jtbe.value_and_grad(total)(escaped)
     with pytest.raises(AttributeError, match="outside the loss"):
         escaped.state_dict()
 
@@ -406,7 +416,7 @@ def test_under_plain_grad_every_transform_but_a_partition_is_refused():
         mapped(lambda x: 2 * x),
         mapped(lambda x: x + 1),
         mapped(reverse),
-        lambda t: f(t) + penalty(jax.grad(f)(t)),
+        lambda t: total(t) + penalty(jax.grad(total)(t)),
     ]
     for loss in losses:
         with pytest.raises((TypeError, ValueError), match=r"jtbe\.value_and_grad|any tree\.map"):
@@ -415,5 +425,5 @@ def test_under_plain_grad_every_transform_but_a_partition_is_refused():
     with pytest.raises(ValueError, match=r"jtbe\.value_and_grad"):
         commit(mapped(lambda x: x + 1), on_host)
     with pytest.raises(ValueError, match="taken from other tables"):
-        jtbe.commit(on_host.with_step(5), jax.grad(f)(on_host))
-    assert rows(commit(mapped(lambda x: x), make())) == rows(commit(f, on_host)) == [2, 6]
+        jtbe.commit(on_host.with_step(5), jax.grad(total)(on_host))
+    assert rows(commit(mapped(lambda x: x), make())) == rows(commit(total, on_host)) == [2, 6]

@@ -9,6 +9,7 @@ from flax import nnx
 
 import jtbe
 from jtbe import optim
+from support import sweeps
 from support.cases import Case, assert_close, assert_same_state, constant_tables
 from support.memory import assert_costs_no_table
 
@@ -73,6 +74,7 @@ WAYS = pytest.mark.parametrize("way", [added, scanned, mapped, loss_scaled])
 
 
 @WAYS
+@sweeps.sample(2, on=sweeps.SECONDARY)
 def test_it_equals_one_large_batch(backend, way):
     params = make_params(backend)
     (got, norm), (expected, expected_norm) = (
@@ -85,6 +87,7 @@ def test_it_equals_one_large_batch(backend, way):
 
 @WAYS
 @pytest.mark.parametrize("name", ["auto", "xla"])
+@sweeps.each_value()
 def test_it_needs_no_buffer_of_a_tables_size(way, name):
     jitted = jax.jit(lambda params: step(params, way), donate_argnums=0)
     assert_costs_no_table(jitted, make_params(name, rows=20_000))
@@ -109,17 +112,18 @@ def test_merged_rows_and_the_norm_are_the_dense_gradients(backend):
         return error_of(outputs, w, TARGETS.ravel())
 
     weights = {name: params["tables"].weight(name) for name in "abc"}
-    expected, w_grad = jax.grad(dense_loss, (0, 1))(weights, params["w"])
+    expected, w_grad = jax.jit(jax.grad(dense_loss, (0, 1)))(weights, params["w"])
     dense, sparse = jax.jit(scanned)(params)
     for name, grad in expected.items():
         rows, values = map(np.asarray, sparse.merged(name))
         assert rows[rows >= 0].tolist() == np.unique(ids[ids >= 0]).tolist()
-        assert_close(values, np.where(rows[:, None] >= 0, grad[rows], 0))
+        assert_close(values, np.where(rows[:, None] >= 0, np.asarray(grad)[rows], 0))
     trained = expected["a"], expected["b"], w_grad
-    assert_close(jtbe.global_norm(dense, sparse), optax.tree.norm(trained))
+    assert_close(jtbe.global_norm(dense, sparse), jax.jit(optax.tree.norm)(trained))
 
 
 @pytest.mark.parametrize("dim", [3, 128, 1028])
+@sweeps.sample(1, on=["xla"])
 def test_the_norm_sums_a_hot_rows_duplicates_first(backend, dim):
     ids = np.where(RNG.random(3000) < 0.7, 5, RNG.integers(-3, 43, 3000))
     cotangent, dense = RNG.normal(size=(3000, dim)), np.zeros((40, dim))
@@ -129,23 +133,28 @@ def test_the_norm_sums_a_hot_rows_duplicates_first(backend, dim):
     assert_close(jtbe.global_norm(grad), np.linalg.norm(dense))
 
 
-@pytest.mark.parametrize("optimizer", ["adam_decay", "counter_l2"])
-@pytest.mark.parametrize("scale", [1, np.inf, np.nan])
-def test_a_step_that_is_not_finite_can_be_skipped(backend, optimizer, scale):
-    @jax.jit
-    def guarded(params, scale):
-        dense, sparse = gradients(params, IDS[0], TARGETS[0], scale)
-        finite = jnp.isfinite(jtbe.global_norm(sparse))
-        return jtbe.update(params["tables"], sparse, skip=~finite), dense
+@jax.jit
+def guarded(params, scale):
+    dense, sparse = gradients(params, IDS[0], TARGETS[0], scale)
+    finite = jnp.isfinite(jtbe.global_norm(sparse))
+    return jtbe.update(params["tables"], sparse, skip=~finite), dense
 
+
+@jax.jit
+def unguarded(params, ids, targets):
+    return jtbe.update(params["tables"], gradients(params, ids, targets)[1])
+
+
+@pytest.mark.parametrize("optimizer", ["adam_decay", "counter_l2"])
+@sweeps.sample(1, on=["xla"])
+def test_a_step_that_is_not_finite_can_be_skipped(backend, optimizer):
     params = make_params(backend, optimizer)
-    params["tables"] = before = jtbe.update(params["tables"], whole(params)[1])
-    after, _ = guarded(params, np.float32(scale))
-    if scale == 1:
-        taken = jtbe.update(before, gradients(params, IDS[0], TARGETS[0])[1])
-        jax.tree.map(assert_close, after.state_dict(), taken.state_dict())
-    else:
-        assert_same_state(after, before)
+    params["tables"] = before = unguarded(params, IDS[1], TARGETS[1])
+    for scale in (np.inf, np.nan):
+        assert_same_state(guarded(params, np.float32(scale))[0], before)
+    after, _ = guarded(params, np.float32(1))
+    taken = unguarded(params, IDS[0], TARGETS[0])
+    jax.tree.map(assert_close, after.state_dict(), taken.state_dict())
 
 
 def test_clipping_and_skipping_copy_no_table():
@@ -159,7 +168,7 @@ def test_clipping_and_skipping_copy_no_table():
     assert_costs_no_table(jax.jit(clipped, donate_argnums=0), params)
 
 
-def test_a_narrow_divisor_is_widened_first():
+def test_a_bfloat16_divisor_is_widened_first():
     _, sparse = whole(make_params("auto"))
     assert_close(jtbe.global_norm(sparse / jnp.bfloat16(3)), jtbe.global_norm(sparse) / 3)
 

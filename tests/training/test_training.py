@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 
 import jtbe
 from jtbe import optim
+from support import sweeps
 from support.cases import assert_same_state, constant_tables
 from support.losses import IDS, LOSSES, MODES, read, train, twice
 
@@ -125,6 +126,7 @@ def test_a_feature_without_a_cotangent_is_left_out():
 
 
 @MODES
+@sweeps.sample(1, on=sweeps.SECONDARY)
 def test_a_whole_model_matches_dense_gradients(backend, wrap):
     """Two collections, dense parameters, learned per-id weights, aux and static arguments."""
     rng = np.random.default_rng(0)
@@ -155,7 +157,9 @@ def test_a_whole_model_matches_dense_gradients(backend, wrap):
     }
     value, params = step({**collections, "dense": dense})
     start = jax.tree.map(jnp.asarray, {**weights, "dense": dense})
-    expected, grads = jax.value_and_grad(loss, has_aux=True)(start, dense_pool, power=2)
+    expected, grads = jax.jit(
+        jax.value_and_grad(lambda params: loss(params, dense_pool, power=2), has_aux=True)
+    )(start)
     params.update({name: params[name].weight("t") for name in weights})
     jax.tree.map(
         lambda a, b: assert_allclose(a, b, rtol=1e-4, atol=1e-5),

@@ -1,4 +1,4 @@
-"""Lookups under vmap and shard_map, in narrow output types, and exported."""
+"""Lookups under vmap and shard_map, with 16-bit outputs, and exported."""
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +8,19 @@ from numpy.testing import assert_array_equal
 
 import jtbe
 from jtbe import optim
-from support import quick
-from support.cases import KINDS, Case, assert_close, constant_tables, make_optimizer, step_with
+from support import meshes, quick, sweeps
+from support.cases import (
+    KINDS,
+    Case,
+    assert_close,
+    constant_tables,
+    jit_step,
+    make_optimizer,
+    step_with,
+)
 from support.exporting import exported
 from support.losses import read
 from support.memory import DIM, ROWS, assert_costs_no_table
-from support.processes import python
 
 
 def test_vmap_over_ids_and_over_an_ensemble(backend):
@@ -27,6 +34,7 @@ def test_vmap_over_ids_and_over_an_ensemble(backend):
 
 @pytest.mark.parametrize("size", [3, [[1, 2], [0, 4]]], ids=["fixed", "variable"])
 @pytest.mark.parametrize("axes", [(0, 0, 0), (None, None, 0), (0, None, None)])
+@sweeps.each_value(on=sweeps.SECONDARY)
 def test_vmap_over_batches(backend, size, axes):
     case = Case(0, {"t": (9, 5, "sgd")}, {"x": ("t", "mean"), "y": ("t", "sum")}, backend)
     stacked, _, _ = case.ragged(["x", "y"], size, 3, weighted=True, shards=4)
@@ -37,8 +45,10 @@ def test_vmap_over_batches(backend, size, axes):
     def member(i):
         return [x[0 if axis is None else i] for x, axis in zip(stacked, axes, strict=True)]
 
-    given = [x[0] if axis is None else x for x, axis in zip(stacked, axes, strict=True)]
-    assert_close(jax.vmap(look_up, axes)(*given), np.stack([look_up(*member(i)) for i in range(4)]))
+    arrays = [x[0] if axis is None else x for x, axis in zip(stacked, axes, strict=True)]
+    assert_close(
+        jax.vmap(look_up, axes)(*arrays), np.stack([look_up(*member(i)) for i in range(4)])
+    )
 
 
 def test_an_update_for_each_example_raises():
@@ -48,7 +58,7 @@ def test_an_update_for_each_example_raises():
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-def test_narrow_output_is_rounded_once_and_trains(backend, dtype):
+def test_a_16_bit_output_is_rounded_once_and_trains(backend, dtype):
     tables = constant_tables([4096, 1], optim.sgd(1), backend, output_dtype=dtype)
     inputs = {"t": np.array([[0] + [1] * 64])}
     out = jtbe.lookup(tables, inputs)["t"]
@@ -57,13 +67,13 @@ def test_narrow_output_is_rounded_once_and_trains(backend, dtype):
     assert jtbe.update(tables, grad).weight("t").tolist() == [[4095], [-63]]
 
 
-@quick.parametrize("key", KINDS, keep=2)
+@quick.parametrize("key", KINDS, keep=1)
 def test_an_exported_step_matches_the_kernels(key):
     case = Case(0, {"t": (9, 4, key)}, {"x": ("t", "mean"), "y": ("t", "sum")}, "auto")
     batch = jtbe.Batch(*case.ragged(["x", "y"], 3, 4, weighted=True)[0])
     tables = case.tables.with_backend("xla")
     got = exported(step_with, tables, batch).call(*jax.tree.leaves((tables, batch)))
-    jax.tree.map(assert_close, got, jax.tree.leaves(step_with(case.tables, batch)))
+    jax.tree.map(assert_close, got, jax.tree.leaves(jit_step(case.tables, batch)))
 
 
 def test_an_exported_lookup_takes_any_batch_size():
@@ -102,7 +112,7 @@ def test_an_export_says_what_it_cannot_keep():
         export("xla", "warn")
 
 
-@quick.parametrize("key", KINDS, keep=4)
+@quick.parametrize("key", KINDS, keep=2)
 def test_the_xla_backend_is_sparse(key):
     def step(tables, ids):
         out, pullback = jtbe.vjp(tables, {"t": ids})
@@ -120,36 +130,28 @@ def test_initial_values_are_the_same_on_every_backend(backend):
     assert_array_equal(ours.weight("b"), cpu.weight("b"))
 
 
-IN_SHARD_MAP = """
-import jax, jax.numpy as jnp, jtbe, pytest
-jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_num_cpu_devices", 2)
-tables = jtbe.init(0, {"t": jtbe.TableSpec(4, 1)}, optimizer=jtbe.optim.sgd(1))
-tables, ids = tables.with_weight("t", [[1], [2], [3], [4]]), jnp.array([3, 1])
-mesh = jax.make_mesh((2,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_in_a_shard_map_lookups_work_and_updates_raise(check_vma):
+    def run(function):
+        specs = {"in_specs": (jax.P(), jax.P("x")), "out_specs": jax.P("x")}
+        mapped = jax.shard_map(function, mesh=meshes.make(2), **specs, check_vma=check_vma)
+        return np.ravel(jax.jit(mapped)(tables, np.int32([3, 1]))).tolist()
 
-def run(f, **options):
-    specs = {"in_specs": (jax.P(), jax.P("x")), "out_specs": jax.P("x")}
-    return jax.jit(jax.shard_map(f, mesh=mesh, **specs, **options))(tables, ids).ravel().tolist()
+    def step(tables, ids):
+        out, pullback = jtbe.vjp(tables, {"t": ids})
+        return jtbe.update(tables, pullback(out)).weight("t")
 
-def step(tables, ids):
-    out, pullback = jtbe.vjp(tables, {"t": ids})
-    return jtbe.update(tables, pullback(out)).weight("t")
+    def weight_grad(tables, ids):
+        def loss(weights):
+            out = jtbe.lookup(tables, {"t": jtbe.Jagged(ids, [0, 1], weights)})
+            return (factor * out["t"][0]).sum()
 
-def weight_grad(tables, ids):
-    def loss(w):
-        return (factor * jtbe.lookup(tables, {"t": jtbe.Jagged(ids, [0, 1], w)})["t"][0]).sum()
-    factor = ids.astype(jnp.float32)
-    return jax.grad(loss)(factor)
+        factor = ids.astype(jnp.float32)
+        return jax.grad(loss)(factor)
 
-for check_vma in (True, False):
-    assert run(lambda t, ids: jtbe.lookup(t, {"t": ids})["t"], check_vma=check_vma) == [4, 2]
-    assert run(weight_grad, check_vma=check_vma) == [12, 2]
+    with jax.default_device(jax.devices("cpu")[0]):
+        tables = constant_tables([1, 2, 3, 4], optim.sgd(1), "auto")
+    assert run(lambda tables, ids: jtbe.lookup(tables, {"t": ids})["t"]) == [4, 2]
+    assert run(weight_grad) == [12, 2]
     with pytest.raises(NotImplementedError, match="each device's copy"):
-        run(step, check_vma=check_vma)
-"""
-
-
-def test_in_a_shard_map_lookups_work_and_updates_raise():
-    result = python("-c", IN_SHARD_MAP)
-    assert result.returncode == 0, result.stderr
+        run(step)
