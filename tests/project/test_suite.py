@@ -4,6 +4,8 @@ import collections
 import itertools
 import re
 
+import jax
+import numpy as np
 import pytest
 
 from support import backends, sweeps
@@ -41,3 +43,26 @@ def test_a_thinned_sweep_keeps_every_value_or_pair(strength, most):
     for names in itertools.combinations(factors, strength):
         combinations = {tuple(case[name] for name in names) for case in kept}
         assert combinations == set(itertools.product(*(factors[name] for name in names)))
+
+
+@pytest.mark.skipif(backends.has_gpu(), reason="programs are shared only on a CPU")
+def test_equal_programs_are_compiled_once_unless_they_are_inspected():
+    hits = []
+
+    def listen(event, **_):
+        if event == "/jax/compilation_cache/cache_hits":
+            hits.append(event)
+
+    def new_function():
+        return jax.jit(lambda value: value * 12345)
+
+    new_function()(np.float32(1))
+    new_function().lower(np.float32(1)).compile()
+    jax.monitoring.register_event_listener(listen)
+    try:
+        new_function().lower(np.float32(1)).compile()
+        assert not hits
+        new_function()(np.float32(1))
+        assert len(hits) == 1
+    finally:
+        jax.monitoring.unregister_event_listener(listen)

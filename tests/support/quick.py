@@ -9,6 +9,7 @@ import threading
 
 import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 IS_OLDEST_JAX = jax.__version_info__ < (0, 11)
 
@@ -27,13 +28,14 @@ XLA_FLAGS = os.environ.get("XLA_FLAGS") or " ".join(_FLAGS)
 
 def configure():
     """Applies all of this module's settings. Call it before anything is compiled."""
-    _share_compiled_programs()
     _apply_xla_flags()
+    if jax.default_backend() == "cpu":
+        _share_compiled_programs()
+    _compile_inspected_programs_as_users_do()
     # Under pytest's deep stack, recording where each operation came from is a tenth of lowering.
     jax.config.update("jax_traceback_in_locations_limit", 0)
     if IS_OLDEST_JAX:
         _reuse_mlir_contexts()
-        _inspect_programs_of_the_default_code_generator()
 
 
 def _share_compiled_programs():
@@ -49,6 +51,12 @@ def _share_compiled_programs():
         os.environ["JTBE_TEST_PROGRAMS"] = folder
     jax.config.update("jax_compilation_cache_dir", os.environ["JTBE_TEST_PROGRAMS"])
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compilation_cache.reset_cache()
+
+
+def _enable_shared_programs(enabled):
+    jax.config.update("jax_enable_compilation_cache", enabled)
+    compilation_cache.reset_cache()  # JAX would keep its first answer.
 
 
 def _apply_xla_flags():
@@ -78,15 +86,23 @@ def _reuse_mlir_contexts():
     mlir.make_ir_context = reused_context
 
 
-def _inspect_programs_of_the_default_code_generator():
-    """Makes `Lowered.compile` fuse as it does for users, since tests call it to see the result."""
+def _compile_inspected_programs_as_users_do():
+    """Exempts `Lowered.compile` from the shortcuts that show in a program's text or XLA's dumps.
+
+    Tests call it to look at the result. A shared program leaves no dump, and the quick code
+    generator fuses differently.
+    """
     plain_compile = jax.stages.Lowered.compile
+    defaults = {"xla_cpu_use_fusion_emitters": True} if IS_OLDEST_JAX else {}
 
-    def compile_as_users_do(self, compiler_options=None, **kwargs):
-        options = {"xla_cpu_use_fusion_emitters": True} | (compiler_options or {})
-        return plain_compile(self, options, **kwargs)
+    def compile_afresh(self, compiler_options=None, **kwargs):
+        _enable_shared_programs(False)
+        try:
+            return plain_compile(self, defaults | (compiler_options or {}), **kwargs)
+        finally:
+            _enable_shared_programs(True)
 
-    jax.stages.Lowered.compile = compile_as_users_do
+    jax.stages.Lowered.compile = compile_afresh
 
 
 def parametrize(names, values, keep=1, **options):
