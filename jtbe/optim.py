@@ -14,21 +14,13 @@ Those with moments take:
     table's `stochastic_rounding` says.
 """
 
-from jtbe._src.optimizers.builtin import (
-    adagrad,
-    adam,
-    counter_adagrad,
-    cowclip,
-    ensemble_rowwise_adagrad,
-    frozen,
-    lamb,
-    lars,
-    partial_rowwise_adam,
-    partial_rowwise_lamb,
-    rowwise_adagrad,
-    sgd,
-)
+from jtbe._src.optimizers.adagrad import adagrad, rowwise_adagrad
+from jtbe._src.optimizers.adam import adam, lamb, partial_rowwise_adam, partial_rowwise_lamb
+from jtbe._src.optimizers.counters import counter_adagrad, cowclip
+from jtbe._src.optimizers.ensemble import ensemble_rowwise_adagrad
+from jtbe._src.optimizers.lars import lars
 from jtbe._src.optimizers.record import Optimizer
+from jtbe._src.optimizers.sgd import frozen, sgd
 
 __all__ = [
     "Optimizer",

@@ -1,43 +1,39 @@
-// How rows are stored, for host and device. jtbe/_formats.py holds the Python side.
+// How rows are stored, for host and device. jtbe/_src/formats/ holds the Python side.
 //
-// A row is a code of kBits for each column, after kHeader bytes. A value is
+// Each format has a codec. A row is kHeader bytes, then a code of kBits for each column. A value is
 // Decode(code) * scale + bias, with the row's Affine. A format that trains also has Fit, which
-// picks a row's Affine from its range, and Encode. V is float, or on a CPU a vector of it.
+// picks a row's Affine from its range, and Encode. V is float, or on a CPU a vector of floats.
 #pragma once
 
 #include "common/random.h"
+#include "common/reflection.h"
 #include "common/scalar.h"
 
 namespace jtbe {
 
-// The packed ones are FBGEMM's inference rows, and read-only.
-enum class Format : int32_t {
-  kFloat32,
-  kBfloat16,
-  kFloat16,
-  kFloat8,
-  kInt8,
-  kPackedFloat8,
-  kPackedInt8,
-  kPackedInt4,
-  kPackedInt2,
-};
+// The packed formats come last. They are FBGEMM's inference rows, and read-only.
+JTBE_ENUM(Format, kFloat32, kBfloat16, kFloat16, kFloat8E4m3fn, kInt8, kPackedFp8, kPackedInt8,
+          kPackedInt4, kPackedInt2)
 
-JTBE_INLINE bool IsPacked(Format format) { return format >= Format::kPackedFloat8; }
-// Of a row's entry in Storage::scales.
+JTBE_INLINE bool IsPacked(Format format) { return format >= Format::kPackedFp8; }
+
+// Returns the size of a row's entry in Storage::scales, or zero if the format has no such array.
 JTBE_INLINE int ScaleBytes(Format format) {
-  return format == Format::kFloat8 ? 2 : format == Format::kInt8 ? 8 : 0;
+  if (format == Format::kFloat8E4m3fn) return 2;
+  return format == Format::kInt8 ? 8 : 0;
 }
 
+// An array of rows in some format.
 struct Storage {
   char* data;
-  char* scales;
+  char* scales;  // One entry per row, or null. See ScaleBytes.
   int32_t row_bytes;
   Format format;
-  int32_t exponent_bits;  // Of kPackedFloat8.
+  int32_t exponent_bits;  // This field and the next describe Format::kPackedFp8.
   int32_t exponent_bias;
 
   JTBE_INLINE char* Row(int64_t row) const { return data + row * row_bytes; }
+  // Returns the storage whose first row is this one's `row`.
   JTBE_INLINE Storage From(int64_t row) const {
     Storage rest = *this;
     rest.data = Row(row);
@@ -46,6 +42,7 @@ struct Storage {
   }
 };
 
+// What turns a row's decoded codes into its values.
 struct alignas(8) Affine {
   float scale;
   float bias;
@@ -61,7 +58,7 @@ struct Fitted {
 // Scaled rows saturate here, so that their range is finite. It is FP8's largest times a scale.
 inline constexpr float kLargestScaled = 448 * 0x1p112f;
 
-// For a row with no NaN. One that has any gets Codec::Fit(NAN, NAN).
+// Fits a row whose values lie in [low, high]. A row with a NaN takes Codec::Fit(NAN, NAN) instead.
 template <class Codec>
 JTBE_INLINE Fitted FitRange(float low, float high) {
   return Codec::Fit(Clamp(low, -kLargestScaled, kLargestScaled),
@@ -74,20 +71,21 @@ struct Rounding {
   RowRandom random;
   bool stochastic;
 
-  // Drops the low kDropped bits, going up with the probability of their fraction.
+  // Drops the low kDropped bits, and rounds up with the probability of their fraction.
   template <int kDropped, class U>
   JTBE_INLINE U AtRandom(U fixed, U column) const {
     return (fixed + (random.Bits(column) >> (32 - kDropped))) >> kDropped;
   }
 };
 
-// For 0 <= x < 2^23, with ties to even.
+// Rounds x to the nearest integer, with ties to even. It needs 0 <= x < 2^23.
 template <class V>
 JTBE_INLINE Uint<V> Nearest(V x) {
   return BitCast<Uint<V>>(x + 0x1p23f) - BitCast<uint32_t>(0x1p23f);
 }
 
-// Within [0, largest]. As integers, floats take one instruction to compare, and a NaN gets an end.
+// Limits x to [0, largest]. It compares floats as integers, which takes one instruction and sends a
+// NaN to one of the ends.
 template <class V>
 JTBE_INLINE V Saturate(V x, float largest) {
   return BitCast<V>(Clamp(BitCast<Int<V>>(x), Int<V>{}, Int<V>{} + BitCast<int32_t>(largest)));
@@ -98,8 +96,8 @@ JTBE_INLINE V Abs(V x) {
   return BitCast<V>(BitCast<Uint<V>>(x) & 0x7FFFFFFFu);
 }
 
-// Floats of a sign, `exponent` bits and `fraction` bits, with subnormals. These two use no float32
-// subnormal, which XLA's threads flush to zero.
+// Decodes a float that has a sign, `exponent` bits and `fraction` bits, with subnormals. Neither
+// this function nor EncodeSmall uses a float32 subnormal, which XLA's threads flush to zero.
 template <class V>
 JTBE_INLINE V DecodeSmall(Uint<V> code, int exponent, int fraction, int bias) {
   const auto magnitude = BitCast<Int<V>>(code & ((1u << (exponent + fraction)) - 1));
@@ -109,7 +107,7 @@ JTBE_INLINE V DecodeSmall(Uint<V> code, int exponent, int fraction, int bias) {
   return BitCast<V>(BitCast<Uint<V>>(value) | code >> (exponent + fraction) << 31);
 }
 
-// Saturates at `largest`, as does a NaN.
+// Encodes x as a float with kExponent and kFraction bits. Larger values and NaNs become `largest`.
 template <int kExponent, int kFraction, class V>
 JTBE_INLINE Uint<V> EncodeSmall(V x, float largest, const Rounding& rounding, Uint<V> column) {
   constexpr int kLeast = 129 - (1 << (kExponent - 1));  // The least normal's float32 exponent.
@@ -129,6 +127,7 @@ JTBE_INLINE Uint<V> EncodeSmall(V x, float largest, const Rounding& rounding, Ui
          (BitCast<Uint<V>>(x) >> (31 - kExponent - kFraction) & 1u << (kExponent + kFraction));
 }
 
+// The defaults of a codec: rows with no header, no scale and no bias.
 template <Format kId, int kCodeBits>
 struct Unscaled {
   static constexpr Format kFormat = kId;
@@ -159,7 +158,7 @@ struct Bfloat16 : Unscaled<Format::kBfloat16, 16> {
   static JTBE_INLINE V Decode(Uint<V> code, const Storage&) {
     return BitCast<V>(code << 16);
   }
-  // As a cast rounds, for a lookup's output: to nearest, and beyond the largest to infinity.
+  // Encodes a lookup's output as a cast would: to nearest, and beyond the largest to infinity.
   template <class V>
   static JTBE_INLINE Uint<V> FromFloat(V x) {
     return x == x ? Even<V>(BitCast<Uint<V>>(x)) : Uint<V>{} + kNan;
@@ -196,7 +195,7 @@ struct Float16 : Unscaled<Format::kFloat16, 16> {
   static JTBE_INLINE Uint<V> Encode(V x, const Fitted&, const Rounding& rounding, Uint<V> column) {
     return x == x ? EncodeSmall<5, 10>(x, 65504.0f, rounding, column) : Uint<V>{} + 0x7E00u;
   }
-  // As a cast rounds, for a lookup's output: to nearest, and beyond the largest to infinity.
+  // Encodes a lookup's output as a cast would: to nearest, and beyond the largest to infinity.
   template <class V>
   static JTBE_INLINE Uint<V> FromFloat(V x) {
     const uint32_t no_seed[2] = {};
@@ -206,9 +205,10 @@ struct Float16 : Unscaled<Format::kFloat16, 16> {
   }
 };
 
-// E4M3, with a power of two as each row's scale: a bfloat16 holds it, and a zero update leaves the
-// row as it is. A row with a NaN gets a NaN for its scale, so no code is one.
-struct Float8 : Unscaled<Format::kFloat8, 8> {
+// FP8 E4M3, with one scale per row. The scale is a power of two, so a bfloat16 holds it and a zero
+// update leaves the row as it is. A row with a NaN gets a NaN for its scale, so no code is ever a
+// NaN.
+struct Float8 : Unscaled<Format::kFloat8E4m3fn, 8> {
   static constexpr bool kScaled = true;
 
   template <class V>
@@ -219,7 +219,7 @@ struct Float8 : Unscaled<Format::kFloat8, 8> {
     const uint32_t code = reinterpret_cast<const uint16_t*>(storage.scales)[row];
     return {Bfloat16::Decode<float>(code, storage), 0.0f};
   }
-  // The least scale that brings the row within 448, which is 1.75 * 2^8.
+  // Picks the least scale that brings the row within 448, which is 1.75 * 2^8.
   static JTBE_INLINE Fitted Fit(float low, float high) {
     if (low != low) return {{NAN, 0.0f}, 0.0f, 0.0f};
     const int32_t largest = BitCast<int32_t>(Max(fabsf(low), fabsf(high)));
@@ -236,7 +236,7 @@ struct Float8 : Unscaled<Format::kFloat8, 8> {
   }
 };
 
-// Signed codes, with -128 and 127 at the row's least and greatest values.
+// Trainable int8: signed codes, with -128 and 127 at the row's least and greatest values.
 struct Int8 : Unscaled<Format::kInt8, 8> {
   static constexpr bool kScaled = true;
   static constexpr bool kBiased = true;
@@ -270,9 +270,9 @@ struct Int8 : Unscaled<Format::kInt8, 8> {
   }
 };
 
-// It has no scale, infinity or NaN.
-struct PackedFloat8 : Unscaled<Format::kPackedFloat8, 8> {
-  // Whether every code is a normal float32, or zero.
+// FBGEMM's FP8, whose exponent the storage describes. It has no scale, infinity or NaN.
+struct PackedFloat8 : Unscaled<Format::kPackedFp8, 8> {
+  // Returns whether every code of such a format is a normal float32, or zero.
   static JTBE_INLINE bool Allows(int32_t exponent_bits, int32_t bias) {
     return exponent_bits >= 1 && exponent_bits <= 7 && bias >= 0 && bias <= 120;
   }
@@ -283,7 +283,8 @@ struct PackedFloat8 : Unscaled<Format::kPackedFloat8, 8> {
   }
 };
 
-// A float16 scale and bias, then unsigned codes from the low bits of each byte up.
+// FBGEMM's packed integers: a float16 scale and bias, then unsigned codes from the low bits of each
+// byte up.
 template <Format kId, int kCodeBits>
 struct PackedInt {
   static constexpr Format kFormat = kId;
@@ -302,52 +303,67 @@ struct PackedInt {
   }
 };
 
-// Calls f(format) for the formats that train. Gives false for any other.
+// Calls f(codec) if the format trains, and returns whether it does.
 template <class F>
 JTBE_INLINE bool VisitTrainable(Format format, F&& f) {
   switch (format) {
     case Format::kFloat32:
-      return f(Float32{}), true;
+      f(Float32{});
+      return true;
     case Format::kBfloat16:
-      return f(Bfloat16{}), true;
+      f(Bfloat16{});
+      return true;
     case Format::kFloat16:
-      return f(Float16{}), true;
-    case Format::kFloat8:
-      return f(Float8{}), true;
+      f(Float16{});
+      return true;
+    case Format::kFloat8E4m3fn:
+      f(Float8{});
+      return true;
     case Format::kInt8:
-      return f(Int8{}), true;
+      f(Int8{});
+      return true;
     default:
       return false;
   }
 }
 
-// For the host only.
+// Calls f(codec) for any format, and returns false for an unknown one. It runs on the host only.
 template <class F>
 inline __attribute__((always_inline)) bool VisitFormat(Format format, F&& f) {
   switch (format) {
-    case Format::kPackedFloat8:
-      return f(PackedFloat8{}), true;
+    case Format::kPackedFp8:
+      f(PackedFloat8{});
+      return true;
     case Format::kPackedInt8:
-      return f(PackedInt<Format::kPackedInt8, 8>{}), true;
+      f(PackedInt<Format::kPackedInt8, 8>{});
+      return true;
     case Format::kPackedInt4:
-      return f(PackedInt<Format::kPackedInt4, 4>{}), true;
+      f(PackedInt<Format::kPackedInt4, 4>{});
+      return true;
     case Format::kPackedInt2:
-      return f(PackedInt<Format::kPackedInt2, 2>{}), true;
+      f(PackedInt<Format::kPackedInt2, 2>{});
+      return true;
     case Format::kFloat32:
-      return f(Float32{}), true;
+      f(Float32{});
+      return true;
     case Format::kBfloat16:
-      return f(Bfloat16{}), true;
+      f(Bfloat16{});
+      return true;
     case Format::kFloat16:
-      return f(Float16{}), true;
-    case Format::kFloat8:
-      return f(Float8{}), true;
+      f(Float16{});
+      return true;
+    case Format::kFloat8E4m3fn:
+      f(Float8{});
+      return true;
     case Format::kInt8:
-      return f(Int8{}), true;
+      f(Int8{});
+      return true;
   }
   return false;
 }
 
-// Packed rows are padded to whole words. Zero if the codes do not fill whole bytes.
+// Returns the size of a row, or zero if its codes do not fill whole bytes. Packed rows are padded
+// to whole words.
 inline int32_t RowBytes(Format format, int32_t dim) {
   int32_t bytes = 0;
   VisitFormat(format, [&]<class Codec>(Codec) {

@@ -1,390 +1,470 @@
-// The optimizer rules, for host and device. A rule takes one step on one row, in float32, through a
-// `Row` that each backend supplies:
+// The optimizers' rules, for host and device. Each has a record of the same name in
+// jtbe/_src/optimizers/. A rule is a struct that is listed in `Rules`, at the end, and has:
+//
+//   kName      the name of its record
+//   slots()    the kinds of its slots, in the order of its record's
+//   Settings   its own hyperparameters, each 32 bits wide. One that Python leaves out is zero
+//   Step       takes one step on one row, in float32
+//
+// Step reaches the row through a `Row` that each backend supplies:
 //
 //   row.Each(f)        calls f(cell) for cells that tile the row; a cell is a float or a vector
 //   row.Sum(f)         adds f(cell) over the row
-//   row.scalar(i)      slot i, if it has a float a row; row.set_scalar(i, x)
-//   row.count(i)       slot i, if it has an integer a row; row.set_count(i, n)
-//   cell.grad()        the gradient, summed over duplicates; cell.set_grad(x)
-//   cell.weight()      cell.set_weight(x)
-//   cell.slot(i)       slot i, if it has a value an element; cell.set_slot(i, x), after which it
-//                      must not be read, since it may have been rounded
-//   Row::Sqrt(x)       for any cell's type
+//   row.scalar(i)      reads slot i, of kind kRow; row.set_scalar(i, x) writes it
+//   row.count(i)       reads slot i, of kind kCount; row.set_count(i, n) writes it
+//   cell.grad()        reads the gradient, summed over duplicates; cell.set_grad(x) replaces it
+//   cell.weight()      reads the weights; cell.set_weight(x) writes them
+//   cell.slot(i)       reads slot i, of kind kElement; cell.set_slot(i, x) writes it, after which
+//                      it must not be read, since it may have been rounded
+//   Row::Sqrt(x)       takes the root of a float or of a cell's vector
 #pragma once
 
-#include "common/descriptors.h"
+#include <tuple>
+
+#include "common/hyper.h"
+#include "common/slots.h"
 
 namespace jtbe {
 
-enum class RateMode : int32_t { kEqual, kTailIncrease, kTailDecrease, kCounterSgd };
-
-// One row of the `hyper` operand: a table's settings for this step. Zero turns an option off.
-// jtbe/_hyper.py holds the Python side.
-struct Hyper {
-  float rate;
-  float correction1;  // 1 / (1 - b1^t)
-  float correction2;  // 1 / (1 - b2^t)
-  float log_keep;     // log2(1 - rate * decay)
-  float max_counter;
-  int32_t step;            // The stamp of t, which counts from 1. See StepsSince.
-  float wrapped_step;      // t, if it is 2^32 or more.
-  uint32_t average_phase;  // t % average_every
-  uint32_t swap_phase;     // t % swap_every
-  uint32_t seed[2];        // Of this table and step.
-
-  float max_gradient;
-  float eps;
-  float decay;  // Decoupled.
-  float l2;
-  float max_norm;
-  float mix1;  // 1 - b1, which float32 holds more exactly than b1.
-  float mix2;
-  float halflife;
-  float lower_bound;
-  float coefficient;
-  float tail_threshold;
-  int32_t tail_is_ratio;
-  RateMode rate_mode;
-  int32_t start;  // The last step, or count, before the rule's own part begins.
-  int32_t average_every;
-  int32_t swap_every;
-  int32_t by_step;
-  int32_t restart;  // Where a row's count of updates goes on from, once it is the largest int32.
-  int32_t stochastic;
-  // The table's rows are dealt in turn to shards 0 to last_shard, and the call holds one of them.
-  uint32_t shard;
-  uint32_t last_shard;
-};
-
-enum class Slot { kNone, kPerRow, kCount, kPerElement };
-struct Slots {
-  Slot kind[kMaxSlots];
-};
-
-JTBE_INLINE Storage SlotStorage(const Stack& stack, int slot, Slot kind) {
-  const bool wide = kind == Slot::kPerElement, narrow = wide && stack.narrow_slots;
-  const int32_t row_bytes = (wide ? stack.dim : 1) * (narrow ? 2 : 4);
-  const Format format = narrow ? Format::kBfloat16 : Format::kFloat32;
-  return {static_cast<char*>(stack.slots[slot]), nullptr, row_bytes, format, 0, 0};
-}
-
-// `row` counts from the start of its table's shard.
-JTBE_INLINE Rounding RoundingOf(const Hyper& h, int32_t row) {
-  return {RowRandom(h.seed, row * (h.last_shard + 1) + h.shard), h.stochastic != 0};
-}
-// Where a slot's random numbers start, past the columns of the widest row.
-JTBE_INLINE int32_t SlotColumn(int slot) { return (slot + 1) << 20; }
-
-// Whether t is beyond h.start. A negative stamp is that of a step from 2^31 on.
-JTBE_INLINE bool HasStarted(const Hyper& h) { return h.step < 0 || h.step > h.start; }
-
-// Stands for the 2^31 steps or more that lie between a stamp's step and a wrapped t.
-inline constexpr uint32_t kLongAgo = UINT32_MAX;
-
-// Returns t less the step that a slot has recorded, or zero if with_step has put that one ahead.
-// A stamp is the step itself below 2^31, and from there on its low 31 bits under a set sign bit.
-// jtbe/_clock.py has the reasons.
-JTBE_INLINE uint32_t StepsSince(const Hyper& h, int32_t stamp) {
-  const auto now = static_cast<uint32_t>(h.step), then = static_cast<uint32_t>(stamp);
-  if (h.wrapped_step == 0.0f) return Max(now, then) - then;
-  if (stamp >= 0) return kLongAgo;
-  return Max(static_cast<int32_t>((now - then) << 1) >> 1, 0);
-}
-
-// Likewise as a float, which has room for any number of steps.
-JTBE_INLINE float TimeSince(const Hyper& h, int32_t stamp) {
-  if (h.wrapped_step != 0.0f && stamp >= 0) return h.wrapped_step - static_cast<float>(stamp);
-  return static_cast<float>(StepsSince(h, stamp));
-}
-
-// The decay that a row has missed since its last update, which a lookup also applies.
-JTBE_INLINE float MissedDecay(const Hyper& h, int32_t prev_iter) {
-  const float missed = TimeSince(h, prev_iter) - 1.0f;
-  if (prev_iter == 0 || !HasStarted(h) || missed <= 0.0f) return 1.0f;
-  return Max(h.lower_bound, exp2f(missed * h.log_keep));
-}
+// How CounterAdagrad changes the rate of a row that is used often. Pickles and exported programs
+// hold these values, so a new one goes last.
+JTBE_ENUM(RateMode, kEqual, kTailIncrease, kTailDecrease, kCounterSgd)
 
 namespace rules {
 
+struct NoSettings {};
+
 template <class Row>
 JTBE_INLINE float WeightNorm(Row& row) {
-  return Row::Sqrt(row.Sum([](auto c) { return c.weight() * c.weight(); }));
+  return Row::Sqrt(row.Sum([](auto cell) { return cell.weight() * cell.weight(); }));
 }
 
+template <class Row>
+JTBE_INLINE float SquaredGradNorm(Row& row) {
+  return row.Sum([](auto cell) { return cell.grad() * cell.grad(); });
+}
+
+// Sets the weights to keep * weights - rate * gradient.
 template <class Row>
 JTBE_INLINE void Descend(Row& row, float keep, float rate) {
-  row.Each([&](auto c) { c.set_weight(keep * c.weight() - rate * c.grad()); });
+  row.Each([&](auto cell) { cell.set_weight(keep * cell.weight() - rate * cell.grad()); });
 }
 
+// Scales the row down to a norm of `max_norm`, if that is positive and the row's is larger.
 template <class Row>
-JTBE_INLINE void LimitNorm(const Hyper& h, Row& row) {
-  if (h.max_norm <= 0.0f) return;
+JTBE_INLINE void LimitNorm(Row& row, float max_norm) {
+  if (max_norm <= 0.0f) return;
   const float norm = WeightNorm(row);
-  if (norm > h.max_norm) {
-    const float shrink = h.max_norm / norm;
-    row.Each([&](auto c) { c.set_weight(shrink * c.weight()); });
+  if (norm > max_norm) {
+    const float shrink = max_norm / norm;
+    row.Each([&](auto cell) { cell.set_weight(shrink * cell.weight()); });
   }
 }
+
+// The slot of row-wise Adagrad's accumulator, in all the rules that build on it.
+inline constexpr int kSum = 0;
 
 struct Accumulated {
-  float rate;
-  float squares;  // Of the gradient with its L2 term.
+  float rate;     // The row's own learning rate.
+  float squares;  // The squared norm of the gradient with its L2 term.
 };
 
-// Row-wise Adagrad's part in slot 0.
+// Adds the mean square of gradient + l2 * weights to row-wise Adagrad's accumulator.
 template <class Row>
-JTBE_INLINE Accumulated Accumulate(const Hyper& h, Row& row) {
-  const float old_sum = row.scalar(0);
-  const float squares = row.Sum([&](auto c) {
-    auto u = c.grad();
-    if (h.l2 != 0.0f) u = u + h.l2 * c.weight();
-    return u * u;
+JTBE_INLINE Accumulated Accumulate(const Hyper& hyper, Row& row, float eps, float l2) {
+  const float old_sum = row.scalar(kSum);
+  const float squares = row.Sum([&](auto cell) {
+    auto grad = cell.grad();
+    if (l2 != 0.0f) grad = grad + l2 * cell.weight();
+    return grad * grad;
   });
   const float sum = old_sum + squares / static_cast<float>(row.dim());
-  row.set_scalar(0, sum);
-  return {h.rate / (Row::Sqrt(sum) + h.eps), squares};
+  row.set_scalar(kSum, sum);
+  return {hyper.rate / (Row::Sqrt(sum) + eps), squares};
 }
 
-// Advances the row's count of updates, in slot 2, which fades with the half-life.
+// Returns the `l2` of a rule that has none. On a CPU the compiler must not see that it is zero: g++
+// would then fuse fewer of the squares with their sum, and round it unlike RowwiseAdagrad's.
+JTBE_INLINE float NoL2() {
+  uint32_t zero = 0;
+#ifndef __CUDA_ARCH__
+  asm("" : "+r"(zero));
+#endif
+  return BitCast<float>(zero);
+}
+
+// Advances and returns the row's count of updates. The count fades with a positive `halflife`,
+// never fades with a negative one, and is always 1 with zero.
 template <class Row>
-JTBE_INLINE float CountUse(const Hyper& h, Row& row) {
-  float count = h.halflife == 0.0f ? 0.0f : row.scalar(2);
-  if (h.halflife > 0.0f) {
+JTBE_INLINE float CountUse(const Hyper& hyper, Row& row, float halflife) {
+  constexpr int kRowCounter = 2;
+  float count = halflife == 0.0f ? 0.0f : row.scalar(kRowCounter);
+  if (halflife > 0.0f) {
     const int32_t previous = row.count(kPrevIter);
-    const float gap = previous == 0 ? 1.0f : TimeSince(h, previous);
-    count *= exp2f(-gap / h.halflife);
-    row.set_count(kPrevIter, h.step);
+    const float gap = previous == 0 ? 1.0f : TimeSince(hyper, previous);
+    count *= exp2f(-gap / halflife);
+    row.set_count(kPrevIter, hyper.step);
   }
-  row.set_scalar(2, count + 1.0f);
+  row.set_scalar(kRowCounter, count + 1.0f);
   return count + 1.0f;
 }
 
-// A ratio of norms, or 1 where either is zero.
-JTBE_INLINE float Trust(float above, float below) {
-  return above == 0.0f || below == 0.0f ? 1.0f : above / below;
+// Returns a ratio of norms, or 1 where either is zero.
+JTBE_INLINE float TrustRatio(float numerator, float denominator) {
+  return numerator == 0.0f || denominator == 0.0f ? 1.0f : numerator / denominator;
 }
 
 struct Sgd {
+  static constexpr const char* kName = "sgd";
   static JTBE_INLINE constexpr Slots slots() { return {}; }
+  using Settings = NoSettings;
 
   template <class Row>
-  static JTBE_INLINE void Step(const Hyper& h, Row& row) {
-    row.Each([&](auto c) { c.set_weight(c.weight() - h.rate * c.grad()); });
+  static JTBE_INLINE void Step(const Hyper& hyper, const Settings&, Row& row) {
+    row.Each([&](auto cell) { cell.set_weight(cell.weight() - hyper.rate * cell.grad()); });
   }
 };
 
 struct Adagrad {
-  static JTBE_INLINE constexpr Slots slots() { return {{Slot::kPerElement}}; }
+  static constexpr const char* kName = "adagrad";
+  static JTBE_INLINE constexpr Slots slots() { return {{Slot::kElement}}; }
+
+  struct Settings {
+    float eps;
+    JTBE_FIELDS(eps)
+  };
 
   template <class Row>
-  static JTBE_INLINE void Step(const Hyper& h, Row& row) {
-    row.Each([&](auto c) {
-      const auto g = c.grad();
-      const auto sum = c.slot(0) + g * g;
-      c.set_slot(0, sum);
-      c.set_weight(c.weight() - h.rate * g / (Row::Sqrt(sum) + h.eps));
+  static JTBE_INLINE void Step(const Hyper& hyper, const Settings& settings, Row& row) {
+    row.Each([&](auto cell) {
+      const auto grad = cell.grad();
+      const auto sum = cell.slot(0) + grad * grad;
+      cell.set_slot(0, sum);
+      cell.set_weight(cell.weight() - hyper.rate * grad / (Row::Sqrt(sum) + settings.eps));
     });
   }
 };
 
 struct RowwiseAdagrad {
-  static JTBE_INLINE constexpr Slots slots() { return {{Slot::kPerRow}}; }
+  static constexpr const char* kName = "rowwise_adagrad";
+  static JTBE_INLINE constexpr Slots slots() { return {{Slot::kRow}}; }
+
+  struct Settings {
+    float eps;
+    float l2;        // The weight decay that is added to the gradient.
+    float decay;     // The weight decay that is decoupled from the gradient.
+    float max_norm;  // Zero for no limit.
+    JTBE_FIELDS(eps, l2, decay, max_norm)
+  };
 
   template <class Row>
-  static JTBE_INLINE void Step(const Hyper& h, Row& row) {
-    const float rate = Accumulate(h, row).rate;
-    Descend(row, 1.0f - rate * h.l2 - h.rate * h.decay, rate);
-    LimitNorm(h, row);
+  static JTBE_INLINE void Step(const Hyper& hyper, const Settings& settings, Row& row) {
+    const float rate = Accumulate(hyper, row, settings.eps, settings.l2).rate;
+    Descend(row, 1.0f - rate * settings.l2 - hyper.rate * settings.decay, rate);
+    LimitNorm(row, settings.max_norm);
   }
 };
 
+// Row-wise Adagrad whose decay also applies in the steps that a row misses. A row catches up when
+// it is next updated, and a lookup scales it by what it owes until then.
 struct GlobalDecayAdagrad {
-  static JTBE_INLINE constexpr Slots slots() { return {{Slot::kPerRow, Slot::kCount}}; }
+  static constexpr const char* kName = "global_decay_adagrad";
+  static JTBE_INLINE constexpr Slots slots() { return {{Slot::kRow, Slot::kCount}}; }
+
+  struct Settings {
+    float eps;
+    float decay;
+    float max_norm;     // Zero for no limit.
+    int32_t start;      // The last step at which missed steps do not count.
+    float lower_bound;  // The least that missed steps multiply a row by.
+    float log_keep;     // log2(1 - rate * decay), at this step's rate.
+    JTBE_FIELDS(eps, decay, max_norm, start, lower_bound, log_keep)
+  };
+
+  // Returns what a row is multiplied by for the steps since its last update.
+  static JTBE_INLINE float MissedDecay(const Hyper& hyper, const Settings& settings,
+                                       int32_t prev_iter) {
+    const float missed = TimeSince(hyper, prev_iter) - 1.0f;
+    if (prev_iter == 0 || !IsPast(hyper, settings.start) || missed <= 0.0f) return 1.0f;
+    return Max(settings.lower_bound, exp2f(missed * settings.log_keep));
+  }
 
   template <class Row>
-  static JTBE_INLINE void Step(const Hyper& h, Row& row) {
-    const float missed = MissedDecay(h, row.count(kPrevIter));
-    if (h.decay > 0.0f && HasStarted(h)) row.set_count(kPrevIter, h.step);
-    Descend(row, (1.0f - h.rate * h.decay) * missed, Accumulate(h, row).rate);
-    LimitNorm(h, row);
+  static JTBE_INLINE void Step(const Hyper& hyper, const Settings& settings, Row& row) {
+    const float missed = MissedDecay(hyper, settings, row.count(kPrevIter));
+    if (settings.decay > 0.0f && IsPast(hyper, settings.start)) {
+      row.set_count(kPrevIter, hyper.step);
+    }
+    const float rate = Accumulate(hyper, row, settings.eps, NoL2()).rate;
+    Descend(row, (1.0f - hyper.rate * settings.decay) * missed, rate);
+    LimitNorm(row, settings.max_norm);
   }
 };
 
 struct CounterAdagrad {
-  static JTBE_INLINE constexpr Slots slots() {
-    return {{Slot::kPerRow, Slot::kCount, Slot::kPerRow}};
-  }
+  static constexpr const char* kName = "counter_adagrad";
+  static JTBE_INLINE constexpr Slots slots() { return {{Slot::kRow, Slot::kCount, Slot::kRow}}; }
 
-  static JTBE_INLINE float Rate(const Hyper& h, float count, float rate) {
-    const float tail =
-        h.tail_is_ratio ? floorf(h.tail_threshold * h.max_counter) : h.tail_threshold;
-    if (h.rate_mode == RateMode::kEqual || count <= tail) return rate;
-    if (h.rate_mode == RateMode::kCounterSgd)
-      return h.rate / (sqrtf(h.coefficient * count) + h.eps);
-    const float rarity = exp2f(h.coefficient * log2f(h.max_counter / (count + 1.0f)));
+  struct Settings {
+    float eps;
+    float l2;        // The weight decay that is added to the gradient.
+    float decay;     // The weight decay that is decoupled from the gradient.
+    float halflife;  // See CountUse.
+    int32_t start;   // The last step at which the count changes neither the rate nor the decay.
+    RateMode rate_mode;
+    float adjustment_ub;    // How strongly the count changes the rate.
+    float tail_threshold;   // A row whose count is no more than this keeps its rate.
+    int32_t tail_is_ratio;  // Nonzero if that threshold is a fraction of `max_counter`.
+    float max_counter;      // 1 plus the largest count of any row, when that was last looked at.
+    JTBE_FIELDS(eps, l2, decay, halflife, start, rate_mode, adjustment_ub, tail_threshold,
+                tail_is_ratio, max_counter)
+  };
+
+  // Returns row-wise Adagrad's `rate`, adjusted for a row with this count.
+  static JTBE_INLINE float AdjustedRate(const Hyper& hyper, const Settings& settings, float count,
+                                        float rate) {
+    const float tail = settings.tail_is_ratio
+                           ? floorf(settings.tail_threshold * settings.max_counter)
+                           : settings.tail_threshold;
+    if (settings.rate_mode == RateMode::kEqual || count <= tail) return rate;
+    if (settings.rate_mode == RateMode::kCounterSgd) {
+      return hyper.rate / (sqrtf(settings.adjustment_ub * count) + settings.eps);
+    }
+    const float rarity =
+        exp2f(settings.adjustment_ub * log2f(settings.max_counter / (count + 1.0f)));
     const float boost = Clamp(rarity, 1.0f, 10.0f);
-    return h.rate_mode == RateMode::kTailIncrease ? rate * boost : rate / boost;
+    return settings.rate_mode == RateMode::kTailIncrease ? rate * boost : rate / boost;
   }
 
   template <class Row>
-  static JTBE_INLINE void Step(const Hyper& h, Row& row) {
-    const float count = CountUse(h, row);
-    const float rate = Accumulate(h, row).rate;
-    const bool adjusts = HasStarted(h);
-    const float loss = h.halflife / count * (rate * h.l2 + h.rate * h.decay);
-    Descend(row, adjusts ? 1.0f - loss : 1.0f, adjusts ? Rate(h, count, rate) : rate);
+  static JTBE_INLINE void Step(const Hyper& hyper, const Settings& settings, Row& row) {
+    const float count = CountUse(hyper, row, settings.halflife);
+    const float rate = Accumulate(hyper, row, settings.eps, settings.l2).rate;
+    const bool adjusts = IsPast(hyper, settings.start);
+    const float loss =
+        settings.halflife / count * (rate * settings.l2 + hyper.rate * settings.decay);
+    Descend(row, adjusts ? 1.0f - loss : 1.0f,
+            adjusts ? AdjustedRate(hyper, settings, count, rate) : rate);
   }
 };
 
 struct Cowclip {
+  static constexpr const char* kName = "cowclip";
   static JTBE_INLINE constexpr Slots slots() { return CounterAdagrad::slots(); }
 
+  struct Settings {
+    float eps;
+    float l2;        // The weight decay that is added to the gradient.
+    float decay;     // The weight decay that is decoupled from the gradient.
+    float halflife;  // See CountUse.
+    // For each use, the gradient's norm may be this much of the row's, or `lower_bound` if larger.
+    float weight_norm_coefficient;
+    float lower_bound;
+    JTBE_FIELDS(eps, l2, decay, halflife, weight_norm_coefficient, lower_bound)
+  };
+
   template <class Row>
-  static JTBE_INLINE void Step(const Hyper& h, Row& row) {
-    const float count = CountUse(h, row);
-    const Accumulated a = Accumulate(h, row);
-    const float norm = Row::Sqrt(a.squares);
-    const float bound = count * Max(h.coefficient * WeightNorm(row), h.lower_bound);
-    const float rate = norm > bound ? a.rate * bound / norm : a.rate;
-    Descend(row, 1.0f - rate * h.l2 - h.rate * h.decay, rate);
+  static JTBE_INLINE void Step(const Hyper& hyper, const Settings& settings, Row& row) {
+    const float count = CountUse(hyper, row, settings.halflife);
+    const Accumulated accumulated = Accumulate(hyper, row, settings.eps, settings.l2);
+    const float norm = Row::Sqrt(accumulated.squares);
+    const float bound =
+        count * Max(settings.weight_norm_coefficient * WeightNorm(row), settings.lower_bound);
+    const float rate = norm > bound ? accumulated.rate * bound / norm : accumulated.rate;
+    Descend(row, 1.0f - rate * settings.l2 - hyper.rate * settings.decay, rate);
   }
 };
 
-// Adam and its kin. kRowwise keeps one second moment a row, and kLamb scales the step to the row.
+// Adam and its variants. kRowwise keeps one second moment per row, and kLamb scales the step to the
+// row's norm.
 template <bool kRowwise, bool kLamb>
-struct Adam {
+struct AdamFamily {
+  static constexpr int kExpAvg = 0, kExpAvgSq = 1;
   static JTBE_INLINE constexpr Slots slots() {
-    return {{Slot::kPerElement, kRowwise ? Slot::kPerRow : Slot::kPerElement}};
+    return {{Slot::kElement, kRowwise ? Slot::kRow : Slot::kElement}};
   }
 
+  struct Settings {
+    float eps;
+    float decay;        // The weight decay, which is decoupled from the gradient.
+    float mix1;         // 1 - b1, which float32 holds more exactly than b1.
+    float mix2;         // 1 - b2
+    float correction1;  // 1 / (1 - b1^t)
+    float correction2;  // 1 / (1 - b2^t)
+    JTBE_FIELDS(eps, decay, mix1, mix2, correction1, correction2)
+  };
+
   template <class Row>
-  static JTBE_INLINE void Step(const Hyper& h, Row& row) {
+  static JTBE_INLINE void Step(const Hyper& hyper, const Settings& settings, Row& row) {
     const auto second_moment = [&](auto old, auto square) {
-      return (1.0f - h.mix2) * old + h.mix2 * square;
+      return (1.0f - settings.mix2) * old + settings.mix2 * square;
     };
-    const auto root = [&](auto v) { return Row::Sqrt(h.correction2 * v) + h.eps; };
+    const auto root = [&](auto v) { return Row::Sqrt(settings.correction2 * v) + settings.eps; };
     float row_gain = 0.0f;
     if constexpr (kRowwise) {
-      const float old = row.scalar(1);
-      const float squares = row.Sum([](auto c) { return c.grad() * c.grad(); });
-      const float v = second_moment(old, squares / static_cast<float>(row.dim()));
-      row.set_scalar(1, v);
-      row_gain = h.correction1 / root(v);
+      const float old = row.scalar(kExpAvgSq);
+      const float v = second_moment(old, SquaredGradNorm(row) / static_cast<float>(row.dim()));
+      row.set_scalar(kExpAvgSq, v);
+      row_gain = settings.correction1 / root(v);
     }
-    row.Each([&](auto c) {
-      const auto g = c.grad();
-      const auto w = c.weight();
-      const auto m = (1.0f - h.mix1) * c.slot(0) + h.mix1 * g;
+    row.Each([&](auto cell) {
+      const auto grad = cell.grad();
+      const auto weight = cell.weight();
+      const auto m = (1.0f - settings.mix1) * cell.slot(kExpAvg) + settings.mix1 * grad;
       auto direction = row_gain * m;
       if (!kRowwise) {
-        const auto v = second_moment(c.slot(1), g * g);
-        c.set_slot(1, v);
-        direction = h.correction1 * m / root(v);
+        const auto v = second_moment(cell.slot(kExpAvgSq), grad * grad);
+        cell.set_slot(kExpAvgSq, v);
+        direction = settings.correction1 * m / root(v);
       }
-      c.set_slot(0, m);
-      direction = direction + h.decay * w;
-      kLamb ? c.set_grad(direction) : c.set_weight(w - h.rate * direction);
+      cell.set_slot(kExpAvg, m);
+      direction = direction + settings.decay * weight;
+      if (kLamb) {
+        // The direction takes the gradient's place until its norm is known.
+        cell.set_grad(direction);
+      } else {
+        cell.set_weight(weight - hyper.rate * direction);
+      }
     });
     if constexpr (kLamb) {
-      const float norm = Row::Sqrt(row.Sum([](auto c) { return c.grad() * c.grad(); }));
-      Descend(row, 1.0f, h.rate * Trust(WeightNorm(row), norm));
+      const float norm = Row::Sqrt(SquaredGradNorm(row));
+      Descend(row, 1.0f, hyper.rate * TrustRatio(WeightNorm(row), norm));
     }
   }
+};
+
+struct Adam : AdamFamily</*kRowwise=*/false, /*kLamb=*/false> {
+  static constexpr const char* kName = "adam";
+};
+struct PartialRowwiseAdam : AdamFamily</*kRowwise=*/true, /*kLamb=*/false> {
+  static constexpr const char* kName = "partial_rowwise_adam";
+};
+struct Lamb : AdamFamily</*kRowwise=*/false, /*kLamb=*/true> {
+  static constexpr const char* kName = "lamb";
+};
+struct PartialRowwiseLamb : AdamFamily</*kRowwise=*/true, /*kLamb=*/true> {
+  static constexpr const char* kName = "partial_rowwise_lamb";
 };
 
 struct Lars {
-  static JTBE_INLINE constexpr Slots slots() { return {{Slot::kPerElement}}; }
+  static constexpr const char* kName = "lars";
+  static JTBE_INLINE constexpr Slots slots() { return {{Slot::kElement}}; }
+
+  struct Settings {
+    float mix1;  // 1 - momentum
+    float trust_coefficient;
+    float l2;  // The weight decay, which is added to the gradient.
+    JTBE_FIELDS(mix1, trust_coefficient, l2)
+  };
 
   template <class Row>
-  static JTBE_INLINE void Step(const Hyper& h, Row& row) {
-    const float size = WeightNorm(row);
-    const float norm = Row::Sqrt(row.Sum([](auto c) { return c.grad() * c.grad(); }));
-    const float rate = h.rate * Trust(h.coefficient * size, norm + h.l2 * size);
-    row.Each([&](auto c) {
-      const auto w = c.weight();
-      const auto m = (1.0f - h.mix1) * c.slot(0) + rate * (c.grad() + h.l2 * w);
-      c.set_slot(0, m);
-      c.set_weight(w - m);
+  static JTBE_INLINE void Step(const Hyper& hyper, const Settings& settings, Row& row) {
+    const float weight_norm = WeightNorm(row);
+    const float grad_norm = Row::Sqrt(SquaredGradNorm(row));
+    const float rate = hyper.rate * TrustRatio(settings.trust_coefficient * weight_norm,
+                                               grad_norm + settings.l2 * weight_norm);
+    row.Each([&](auto cell) {
+      const auto weight = cell.weight();
+      const auto momentum =
+          (1.0f - settings.mix1) * cell.slot(0) + rate * (cell.grad() + settings.l2 * weight);
+      cell.set_slot(0, momentum);
+      cell.set_weight(weight - momentum);
     });
   }
 };
 
+// Row-wise Adagrad with a slow average of each row, which replaces the row now and then. The clock
+// for both is the row's own count of updates, or t.
 struct EnsembleRowwiseAdagrad {
+  static constexpr const char* kName = "ensemble_rowwise_adagrad";
+  static constexpr int kExpAvg = 1, kRowCounter = 2;
   static JTBE_INLINE constexpr Slots slots() {
-    return {{Slot::kPerRow, Slot::kPerElement, Slot::kCount}};
+    return {{Slot::kRow, Slot::kElement, Slot::kCount}};
   }
 
+  struct Settings {
+    float eps;
+    float mix1;  // 1 - momentum
+    int32_t average_every;
+    int32_t swap_every;
+    int32_t start;           // The last time on the clock at which neither happens.
+    int32_t by_step;         // Nonzero if the clock is t. The row's counter then holds a stamp.
+    int32_t restart;         // Where a row's count goes on from, once it is the largest int32.
+    uint32_t average_phase;  // t % average_every
+    uint32_t swap_phase;     // t % swap_every
+    JTBE_FIELDS(eps, mix1, average_every, swap_every, start, by_step, restart, average_phase,
+                swap_phase)
+  };
+
   template <class Row>
-  static JTBE_INLINE void Step(const Hyper& h, Row& row) {
-    Descend(row, 1.0f, Accumulate(h, row).rate);
-    const int32_t before = row.count(2);
-    const int32_t count = Clamp(before == INT32_MAX ? h.restart : before, 0, INT32_MAX - 1) + 1;
-    row.set_count(2, h.by_step ? h.step : count);
-    // The last multiple of a period lies `phase` steps back.
-    const auto due = [&](int32_t every, uint32_t phase) {
-      if (h.by_step) return HasStarted(h) && StepsSince(h, before) > phase;
-      return count > h.start && every > 0 && count % every == 0;
-    };
-    const bool averages = due(h.average_every, h.average_phase);
-    const bool swaps = due(h.swap_every, h.swap_phase);
-    if (!averages && !swaps) return;
-    row.Each([&](auto c) {
-      auto average = c.slot(1);
-      if (averages) {
-        average = (1.0f - h.mix1) * average + h.mix1 * c.weight();
-        c.set_slot(1, average);
+  static JTBE_INLINE void Step(const Hyper& hyper, const Settings& settings, Row& row) {
+    Descend(row, 1.0f, Accumulate(hyper, row, settings.eps, NoL2()).rate);
+    const int32_t before = row.count(kRowCounter);
+    const int32_t count =
+        Clamp(before == INT32_MAX ? settings.restart : before, 0, INT32_MAX - 1) + 1;
+    row.set_count(kRowCounter, settings.by_step ? hyper.step : count);
+    const auto is_due = [&](int32_t every, uint32_t phase) {
+      if (settings.by_step) {
+        // The last multiple of the period lies `phase` steps back.
+        return IsPast(hyper, settings.start) && StepsSince(hyper, before) > phase;
       }
-      if (swaps) c.set_weight(average);
+      return count > settings.start && every > 0 && count % every == 0;
+    };
+    const bool averages = is_due(settings.average_every, settings.average_phase);
+    const bool swaps = is_due(settings.swap_every, settings.swap_phase);
+    if (!averages && !swaps) return;
+    row.Each([&](auto cell) {
+      auto average = cell.slot(kExpAvg);
+      if (averages) {
+        average = (1.0f - settings.mix1) * average + settings.mix1 * cell.weight();
+        cell.set_slot(kExpAvg, average);
+      }
+      if (swaps) cell.set_weight(average);
     });
   }
 };
 
-// Sets rows of any format, in place.
+// Replaces each row with its "gradient". It writes rows of any format in place.
 struct Assign {
+  static constexpr const char* kName = "assign";
   static JTBE_INLINE constexpr Slots slots() { return {}; }
+  using Settings = NoSettings;
 
   template <class Row>
-  static JTBE_INLINE void Step(const Hyper&, Row& row) {
-    row.Each([](auto c) { c.set_weight(c.grad()); });
+  static JTBE_INLINE void Step(const Hyper&, const Settings&, Row& row) {
+    row.Each([](auto cell) { cell.set_weight(cell.grad()); });
   }
 };
+
+// Every rule. The order decides only the rules' ids, which are never stored.
+using Rules =
+    std::tuple<Sgd, Adagrad, RowwiseAdagrad, Adam, GlobalDecayAdagrad, CounterAdagrad, Cowclip,
+               PartialRowwiseAdam, Lamb, PartialRowwiseLamb, Lars, EnsembleRowwiseAdagrad, Assign>;
 
 }  // namespace rules
 
-// Calls f(rule). A frozen or unknown optimizer has no rule, and gives false.
-template <class F>
-JTBE_INLINE bool VisitRule(Optimizer optimizer, F&& f) {
-  using namespace rules;
-  switch (optimizer) {
-    case Optimizer::kSgd:
-      return f(Sgd{}), true;
-    case Optimizer::kAdagrad:
-      return f(Adagrad{}), true;
-    case Optimizer::kRowwiseAdagrad:
-      return f(RowwiseAdagrad{}), true;
-    case Optimizer::kAdam:
-      return f(Adam<false, false>{}), true;
-    case Optimizer::kGlobalDecayAdagrad:
-      return f(GlobalDecayAdagrad{}), true;
-    case Optimizer::kCounterAdagrad:
-      return f(CounterAdagrad{}), true;
-    case Optimizer::kCowclip:
-      return f(Cowclip{}), true;
-    case Optimizer::kPartialRowwiseAdam:
-      return f(Adam<true, false>{}), true;
-    case Optimizer::kLamb:
-      return f(Adam<false, true>{}), true;
-    case Optimizer::kPartialRowwiseLamb:
-      return f(Adam<true, true>{}), true;
-    case Optimizer::kLars:
-      return f(Lars{}), true;
-    case Optimizer::kEnsembleRowwiseAdagrad:
-      return f(EnsembleRowwiseAdagrad{}), true;
-    case Optimizer::kAssign:
-      return f(Assign{}), true;
-    default:
-      return false;
+inline constexpr int32_t kNumRules = std::tuple_size_v<rules::Rules>;
+
+// Calls f(rule) with the rule of this id. Returns false if the id is kFrozen or unknown.
+template <int32_t kIndex = 0, class F>
+JTBE_INLINE bool VisitRule(RuleId id, F&& f) {
+  if constexpr (kIndex < kNumRules) {
+    if (id != RuleId{kIndex + 1}) return VisitRule<kIndex + 1>(id, f);
+    f(std::tuple_element_t<kIndex, rules::Rules>{});
+    return true;
+  } else {
+    return false;
   }
+}
+
+// Whether reads of a rule's rows are scaled by MissedDecay.
+template <class Rule>
+inline constexpr bool kDecays = std::is_same_v<Rule, rules::GlobalDecayAdagrad>;
+
+// Returns what a read multiplies a row by, in a stack that decays.
+JTBE_INLINE float MissedDecay(const Hyper& hyper, int32_t prev_iter) {
+  using Rule = rules::GlobalDecayAdagrad;
+  return Rule::MissedDecay(hyper, SettingsOf<Rule>(hyper), prev_iter);
 }
 
 }  // namespace jtbe

@@ -6,8 +6,8 @@
 
 #include <cstdint>
 
-// Always inlined: the CPU kernels are compiled once per instruction set, and the linker must not
-// pick an AVX2 copy of a shared function for the baseline.
+// These functions are always inlined. The CPU kernels are compiled once per instruction set, and
+// the linker must not pick an AVX2 copy of a shared function for the baseline.
 #ifdef __CUDACC__
 #define JTBE_INLINE __host__ __device__ __forceinline__
 #else
@@ -25,23 +25,35 @@ template <class T>
 JTBE_INLINE constexpr T Max(T a, T b) {
   return a < b ? b : a;
 }
-// A NaN passes through.
+// Limits x to [low, high]. A NaN passes through.
 template <class T>
 JTBE_INLINE constexpr T Clamp(T x, T low, T high) {
   return Min(Max(x, low), high);
 }
 template <class T>
 JTBE_INLINE constexpr T CeilDiv(T a, T b) {
-  return a / b + (a % b != 0);
+  return a / b + (a % b != 0 ? 1 : 0);
 }
-// The number of bits that hold every value from 0 to `largest`.
+// Returns the number of bits that hold every value from 0 to `largest`.
 JTBE_INLINE constexpr int BitWidth(uint64_t largest) {
   int bits = 0;
   for (; largest != 0; largest >>= 1) ++bits;
   return bits;
 }
 
-// The last index in [0, count) whose key is at most `value`, or 0. Keys must not fall.
+// The integers from `begin` up to, but not including, `end`.
+struct Range {
+  int32_t begin;
+  int32_t end;
+  JTBE_INLINE int32_t size() const { return end - begin; }
+};
+
+// Returns whether `count` items from index `first` on lie within an array of `size` items.
+JTBE_INLINE bool Within(int64_t first, int64_t count, int64_t size) {
+  return first >= 0 && count >= 0 && first + count <= size;
+}
+
+// Returns the last index in [0, count) whose key is at most `value`, or 0. Keys must not fall.
 template <class Key, class T>
 JTBE_INLINE int32_t FindLast(int32_t count, T value, Key key) {
   int32_t low = 0;
@@ -64,9 +76,11 @@ JTBE_INLINE To BitCast(From from) {
   return to;
 }
 
+// Returns 2^exponent, which must be a normal float32.
 JTBE_INLINE float PowerOfTwo(int32_t exponent) { return BitCast<float>((exponent + 127) << 23); }
 
-// The types for code that runs on one number or on a vector of them. ffi/cpu/simd.h has the others.
+// The integer types and conversions that go with V, for code that runs on one float or on a vector
+// of them. cpu/simd.h has those for vectors.
 template <class V>
 struct Lanes;
 

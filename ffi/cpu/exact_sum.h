@@ -5,6 +5,7 @@
 
 namespace jtbe::cpu {
 
+// It keeps one integer sum of significands per exponent. Subnormals count as zero.
 class ExactSum {
  public:
   JTBE_INLINE void Add(float x) {

@@ -3,12 +3,13 @@
 #include <algorithm>
 #include <atomic>
 
+#include "common/array_calls.h"
 #include "common/call.h"
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
-#include "cpu/plan.h"
 #include "cpu/read.h"
 #include "cpu/update.h"
+#include "cpu/work_list.h"
 
 namespace jtbe::cpu {
 namespace {
@@ -33,43 +34,50 @@ std::vector<const Kernels*> SupportedKernels() {
 std::atomic<const Kernels*> selected_kernels = SupportedKernels().front();
 std::atomic<void (*)(const std::string&)> warning_sink = nullptr;
 
-void CheckInput(const Call& call, const Plan& plan, const Threads& threads) {
-  if (call.bounds == Bounds::kIgnore && !call.faults) return;
-  for (const Fault& fault : plan.FindFaults(threads)) {
-    if (call.bounds == Bounds::kError) throw std::invalid_argument(call.Describe(fault));
+// Counts bad ids and offsets, and throws or warns as the call's bounds mode asks.
+void CheckInput(const Call& call, const WorkList& work, const Threads& threads) {
+  if (call.bounds == Bounds::kIgnore && !call.error_counts) return;
+  for (const BoundsError& error : work.FindBoundsErrors(threads)) {
+    if (call.bounds == Bounds::kError) throw std::invalid_argument(call.Describe(error));
     const auto sink = warning_sink.load();
     if (call.bounds == Bounds::kWarn && sink &&
-        ShouldWarn(fault.kind, Label(call.labels, fault.label))) {
-      sink(call.Describe(fault));
+        ShouldWarn(error.kind, Label(call.labels, error.label))) {
+      sink(call.Describe(error));
     }
   }
 }
 
 void Run(ffi::ThreadPool pool, Call& call) {
   const Kernels& kernels = *selected_kernels;
-  const Plan plan(call, pool);
-  const Threads threads(pool, plan.cost());
-  CheckInput(call, plan, threads);
-  if (SumsRows(call.op)) return Update(call, plan, kernels, threads);
+  const WorkList work(call, pool);
+  const Threads threads(pool, work.cost());
+  CheckInput(call, work, threads);
+  if (SumsRows(call.op)) {
+    Update(call, work, kernels, threads);
+    return;
+  }
   *call.token = 0.0f;
-  if (call.op == Op::kLookup) return Lookup(call, plan, kernels.read, threads);
-  WeightGrad(call, plan, kernels.read, threads);
+  if (call.op == Op::kLookup) {
+    Lookup(call, work, kernels.read, threads);
+  } else {
+    WeightGrad(call, work, kernels.read, threads);
+  }
 }
 
 ffi::Error HandleFill(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results) {
   return Guarded([&] {
     const FillCall call({args, results});
     AdviseHugePages(call.data, call.bytes);
-    // Several huge pages a task, so that threads seldom fault on the same one.
+    // A task takes several huge pages, so that threads seldom wait for the same page fault.
     constexpr int64_t kTaskBytes = 8 << 20;
     const Threads threads(pool, call.bytes / 4);
     if (call.num_fills == 0) return Zero(threads, call.data, call.bytes, kTaskBytes);
     const FillTarget& target = call.target;
-    const int64_t step = CeilDiv<int64_t>(kTaskBytes / 4, target.dim);
-    threads.For(CeilDiv<int64_t>(target.rows, step), [&](int64_t i) {
-      const auto end = static_cast<int32_t>(Min<int64_t>((i + 1) * step, target.rows));
+    const int64_t task_rows = CeilDiv<int64_t>(kTaskBytes / 4, target.dim);
+    threads.For(CeilDiv<int64_t>(target.rows, task_rows), [&](int64_t i) {
+      const auto end = static_cast<int32_t>(Min<int64_t>((i + 1) * task_rows, target.rows));
       selected_kernels.load()->read.fill(call.fills, call.num_fills, target,
-                                         {static_cast<int32_t>(i * step), end});
+                                         {static_cast<int32_t>(i * task_rows), end});
     });
   });
 }
@@ -78,12 +86,15 @@ ffi::Error HandleMove(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remain
   return Guarded([&] {
     constexpr int64_t kTaskRows = 1024;
     for (const Move& move : ReadMoves(args, results)) {
-      // A row costs a cache line or two, however narrow it is.
+      // A row costs a cache line or two, however short it is.
       const Threads threads(pool, move.count * (move.row_bytes / 4 + 32));
       threads.For(CeilDiv(move.count, kTaskRows), [&](int64_t task) {
         for (int64_t i = task * kTaskRows; i < Min((task + 1) * kTaskRows, move.count); ++i) {
           const int64_t next = Min(i + 32, move.count - 1);
-          if (move.IsWithin(next)) Fetch(move.To(next)), Fetch(move.From(next));
+          if (move.IsWithin(next)) {
+            Fetch(move.To(next));
+            Fetch(move.From(next));
+          }
           if (move.IsWithin(i)) memcpy(move.To(i), move.From(i), move.row_bytes);
         }
       });

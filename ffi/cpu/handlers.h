@@ -1,3 +1,4 @@
+// The CPU's XLA FFI handlers. common/call.h and common/array_calls.h give their operands.
 #pragma once
 
 #include <string>
@@ -14,12 +15,12 @@ XLA_FFI_DECLARE_HANDLER_SYMBOL(JtbeCpuNorm);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(JtbeCpuFill);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(JtbeCpuMove);
 
-// The instruction sets that this processor runs, best first. The first is used unless another is
-// selected.
+// Returns the instruction sets that this processor runs, best first. The first is used unless
+// another is selected.
 std::vector<std::string> InstructionSets();
 void SelectInstructionSet(const std::string& name);
 
-// Receives each warning about bad input, on the thread that found it.
+// Sets the function that receives each warning about bad input, on the thread that found it.
 void SetWarningSink(void (*sink)(const std::string& message));
 
 }  // namespace jtbe::cpu

@@ -11,15 +11,15 @@
 #include <span>
 #include <vector>
 
-#include "common/descriptors.h"
+#include "common/scalar.h"
 
 namespace jtbe::cpu {
 
 inline constexpr int64_t kHugePage = 2 << 20;
 
-// Call before the first write. Random reads of a table then miss the TLB less, and a fresh output
-// takes one page fault in place of 512. It is only advice, so failure changes nothing. Returns the
-// whole huge pages.
+// Asks for huge pages for a buffer, and returns the whole ones within it. Call it before the first
+// write. Random reads of a table then miss the TLB less, and a fresh output takes one page fault in
+// place of 512. It is only advice, so a failure changes nothing.
 inline std::span<char> AdviseHugePages([[maybe_unused]] void* data,
                                        [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
@@ -34,10 +34,10 @@ inline std::span<char> AdviseHugePages([[maybe_unused]] void* data,
   return {};
 }
 
-// Takes one such page's fault now, and writes nothing. Also only advice.
+// Takes a huge page's page fault now, and writes nothing. A failure changes nothing here either.
 inline void FaultIn([[maybe_unused]] char* page) {
 #ifdef __linux__
-  constexpr int kPopulateWrite = 23;  // Since Linux 5.14, so older headers have no name for it.
+  constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which headers before Linux 5.14 lack.
   madvise(page, kHugePage, kPopulateWrite);
 #endif
 }
@@ -47,7 +47,7 @@ inline void FaultIn([[maybe_unused]] char* page) {
 template <class T>
 class Scratch {
  public:
-  // The contents are lost.
+  // Returns room for `count` items. Any earlier contents may be lost.
   T* Reserve(int64_t count) {
     if (count > capacity_) {
       constexpr int64_t kLine = 64;
@@ -78,7 +78,7 @@ class Borrowed {
   Borrowed() {
     const std::lock_guard lock(pool().mutex);
     if (pool().idle.empty()) {
-      // Reserved here so that giving back cannot throw.
+      // Room is reserved here so that the destructor cannot throw.
       pool().idle.reserve(++pool().size);
       item_ = std::make_unique<T>();
     } else {
@@ -99,7 +99,7 @@ class Borrowed {
     size_t size = 0;
   };
   static Pool& pool() {
-    static Pool* pool = new Pool;  // Never destroyed: a call may be running at exit.
+    static Pool* pool = new Pool;  // It is never destroyed, since a call may be running at exit.
     return *pool;
   }
 

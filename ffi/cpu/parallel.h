@@ -9,11 +9,12 @@
 #include <memory>
 #include <mutex>
 
-#include "common/descriptors.h"
+#include "common/scalar.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jtbe::cpu {
 
+// As many of the pool's threads as one job is worth.
 class Threads {
  public:
   // `cost` is the job's size in floats moved. Waking a thread takes as long as moving some 50,000,
@@ -25,22 +26,24 @@ class Threads {
                    ? 1
                    : Clamp<int64_t>(pool.num_threads(), 1, cost / kCostPerThread)) {}
 
-  // A thread's part of the job's cost.
+  // Returns one thread's share of the job's cost.
   int64_t share() const { return Max<int64_t>(cost_ / count_, 1); }
-  // Whether the other threads would have to wait for a task of this cost.
+  // Returns whether the other threads would have to wait for a task of this cost.
   bool IsTooLarge(int64_t cost) const { return count_ > 1 && 2 * cost > share(); }
-  // For a loop within a task. The pool's threads join it as they become idle.
-  Threads ForPart(int64_t cost) const { return {pool_, IsTooLarge(4 * cost) ? cost : 0}; }
+  // Returns the threads for a loop of this cost within a task. The pool's threads join it as they
+  // become idle.
+  Threads ForNestedLoop(int64_t cost) const { return {pool_, IsTooLarge(4 * cost) ? cost : 0}; }
 
-  // Calls task(i) for each i, started in order. The caller works too, and waits only for tasks that
-  // are running, so a busy pool cannot deadlock it.
+  // Calls task(i) for each i in [0, tasks), starting them in order. The caller works too, and waits
+  // only for tasks that are running, so a busy pool cannot deadlock it.
   template <class F>
   void For(int64_t tasks, const F& task) const {
     if (count_ == 1 || tasks <= 1) {
       for (int64_t i = 0; i < tasks; ++i) task(i);
       return;
     }
-    // Shared, because a helper may start after the loop is over. It then finds no task.
+    // The state is shared, because a helper may start after the loop is over. It then finds no
+    // task.
     const auto loop = std::make_shared<Loop>(tasks, Min(count_, tasks) - 1);
     Work(loop, &pool_, &task);
     // The last task is usually about to end, and sleeping would take longer.
@@ -58,7 +61,7 @@ class Threads {
   struct Loop {
     Loop(int64_t tasks, int64_t helpers) : tasks(tasks), helpers(helpers) {}
     const int64_t tasks;
-    std::atomic<int64_t> helpers;  // Still to be woken.
+    std::atomic<int64_t> helpers;  // The threads that are still to be woken.
     std::atomic<int64_t> next{0};
     alignas(64) std::atomic<int64_t> done{0};
     std::mutex mutex;
@@ -66,12 +69,13 @@ class Threads {
     std::exception_ptr error;
   };
 
-  // The pool and the task live only while some task is unfinished.
+  // Runs tasks until none is left to start. `pool` and `task` are valid only while some task is
+  // unfinished.
   template <class F>
   static void Work(const std::shared_ptr<Loop>& loop, xla::ffi::ThreadPool* pool, const F* task) {
     // Each thread wakes a few more, since one thread would take long to wake them all.
     int wakes = 3;
-    for (int64_t i; (i = loop->next++) < loop->tasks;) {
+    for (int64_t i = loop->next++; i < loop->tasks; i = loop->next++) {
       try {
         for (; wakes > 0; --wakes) {
           if (loop->helpers-- > 0) pool->Schedule([loop, pool, task] { Work(loop, pool, task); });
@@ -93,6 +97,7 @@ class Threads {
   const int64_t count_;
 };
 
+// Zeroes a buffer, in tasks of `task_bytes` each.
 inline void Zero(const Threads& threads, void* data, int64_t bytes, int64_t task_bytes) {
   threads.For(CeilDiv(bytes, task_bytes), [&](int64_t i) {
     memset(static_cast<char*>(data) + i * task_bytes, 0, Min(task_bytes, bytes - i * task_bytes));

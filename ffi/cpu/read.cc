@@ -8,8 +8,9 @@
 namespace jtbe::cpu {
 namespace {
 
-// Copies each position's row from wherever it lives. A CPU has one memory, so its caches are there
-// to test programs, and get no kernels of their own.
+// Copies each position's row from its table or its cache line into scratch, and points the span at
+// the copies. A CPU has one memory, so its caches are there to test programs, and get no kernels of
+// their own.
 void GatherCachedRows(Span& span) {
   thread_local Scratch<char> data_scratch, scale_scratch;
   thread_local Scratch<int32_t> id_scratch, step_scratch;
@@ -22,8 +23,11 @@ void GatherCachedRows(Span& span) {
   int32_t* prev_iter = span.prev_iter ? step_scratch.Reserve(count) : nullptr;
   for (int32_t i = 0; i < count; ++i) {
     const int32_t id = span.ids[span.live.begin + i];
-    ids[i] = span.Holds(id) ? i : id == kPadding ? kPadding : kPruned;
-    if (ids[i] < 0) continue;
+    if (!span.Holds(id)) {
+      ids[i] = id == kPadding ? kPadding : kPruned;
+      continue;
+    }
+    ids[i] = i;
     const int32_t place = span.PlaceOf(id);
     memcpy(rows.Row(i), span.At(place).data, row_bytes);
     if (scale_bytes > 0) memcpy(rows.From(i).scales, span.At(place).scales, scale_bytes);
@@ -35,26 +39,22 @@ void GatherCachedRows(Span& span) {
   span.rows = count;
 }
 
-// A piece's span as the kernels take it: with a remap or a cache folded into the ids, and a decay
-// into the weights. Valid until this thread's next.
-Span Prepared(const Call& call, const Piece& piece) {
-  thread_local Scratch<int32_t> id_scratch;
-  thread_local Scratch<float> weight_scratch;
-  Span span = *piece.span;
-  if (call.op == Op::kWeightGrad) span.weights = nullptr;
-  if (!span.remap && !span.prev_iter && !span.tags) return span;
-  const Range positions = span.live = piece.positions();
-  if (span.tags) GatherCachedRows(span);
-  if (span.remap) {
-    int32_t* ids = id_scratch.Reserve(positions.size()) - positions.begin;
-    for (int32_t p = positions.begin; p < positions.end; ++p) ids[p] = span.Remapped(span.ids[p]);
-    span.ids = ids;
-    span.rows = span.stored_rows;
-  }
-  if (!span.prev_iter) return span;
-  const Hyper hyper = call.hyper[span.table_index];
-  float* weights = weight_scratch.Reserve(positions.size()) - positions.begin;
-  // Two loops, so that the first has many loads in flight.
+// Replaces the span's ids with their stored rows.
+void ApplyRemap(Span& span) {
+  thread_local Scratch<int32_t> scratch;
+  const Range positions = span.live;
+  int32_t* ids = scratch.Reserve(positions.size()) - positions.begin;
+  for (int32_t p = positions.begin; p < positions.end; ++p) ids[p] = span.Remapped(span.ids[p]);
+  span.ids = ids;
+  span.rows = span.stored_rows;
+}
+
+// Multiplies the span's per-id weights by the decay that each id's row has missed.
+void ApplyMissedDecay(Span& span, const Hyper hyper) {
+  thread_local Scratch<float> scratch;
+  const Range positions = span.live;
+  float* weights = scratch.Reserve(positions.size()) - positions.begin;
+  // The stamps are gathered in a loop of their own, so that many loads are in flight.
   for (int32_t p = positions.begin; p < positions.end; ++p) {
     weights[p] = BitCast<float>(span.Holds(span.ids[p]) ? span.prev_iter[span.ids[p]] : 0);
   }
@@ -63,10 +63,22 @@ Span Prepared(const Call& call, const Piece& piece) {
     weights[p] = span.weights ? missed * span.weights[p] : missed;
   }
   span.weights = weights;
+}
+
+// Returns a piece's span as the kernels take it, with any remap or cache folded into its ids and
+// any decay into its weights. The result is valid until this thread prepares another.
+Span Prepared(const Call& call, const Piece& piece) {
+  Span span = *piece.span;
+  if (call.op == Op::kWeightGrad) span.weights = nullptr;
+  if (!span.remap && !span.prev_iter && !span.tags) return span;
+  span.live = piece.positions();
+  if (span.tags) GatherCachedRows(span);
+  if (span.remap) ApplyRemap(span);
+  if (span.prev_iter) ApplyMissedDecay(span, call.hyper[span.table_index]);
   return span;
 }
 
-// The span, with its data from `first_bag` on replaced by these float32 rows.
+// Returns the span with its data, from `first_bag` on, replaced by these float32 rows.
 Span WithFloats(Span span, int32_t first_bag, float* floats) {
   span.data = reinterpret_cast<char*>(floats - int64_t{first_bag} * span.dim);
   span.stride = span.dim;
@@ -76,15 +88,15 @@ Span WithFloats(Span span, int32_t first_bag, float* floats) {
 }
 
 // Calls f(some bags, room for their float32 rows) until it has covered them all. The room stays in
-// the core's first cache, so 16-bit data crosses to memory only once.
+// the L1 cache, so 16-bit data crosses to memory only once.
 template <class F>
 void ForFewBags(Range bags, int32_t dim, F f) {
   constexpr int32_t kFloats = 4096;
   thread_local Scratch<float> scratch;
-  const int32_t step = CeilDiv(kFloats, dim);
-  float* floats = scratch.Reserve(int64_t{step} * dim);
-  for (int32_t begin = bags.begin; begin < bags.end; begin += step) {
-    f(Range{begin, Min(begin + step, bags.end)}, floats);
+  const int32_t bags_at_once = CeilDiv(kFloats, dim);
+  float* floats = scratch.Reserve(int64_t{bags_at_once} * dim);
+  for (int32_t begin = bags.begin; begin < bags.end; begin += bags_at_once) {
+    f(Range{begin, Min(begin + bags_at_once, bags.end)}, floats);
   }
 }
 
@@ -106,45 +118,53 @@ void FinishLongBag(const ReadKernels& kernels, const LongBag& bag, float scale, 
   kernels.store(*bag.span, {bag.bag, bag.bag + 1}, sums);
 }
 
-}  // namespace
-
-void Lookup(const Call& call, const Plan& plan, const ReadKernels& kernels,
-            const Threads& threads) {
-  // In a wide output every piece writes to every page, so all threads would wait on the same fault.
+// Asks for huge pages for the outputs, and returns the start of each such page.
+std::vector<char*> HugeOutputPages(const Call& call) {
   std::vector<char*> pages;
-  for (const Part& part : call.parts) {
+  for (const IdBatch& id_batch : call.id_batches) {
     const std::span<char> huge =
-        AdviseHugePages(part.data, part.data_size * ElementBytes(call.in.data_format));
+        AdviseHugePages(id_batch.data, id_batch.data_size * ElementBytes(call.in.data_format));
     for (size_t i = 0; i < huge.size(); i += kHugePage) pages.push_back(&huge[i]);
   }
-  // Where each slice's sum starts.
+  return pages;
+}
+
+}  // namespace
+
+void Lookup(const Call& call, const WorkList& work, const ReadKernels& kernels,
+            const Threads& threads) {
+  // In a wide output every piece writes to every page, so all threads would wait for the same page
+  // fault. The first tasks take one page fault each instead.
+  const std::vector<char*> pages = HugeOutputPages(call);
+  // The sum of slice i starts at sums[starts[i]].
   std::vector<int64_t> starts{0};
-  for (const LongBag& bag : plan.long_bags()) {
+  for (const LongBag& bag : work.long_bags()) {
     for (int32_t i = 0; i < bag.pieces.size(); ++i) starts.push_back(starts.back() + bag.span->dim);
   }
   std::vector<float> sums(starts.back());
 
-  threads.For(pages.size() + plan.pieces().size(), [&](size_t i) {
+  threads.For(pages.size() + work.pieces().size(), [&](size_t i) {
     if (i < pages.size()) return FaultIn(pages[i]);
-    const Piece& piece = plan.pieces()[i - pages.size()];
+    const Piece& piece = work.pieces()[i - pages.size()];
     const Span span = Prepared(call, piece);
     if (piece.slice < 0) return LookUpBags(kernels, span, piece.bags);
     kernels.lookup(WithFloats(span, 0, &sums[starts[piece.slice]]), piece.bags);
   });
-  threads.ForPart(sums.size()).For(plan.long_bags().size(), [&](size_t i) {
-    const LongBag& bag = plan.long_bags()[i];
-    const Piece& first = plan.pieces()[bag.pieces.begin];
+  threads.ForNestedLoop(sums.size()).For(work.long_bags().size(), [&](size_t i) {
+    const LongBag& bag = work.long_bags()[i];
+    const Piece& first = work.pieces()[bag.pieces.begin];
     FinishLongBag(kernels, bag, first.scale, &sums[starts[first.slice]]);
   });
 }
 
-void WeightGrad(const Call& call, const Plan& plan, const ReadKernels& kernels,
+void WeightGrad(const Call& call, const WorkList& work, const ReadKernels& kernels,
                 const Threads& threads) {
-  for (const Part& part : call.parts) {
-    Zero(threads, part.weight_grads, int64_t{part.shards} * part.capacity * sizeof(float), 1 << 18);
+  for (const IdBatch& id_batch : call.id_batches) {
+    Zero(threads, id_batch.weight_grads,
+         int64_t{id_batch.shards} * id_batch.capacity * sizeof(float), 1 << 18);
   }
-  threads.For(plan.pieces().size(), [&](size_t i) {
-    const Piece& piece = plan.pieces()[i];
+  threads.For(work.pieces().size(), [&](size_t i) {
+    const Piece& piece = work.pieces()[i];
     const Span span = Prepared(call, piece);
     const float limit = call.hyper[span.table_index].max_gradient;
     if (span.data_format == Format::kFloat32) {

@@ -2,12 +2,15 @@
 #pragma once
 
 #include "cpu/kernels.h"
-#include "cpu/plan.h"
+#include "cpu/work_list.h"
 
 namespace jtbe::cpu {
 
-void Lookup(const Call& call, const Plan& plan, const ReadKernels& kernels, const Threads& threads);
-void WeightGrad(const Call& call, const Plan& plan, const ReadKernels& kernels,
+// Writes every bag's pooled rows to its output.
+void Lookup(const Call& call, const WorkList& work, const ReadKernels& kernels,
+            const Threads& threads);
+// Writes the gradient of each per-id weight.
+void WeightGrad(const Call& call, const WorkList& work, const ReadKernels& kernels,
                 const Threads& threads);
 
 }  // namespace jtbe::cpu

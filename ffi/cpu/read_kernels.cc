@@ -5,8 +5,8 @@
 namespace jtbe::cpu::JTBE_ISA {
 namespace {
 
-// How many ids ahead a lookup prefetches: up to 32 KiB. Under skew most rows are cached already, so
-// it takes this distance to keep enough of the others in flight.
+// Returns how many ids ahead a lookup prefetches: up to 32 KiB of rows. Under skew most rows are
+// cached already, so it takes this distance to keep enough of the others in flight.
 JTBE_INLINE int32_t IdsAhead(int32_t row_bytes) { return Clamp(32768 / row_bytes, 4, 64); }
 
 template <class Codec>
@@ -16,7 +16,8 @@ JTBE_INLINE void PrefetchScale(const Storage& table, int32_t id) {
   }
 }
 
-// Without kWeighted, there are no weights and no scales.
+// Writes the pooled rows of some bags. Without kWeighted, there are no per-id weights and no
+// scales.
 template <class Codec, class Shape, bool kWeighted>
 void Pool(const Span& shared, Range bags) {
   const Span span = shared;  // A local copy stays in registers across the stores.
@@ -73,6 +74,7 @@ void Lookup(const Span& span, Range bags) {
   });
 }
 
+// Writes the scaled dot product of each id's row with its bag's cotangent.
 template <class Codec>
 void Dots(const Span& span, Range bags, float limit, float piece_scale) {
   const Storage& table = span.table;
@@ -104,7 +106,7 @@ void WeightGrad(const Span& span, Range bags, float limit, float scale) {
               [&]<class Codec>(Codec) { Dots<Codec>(span, bags, limit, scale); });
 }
 
-// Calls f(codec, a bag's data, its place among float32 rows) for each of these bags.
+// Calls f(codec, a bag's data, its offset among packed float32 rows) for each of these bags.
 template <class F>
 JTBE_INLINE void ForBagData(const Span& span, Range bags, F f) {
   const auto each = [&](auto codec) JTBE_LAMBDA {

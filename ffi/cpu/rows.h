@@ -1,4 +1,5 @@
-// Vectors from and to rows of any format. Compiled once per instruction set, like simd.h.
+// Loads and stores vectors in rows of any format. Like simd.h, it is compiled once per instruction
+// set.
 #pragma once
 
 #include <type_traits>
@@ -22,7 +23,8 @@ JTBE_INLINE auto LoadWord(const char* from) {
   return word;
 }
 
-// The codes of the columns from `column`, which starts a byte if V is a vector.
+// Returns the codes of the columns from `column` on. If V is a vector, that column must start a
+// byte.
 template <class V, int kBits>
 JTBE_INLINE Uint<V> LoadCodes(const char* codes, int32_t column) {
   const char* from = codes + static_cast<uint32_t>(column) * kBits / 8;
@@ -34,9 +36,9 @@ JTBE_INLINE Uint<V> LoadCodes(const char* codes, int32_t column) {
   } else if constexpr (kLanes<V> == 1) {
     return LoadWord<kBits / 8>(from);
   } else {
-    Codes<V, kBits> narrow;
-    __builtin_memcpy(&narrow, from, sizeof narrow);
-    return __builtin_convertvector(narrow, Uint<V>);
+    Codes<V, kBits> packed;
+    __builtin_memcpy(&packed, from, sizeof packed);
+    return __builtin_convertvector(packed, Uint<V>);
   }
 }
 
@@ -50,7 +52,7 @@ JTBE_INLINE __m128i LoadBytes(const char* from) {
   }
 }
 
-// g++ widens one lane at a time unless it is told the instruction.
+// Decodes eight columns. It uses intrinsics because g++ would widen one lane at a time.
 template <class Codec>
 JTBE_INLINE Vec8 DecodeEight(const Storage& storage, const char* codes, int32_t column) {
   if constexpr (Codec::kBits < 8) {
@@ -60,8 +62,8 @@ JTBE_INLINE Vec8 DecodeEight(const Storage& storage, const char* codes, int32_t 
     if constexpr (Codec::kFormat == Format::kFloat16) return _mm256_cvtph_ps(raw);
     if constexpr (Codec::kFormat == Format::kInt8)
       return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(raw));
-    if constexpr (Codec::kFormat == Format::kFloat8) {
-      // As a float16 whose exponent is 8 too small.
+    if constexpr (Codec::kFormat == Format::kFloat8E4m3fn) {
+      // The shifted code is a float16 whose exponent is 8 too small.
       const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(raw), 7);
       return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), shifted)) * 256.0f;
     }
@@ -74,7 +76,8 @@ JTBE_INLINE Vec8 DecodeEight(const Storage& storage, const char* codes, int32_t 
 #ifdef __AVX512F__
 template <class Codec>
 JTBE_INLINE Vec16 DecodeSixteen(const Storage& storage, const char* codes, int32_t column) {
-  // The masked forms of these leave no lane undefined, which g++ 12 would warn of.
+  // Unlike the plain intrinsics, the masked ones leave no lane undefined, which g++ 12 would warn
+  // of.
   constexpr __mmask16 kAll = 0xFFFF;
   const char* from = codes + static_cast<uint32_t>(column) * Codec::kBits / 8;
   Uint<Vec16> wide;
@@ -82,7 +85,7 @@ JTBE_INLINE Vec16 DecodeSixteen(const Storage& storage, const char* codes, int32
     const __m256i raw = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
     if constexpr (Codec::kFormat == Format::kFloat16) return _mm512_maskz_cvtph_ps(kAll, raw);
     wide = BitCast<Uint<Vec16>>(_mm512_maskz_cvtepu16_epi32(kAll, raw));
-  } else if constexpr (Codec::kFormat == Format::kFloat8) {
+  } else if constexpr (Codec::kFormat == Format::kFloat8E4m3fn) {
     const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(LoadBytes<16>(from)), 7);
     return _mm512_maskz_cvtph_ps(kAll, _mm256_andnot_si256(_mm256_set1_epi16(0x4000), shifted)) *
            256.0f;
@@ -115,8 +118,8 @@ JTBE_INLINE Vec4 DecodeFour(const Storage& storage, const char* codes, int32_t c
     if constexpr (Codec::kFormat == Format::kFloat16) return FromHalves(vcreate_u16(raw));
     const int16x4_t with_sign = vget_low_s16(vmovl_s8(vcreate_s8(raw)));
     if constexpr (Codec::kFormat == Format::kInt8) return vcvtq_f32_s32(vmovl_s16(with_sign));
-    if constexpr (Codec::kFormat == Format::kFloat8) {
-      // As a float16 whose exponent is 8 too small.
+    if constexpr (Codec::kFormat == Format::kFloat8E4m3fn) {
+      // The shifted code is a float16 whose exponent is 8 too small.
       const uint16x4_t shifted = vshl_n_u16(vreinterpret_u16_s16(with_sign), 7);
       return FromHalves(vbic_u16(shifted, vdup_n_u16(0x4000))) * 256.0f;
     }
@@ -127,7 +130,7 @@ JTBE_INLINE Vec4 DecodeFour(const Storage& storage, const char* codes, int32_t c
 }
 #endif
 
-// The codes of a row from `column`, as floats, before the row's Affine.
+// Returns a row's codes from `column` on as floats, to which the row's Affine is yet to be applied.
 template <class Codec, class V>
 JTBE_INLINE V Decode(const Storage& storage, const char* row, int32_t column) {
   const char* codes = row + Codec::kHeader;
@@ -150,6 +153,7 @@ JTBE_INLINE V Decode(const Storage& storage, const char* row, int32_t column) {
   }
 }
 
+// Returns Codec::AffineOf, with the processor's own conversion for a float16 header.
 template <class Codec>
 JTBE_INLINE Affine AffineOf(const Storage& storage, int64_t row) {
 #ifdef __AVX2__
@@ -199,8 +203,8 @@ JTBE_INLINE void StoreCodes(char* row, int32_t column, Uint<V> codes) {
     __builtin_memcpy(to, &packed, kBits / 2);
 #endif
   } else {
-    const auto narrow = __builtin_convertvector(codes, Codes<V, kBits>);
-    __builtin_memcpy(to, &narrow, sizeof narrow);
+    const auto packed = __builtin_convertvector(codes, Codes<V, kBits>);
+    __builtin_memcpy(to, &packed, sizeof packed);
   }
 }
 
@@ -224,6 +228,7 @@ JTBE_INLINE void StoreOutput(char* row, int32_t column, V x) {
   }
 }
 
+// Writes a stored row's values to `out`, as float32.
 template <class Codec, int kDim>
 JTBE_INLINE void DecodeRow(const Storage storage, int64_t row, int32_t dim, float* out) {
   const Affine affine = AffineOf<Codec>(storage, row);
@@ -232,18 +237,24 @@ JTBE_INLINE void DecodeRow(const Storage storage, int64_t row, int32_t dim, floa
   });
 }
 
+// Chooses the scale and bias with which to store these values.
 template <class Codec, int kDim>
 JTBE_INLINE Fitted FitRow(const float* values, int32_t dim) {
   if constexpr (!Codec::kScaled) return {};
-  // A NaN has the largest size of all, as an integer.
+  // Magnitudes are compared as integers, among which a NaN's is the largest of all.
   Vec low = Vec{} + kLargestScaled, high = -low;
   Int<Vec> size{};
   const auto take = [&](Vec x) {
-    if (Codec::kBiased) low = Min(x, low), high = Max(x, high);
+    if (Codec::kBiased) {
+      low = Min(x, low);
+      high = Max(x, high);
+    }
     size = Max(size, BitCast<Int<Vec>>(Abs(x)));
   };
   const int32_t whole = kDim ? kDim : dim - dim % kLanes<Vec>;
   for (int32_t column = 0; column < whole; column += kLanes<Vec>) take(Load<Vec>(values + column));
+  // The last vector overlaps the one before. A row that is shorter than a vector goes column by
+  // column.
   if (!kDim && whole > 0 && whole < dim) take(Load<Vec>(values + dim - kLanes<Vec>));
   for (int32_t column = 0; whole == 0 && column < dim; ++column) take(values[column] - Vec{});
 
@@ -253,7 +264,8 @@ JTBE_INLINE Fitted FitRow(const float* values, int32_t dim) {
   return FitRange<Codec>(Least(low), Greatest(high));
 }
 
-// Whether a stored row varies, and decodes to these values. The first column usually settles it.
+// Returns whether a stored row is not constant and decodes to these values. The first column
+// usually settles it.
 template <class Codec>
 JTBE_INLINE bool Holds(const Storage& storage, int64_t row, int32_t dim, const float* values) {
   const Affine affine = AffineOf<Codec>(storage, row);
@@ -264,6 +276,7 @@ JTBE_INLINE bool Holds(const Storage& storage, int64_t row, int32_t dim, const f
   return affine.scale != 0.0f;
 }
 
+// Stores float32 values as a row, with its scale and bias if the format has them.
 template <class Codec, int kDim>
 JTBE_INLINE void EncodeRow(const Storage storage, int64_t row, int32_t dim, const float* values,
                            const Rounding rounding) {

@@ -40,22 +40,22 @@ template <class V>
 inline constexpr int kLanes = sizeof(V) / sizeof(float);
 inline constexpr int kLineBytes = 64;
 
-// A lane's worth of kBits each.
+// A vector with one code of kBits for each lane of V.
 template <class V, int kBits>
 using Codes = std::conditional_t<
     kBits == 32, Uint<V>,
     std::conditional_t<kBits == 16, typename Lanes<V>::Halves, typename Lanes<V>::Bytes>>;
 
-// first, first + 1, ...
+// Returns the vector first, first + 1, ...
 template <class V>
 JTBE_INLINE Uint<V> Columns(uint32_t first) {
   if constexpr (kLanes<V> == 1) {
     return first;
   } else {
-    static constexpr uint32_t kSteps[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    Uint<V> steps;
-    __builtin_memcpy(&steps, kSteps, sizeof steps);
-    return steps + first;
+    static constexpr uint32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    Uint<V> indices;
+    __builtin_memcpy(&indices, kIndices, sizeof indices);
+    return indices + first;
   }
 }
 
@@ -65,7 +65,7 @@ JTBE_INLINE V Load(const float* from) {
   __builtin_memcpy(&value, from, sizeof value);
   return value;
 }
-// Clamped to the limit, if that is positive. A NaN passes through.
+// Loads a vector and clamps it to the limit, if that is positive. A NaN passes through.
 template <class V>
 JTBE_INLINE V LoadClipped(const float* from, float limit) {
   V x = Load<V>(from);
@@ -91,6 +91,7 @@ JTBE_INLINE V Sqrt(V x) {
   }
 }
 
+// Reduces a vector's lanes to one number with f, by halves.
 template <class V, class F>
 JTBE_INLINE auto Fold(V x, F f) {
   if constexpr (kLanes<V> == 1) {
@@ -121,8 +122,8 @@ JTBE_INLINE auto Greatest(V x) {
   return Fold(x, [](auto a, auto b) JTBE_LAMBDA { return Max(a, b); });
 }
 
-// Calls f(V{}, column) for vectors that tile a row exactly, widest first. kDim is `dim`, if that is
-// known to be whole vectors.
+// Calls f(V{}, column) for vectors that tile a row exactly, widest first. kDim is `dim` if that is
+// known to be whole vectors, and otherwise zero.
 template <int kDim = 0, class F>
 JTBE_INLINE void Tile(int32_t dim, F&& f) {
   int32_t column = 0;
@@ -133,15 +134,21 @@ JTBE_INLINE void Tile(int32_t dim, F&& f) {
     for (; column + kLanes<Vec> <= dim; column += kLanes<Vec>) f(Vec{}, column);
     if (column == dim) return;
     if constexpr (kLanes<Vec> > 8) {
-      if (column + 8 <= dim) f(Vec8{}, column), column += 8;
+      if (column + 8 <= dim) {
+        f(Vec8{}, column);
+        column += 8;
+      }
     }
-    if (kLanes<Vec> > 4 && column + 4 <= dim) f(Vec4{}, column), column += 4;
+    if (kLanes<Vec> > 4 && column + 4 <= dim) {
+      f(Vec4{}, column);
+      column += 4;
+    }
 #pragma GCC unroll 1
     for (int32_t i = 0; i < (dim & 3); ++i) f(0.0f, column + i);
   }
 }
 
-// The sum of f(V{}, column) over such a tiling.
+// Returns the sum of f(V{}, column) over the vectors that Tile visits.
 template <int kDim = 0, class F>
 JTBE_INLINE float TileSum(int32_t dim, F&& f) {
   Vec wide{};
@@ -156,9 +163,10 @@ JTBE_INLINE float TileSum(int32_t dim, F&& f) {
   return Total(wide) + rest;
 }
 
+// Starts to load every cache line of a row.
 JTBE_INLINE void Prefetch(const char* row, int32_t bytes) {
   for (int32_t i = 0; i < bytes; i += kLineBytes) Fetch(row + i);
-  // Rows of other widths start within a line, and may reach into one more.
+  // A row that is not whole cache lines starts within one, and may reach into one more.
   if (bytes % kLineBytes != 0) Fetch(row + bytes - 1);
 }
 
@@ -176,12 +184,13 @@ struct Block {
 #pragma GCC unroll 16
     for (int i = 0; i < N; ++i) sum[i] += vector_at(Column(i));
   }
-  // Backwards, so that each of Tile's loads lies within one store, and need not wait for memory.
+  // Stores scale * sum. It goes backwards, so that each of Tile's later loads lies within one store
+  // and need not wait for memory.
   JTBE_INLINE void Write(float* row, float scale) const {
 #pragma GCC unroll 16
     for (int i = N - 1; i >= 0; --i) Store(row + Column(i), scale * sum[i]);
   }
-  // Its columns of a row that has kBits for each, after kHeader bytes.
+  // Starts to load the block's columns of a row that has kBits per column, after kHeader bytes.
   template <int kBits, int kHeader>
   JTBE_INLINE void Prefetch(const char* row, int32_t row_bytes) const {
     const auto byte = [](uint32_t column) JTBE_LAMBDA { return column * kBits / 8; };
@@ -193,7 +202,8 @@ struct Block {
   }
 };
 
-// Enough independent sums to keep the adders busy, with registers to spare for operands.
+// A full block has enough independent sums to keep the adders busy, and leaves registers for
+// operands.
 inline constexpr int kBlockVectors = 8;
 inline constexpr int kBlockFloats = kBlockVectors * kLanes<Vec>;
 
@@ -212,6 +222,7 @@ struct Shape {
   }
 };
 
+// Returns f(Shape<V, vectors>{}), for a count of vectors from 1 to N.
 template <class V, int N, class F>
 JTBE_INLINE auto VisitCount(int32_t vectors, F&& f) {
   if constexpr (N > 1) {

@@ -8,7 +8,8 @@
 
 namespace jtbe::cpu {
 
-// Sorts by row, stably, on only the bits that rows have. Returns whichever buffer holds the result.
+// Radix-sorts by row, stably, on only the bits that `rows` needs. Returns whichever buffer holds
+// the result.
 inline Key* SortByRow(Key* keys, Key* spare, int32_t count, int32_t rows) {
   constexpr int kMaxDigitBits = 11;
   if (count < 48) {
@@ -36,7 +37,8 @@ inline Key* SortByRow(Key* keys, Key* spare, int32_t count, int32_t rows) {
       const Key key = keys[i];
       const uint32_t place = next[digit(key, pass)]++;
       spare[place] = key;
-      // The digit's next line. No hardware prefetcher follows this many streams.
+      // This fetches the digit's next cache line, as no hardware prefetcher follows so many
+      // streams.
       __builtin_prefetch(spare + Min<uint32_t>(place + 8, count), 1);
       if (!is_last) ++later[digit(key, pass + 1)];
     }
@@ -52,7 +54,7 @@ inline int32_t FindRuns(const Key* keys, int32_t count, int32_t* starts) {
   starts[0] = 0;
   for (int32_t i = 1; i < count; ++i) {
     starts[runs] = i;
-    runs += RowOf(keys[i]) != RowOf(keys[i - 1]);
+    runs += RowOf(keys[i]) != RowOf(keys[i - 1]) ? 1 : 0;
   }
   starts[runs] = count;
   return runs;

@@ -5,9 +5,10 @@
 namespace jtbe::cpu::JTBE_ISA {
 namespace {
 
-// How many rows ahead an update prefetches. They are all distinct.
+// Returns how many rows ahead an update prefetches. Unlike a lookup's, they are all distinct.
 JTBE_INLINE int32_t RowsAhead(int32_t dim) { return Clamp(4096 / dim, 2, 96); }
 
+// Writes the gradient of one run's row to `grad`, with each cotangent clamped to a positive limit.
 template <class Shape>
 JTBE_INLINE void SumRun(const Runs& runs, int32_t run, int32_t dim, float limit, float* grad) {
   const int32_t begin = runs.starts[run], end = runs.starts[run + 1];
@@ -31,6 +32,7 @@ JTBE_INLINE void SumRun(const Runs& runs, int32_t run, int32_t dim, float limit,
   });
 }
 
+// Writes the gradients of some runs to `grads`, [which.size(), dim].
 template <class Shape>
 void SumRuns(const Runs& shared, Range which, int32_t dim, float limit, float* grads) {
   const Runs runs = shared;  // A local copy stays in registers across the stores.
@@ -39,11 +41,13 @@ void SumRuns(const Runs& shared, Range which, int32_t dim, float limit, float* g
   }
 }
 
+// Returns the SumRuns that is compiled for rows of this dim.
 JTBE_INLINE auto SumRunsFor(int32_t dim) {
   return VisitShape(dim, []<class Shape>(Shape) { return &SumRuns<Shape>; });
 }
 
-// A row in float32, as the rules of optimizers.h see it.
+// A row in float32, as the rules of common/optimizers.h see it. kDim is its dim, or zero if that is
+// known only at run time.
 template <int kDim>
 struct Row {
   float* grads;
@@ -83,24 +87,27 @@ struct Row {
   }
 };
 
-// Narrow weights and slots take their step in scratch. These two are shared by all the rules.
+// Low-precision weights and slots take their step in float32 scratch. Decoding and encoding are not
+// inlined, so that all the rules share one copy of each.
 template <int kDim>
-__attribute__((flatten, noinline)) void Widen(const Storage& storage, int64_t row, int32_t dim,
-                                              float* out) {
+__attribute__((flatten, noinline)) void DecodeToScratch(const Storage& storage, int64_t row,
+                                                        int32_t dim, float* out) {
   VisitTrainable(storage.format,
                  [&]<class Codec>(Codec) { DecodeRow<Codec, kDim>(storage, row, dim, out); });
 }
 
 template <int kDim, bool kStochastic>
-__attribute__((flatten, noinline)) void Narrow(const Storage& storage, int64_t row, int32_t dim,
-                                               const float* values, RowRandom random) {
+__attribute__((flatten, noinline)) void EncodeFromScratch(const Storage& storage, int64_t row,
+                                                          int32_t dim, const float* values,
+                                                          RowRandom random) {
   VisitTrainable(storage.format, [&]<class Codec>(Codec) {
     EncodeRow<Codec, kDim>(storage, row, dim, values, {random, kStochastic});
   });
 }
 
-// With kDim, the loops unroll and the gradient stays in registers. That leaves so few instructions
-// a row that the processor overlaps one row's square root with the next row's loads.
+// Takes one step on the row of each run. With a nonzero kDim, the loops unroll and the gradient
+// stays in registers. That leaves so few instructions per row that the processor overlaps one row's
+// square root with the next row's loads.
 template <class Rule, int kDim>
 __attribute__((flatten, noinline)) void StepRows(const Stack& stack, int32_t first_row,
                                                  const Hyper hyper, const Runs runs,
@@ -108,34 +115,46 @@ __attribute__((flatten, noinline)) void StepRows(const Stack& stack, int32_t fir
   const int32_t dim = kDim ? kDim : stack.dim;
   constexpr Slots kSlots = Rule::slots();
   const Storage weights = stack.weights.From(first_row);
-  const bool narrow_weights = weights.format != Format::kFloat32, narrow_slots = stack.narrow_slots;
+  const auto settings = SettingsOf<Rule>(hyper);
+  const bool encoded_weights = weights.format != Format::kFloat32;
+  const bool bfloat16_slots = stack.bfloat16_slots;
   Storage slots[kMaxSlots] = {};
+  // This calls f(index, whether it has one value per element) for each of the rule's slots.
   const auto for_slots = [&](auto f) {
 #pragma GCC unroll 3
     for (int i = 0; i < kMaxSlots; ++i) {
-      if (kSlots.kind[i] != Slot::kNone) f(i, kSlots.kind[i] == Slot::kPerElement);
+      if (kSlots.kind[i] != Slot::kNone) f(i, kSlots.kind[i] == Slot::kElement);
     }
   };
   for_slots([&](int i, bool) { slots[i] = SlotStorage(stack, i, kSlots.kind[i]).From(first_row); });
   const auto row_of = [&](int32_t run) { return RowOf(runs.keys[runs.starts[run]]); };
-  const auto prefetch = [&](const Storage& storage, int32_t row, bool narrow) {
-    narrow ? Prefetch(storage.Row(row), storage.row_bytes) : Prefetch(storage.Row(row), 4 * dim);
+  // The size of a float32 row is often a constant, which unrolls its prefetches.
+  const auto prefetch = [&](const Storage& storage, int32_t row, bool is_encoded) {
+    if (is_encoded) {
+      Prefetch(storage.Row(row), storage.row_bytes);
+    } else {
+      Prefetch(storage.Row(row), 4 * dim);
+    }
   };
 
-  // At other dims a sum is a call, which several short rows share.
+  // Without a kDim a sum is a function call, which several short rows share.
   const auto sum_runs = SumRunsFor(dim);
   const int32_t summed_together = dim <= 128 ? kGroupRows : 1;
   float* const grads = scratch + (1 + kMaxSlots) * dim;
   const int32_t ahead = RowsAhead(dim);
   for (int32_t run = 0, fetched = 0; run < runs.count; ++run) {
-    // Several at once, so that their walks of the page table overlap.
+    // Several rows are fetched at once, so that their walks of the page table overlap.
     const int32_t wanted = Min(run / kGroupRows * kGroupRows + kGroupRows + ahead, runs.count);
     for (; fetched < wanted; ++fetched) {
       const int32_t next = row_of(fetched);
-      prefetch(weights, next, narrow_weights);
+      prefetch(weights, next, encoded_weights);
       if (weights.scales) Fetch(weights.From(next).scales);
-      for_slots([&](int i, bool wide) {
-        wide ? prefetch(slots[i], next, narrow_slots) : Fetch(slots[i].Row(next));
+      for_slots([&](int i, bool per_element) {
+        if (per_element) {
+          prefetch(slots[i], next, bfloat16_slots);
+        } else {
+          Fetch(slots[i].Row(next));
+        }
       });
     }
 
@@ -144,11 +163,16 @@ __attribute__((flatten, noinline)) void StepRows(const Stack& stack, int32_t fir
     const int32_t place = run & (summed_together - 1);
     Row<kDim> row{
         kDim ? local : grads + place * dim, reinterpret_cast<float*>(weights.Row(index)), {}, dim};
-    if (narrow_weights) Widen<kDim>(weights, index, dim, row.weights = scratch);
-    for_slots([&](int i, bool wide) {
+    if (encoded_weights) {
+      row.weights = scratch;
+      DecodeToScratch<kDim>(weights, index, dim, row.weights);
+    }
+    for_slots([&](int i, bool per_element) {
       row.slots[i] = reinterpret_cast<float*>(slots[i].Row(index));
-      if (wide && narrow_slots)
-        Widen<kDim>(slots[i], index, dim, row.slots[i] = scratch + (1 + i) * dim);
+      if (per_element && bfloat16_slots) {
+        row.slots[i] = scratch + (1 + i) * dim;
+        DecodeToScratch<kDim>(slots[i], index, dim, row.slots[i]);
+      }
     });
     if constexpr (kDim) {
       SumRun<Shape<Vec, Min(kDim, kBlockFloats) / kLanes<Vec>>>(runs, run, dim, hyper.max_gradient,
@@ -156,21 +180,22 @@ __attribute__((flatten, noinline)) void StepRows(const Stack& stack, int32_t fir
     } else if (place == 0) {
       sum_runs(runs, {run, Min(run + summed_together, runs.count)}, dim, hyper.max_gradient, grads);
     }
-    Rule::Step(hyper, row);
-    if (!narrow_weights && !narrow_slots) continue;
+    Rule::Step(hyper, settings, row);
+    if (!encoded_weights && !bfloat16_slots) continue;
     const auto [random, stochastic] = RoundingOf(hyper, index);
-    const auto narrow = stochastic ? Narrow<kDim, true> : Narrow<0, false>;
-    if (narrow_weights) narrow(weights, index, dim, row.weights, random);
-    for_slots([&](int i, bool wide) {
-      if (wide && narrow_slots)
-        narrow(slots[i], index, dim, row.slots[i], random.From(SlotColumn(i)));
+    const auto encode = stochastic ? EncodeFromScratch<kDim, true> : EncodeFromScratch<0, false>;
+    if (encoded_weights) encode(weights, index, dim, row.weights, random);
+    for_slots([&](int i, bool per_element) {
+      if (per_element && bfloat16_slots) {
+        encode(slots[i], index, dim, row.slots[i], random.From(SlotColumn(i)));
+      }
     });
   }
 }
 
 void Step(const Stack& stack, int32_t first_row, const Hyper& hyper, const Runs& runs,
           float* scratch) {
-  VisitRule(stack.optimizer, [&]<class Rule>(Rule) {
+  VisitRule(stack.rule, [&]<class Rule>(Rule) {
     VisitCommonDim(stack.dim, [&](auto dim) {
       StepRows<Rule, dim.value>(stack, first_row, hyper, runs, scratch);
     });

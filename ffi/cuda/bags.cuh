@@ -11,23 +11,25 @@
 
 namespace jtbe::cuda {
 
-// The bag that holds a live position. It guesses as if the bags in question were equally long,
-// which takes one round of loads if they are, and a few if their lengths are random.
+// Returns the bag that holds a live position. It guesses as if the bags in question were equally
+// long, which takes one round of loads if they are, and a few if their lengths are random.
 JTBE_DEVICE int32_t BagAt(const Span& span, int32_t position) {
   if (!span.offsets) return (position - span.first) / span.bag_length;
   constexpr int kGuesses = 8;
   Range bags{0, span.bags}, positions = span.live;
   for (int round = 0; bags.size() > 1; ++round) {
-    // Halving bounds the rounds where lengths are too uneven to guess.
+    // After kGuesses it bisects, which bounds the rounds where lengths are too uneven to guess.
     const float share =
         round < kGuesses ? (position - positions.begin + 0.5f) / positions.size() : 0.5f;
     const int32_t guess =
         bags.begin + Min(static_cast<int32_t>(share * bags.size()), bags.size() - 1);
-    const Range found{__ldg(span.offsets + guess), __ldg(span.offsets + guess + 1)};
-    if (position < found.begin) {
-      bags.end = guess, positions.end = found.begin;
-    } else if (position >= found.end) {
-      bags.begin = guess + 1, positions.begin = found.end;
+    const Range guessed{__ldg(span.offsets + guess), __ldg(span.offsets + guess + 1)};
+    if (position < guessed.begin) {
+      bags.end = guess;
+      positions.end = guessed.begin;
+    } else if (position >= guessed.end) {
+      bags.begin = guess + 1;
+      positions.begin = guessed.end;
     } else {
       return guess;
     }
@@ -35,6 +37,7 @@ JTBE_DEVICE int32_t BagAt(const Span& span, int32_t position) {
   return bags.begin;
 }
 
+// The most slices that can start in one window.
 inline constexpr int kWindowSlices = 2;
 
 // Some positions of one bag, for one group of threads: all of a short bag, or a slice of a long
@@ -44,14 +47,15 @@ struct Slice {
   Range positions;
 };
 
-// A long bag gives nothing, since windows take it.
+// Returns a whole bag if it is short. For a long bag it returns nothing, since windows take that.
 JTBE_DEVICE Slice ShortBag(const Work& work, const Span& span, int32_t bag) {
   if (bag >= span.bags) return {-1, {}};
   const Range positions = span.Bag(bag);
   return positions.size() > work.tuning.slice_ids ? Slice{-1, {}} : Slice{bag, positions};
 }
 
-// The slice that starts in a window, of the bag at its start (`which` is 0) or at its end (1).
+// Returns the slice that starts in a window, if any, of the bag at the window's start (`which` is
+// 0) or at its end (1).
 JTBE_DEVICE Slice SliceInWindow(const Work& work, const Span& span, int32_t window, int which) {
   const int32_t ids = work.tuning.slice_ids;
   if (window >= CeilDiv(span.live.size(), ids)) return {-1, {}};
@@ -60,31 +64,35 @@ JTBE_DEVICE Slice SliceInWindow(const Work& work, const Span& span, int32_t wind
   const Range whole = span.Bag(bag);
   const int32_t start =
       which == 0 ? whole.begin + CeilDiv(begin - whole.begin, ids) * ids : whole.begin;
-  const bool is_own = which == 0 ? start < whole.end : start > begin;
-  if (whole.size() <= ids || !is_own) return {-1, {}};
+  const bool starts_here = which == 0 ? start < whole.end : start > begin;
+  if (whole.size() <= ids || !starts_here) return {-1, {}};
   return {bag, {start, Min(start + ids, whole.end)}};
 }
 
-// Where the slices of one long bag meet. Slice i starts in the i-th window from the bag's first.
+// The scratch in which the slices of one long bag are added up. Slice i starts in the i-th window
+// from the bag's first.
 class LongBag {
  public:
   JTBE_DEVICE LongBag(const Work& work, int32_t span_index, const Span& span, int32_t bag)
       : work_(work),
         dim_(span.dim),
         positions_(span.Bag(bag)),
-        first_column_(work.span_plans[span_index].first_column +
+        first_column_(work.span_shares[span_index].first_column +
                       int64_t{(positions_.begin - span.live.begin) / work.tuning.slice_ids} *
                           dim_) {}
 
   JTBE_DEVICE int32_t slices() const { return CeilDiv(positions_.size(), work_.tuning.slice_ids); }
+  // Returns the index of the slice that holds a position.
   JTBE_DEVICE int32_t SliceAt(int32_t position) const {
     return (position - positions_.begin) / work_.tuning.slice_ids;
   }
-  // A window has room for two sums. The second is for a bag's first slice.
+  // Returns where a slice's sum goes. A window has room for two sums, of which the second is for a
+  // bag's first slice.
   JTBE_DEVICE float* Sum(int32_t slice) const {
     return work_.partials + kWindowSlices * Column(slice) + (slice == 0 ? dim_ : 0);
   }
-  // A window has one ticket for each vector, so a bag's first slice has none.
+  // Returns a slice's ticket for these columns. A window has one ticket per vector, so a bag's
+  // first slice has none.
   JTBE_DEVICE Ticket* TicketOf(int32_t slice, int32_t column) const {
     return work_.tickets + ((Column(slice) + column) >> work_.ticket_shift);
   }

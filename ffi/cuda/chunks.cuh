@@ -12,13 +12,15 @@
 
 #include "cuda/data.cuh"
 #include "cuda/partials.cuh"
-#include "cuda/step.cuh"
+#include "cuda/rule_row.cuh"
 
 namespace jtbe::cuda {
 namespace {
 
-enum class Job { kPlainStep, kNarrowStep, kNorm };
+// What a kernel does with each row's gradient. NeedsGeneralStep picks between the first two.
+enum class Job { kPlainStep, kGeneralStep, kNorm };
 
+// An entry as a tile keeps it in shared memory. It adds scale * cotangent to the row's gradient.
 struct alignas(16) Term {
   const char* cotangent;
   float scale;
@@ -28,27 +30,27 @@ struct alignas(16) Term {
 // What a block needs of the table that it is working on. It is kept in shared memory, because
 // registers decide how many rows are in flight.
 struct TableContext {
-  TablePlan plan;
+  TableShare share;
   Hyper hyper;
   Table table;
   Slots slots;
-  Stack stacks[2];  // The table's, then its cache's lines.
+  Stack stacks[2];  // The table's stack, then that of its cache's lines.
 };
 
 // One table's sorted entries, as a tile sees them.
 struct Chunks {
   const Work& work;
-  const TablePlan& plan;
+  const TableShare& share;
   const Hyper& hyper;
   const Table& table;
   const Slots& slots;
-  const Stack& stack;  // Its cache's lines follow it.
+  const Stack& stack;  // The stack of its cache's lines follows it in memory.
   const ChunkTiling tiling;
   const Group group;
 
   JTBE_DEVICE Chunks(const Work& work, const TableContext& context)
       : work(work),
-        plan(context.plan),
+        share(context.share),
         hyper(context.hyper),
         table(context.table),
         slots(context.slots),
@@ -56,77 +58,87 @@ struct Chunks {
         tiling(stack.dim, work.chunk_limit),
         group(tiling.lanes) {}
 
-  // -1 beyond either end.
+  // Returns the row of one of the table's entries, or -1 beyond either end.
   JTBE_DEVICE int32_t RowAt(int64_t entry) const {
-    if (entry < 0 || entry >= plan.entries) return -1;
-    return static_cast<int32_t>(work.keys[plan.first_entry + entry] - plan.first_key);
+    if (entry < 0 || entry >= share.entries) return -1;
+    return static_cast<int32_t>(work.keys[share.first_entry + entry] - share.first_key);
   }
   JTBE_DEVICE int32_t FirstRow(int32_t chunk) const { return RowAt(int64_t{chunk} * tiling.chunk); }
   JTBE_DEVICE int32_t RowBefore(int32_t chunk) const {
     return RowAt(int64_t{chunk} * tiling.chunk - 1);
   }
   JTBE_DEVICE bool IsRow(int32_t row) const { return row >= 0 && row < table.rows; }
-  // The stack that a row lives in now, and what to add to the row to find it there.
+  // Returns the stack in which a row resides, and sets `first_row` to what the row is offset by
+  // there.
   template <Job kJob>
-  JTBE_DEVICE const Stack& HomeOf(int32_t row, int32_t& first_row) const {
+  JTBE_DEVICE const Stack& ResidenceOf(int32_t row, int32_t& first_row) const {
     first_row = table.first_row;
-    if (kJob != Job::kNarrowStep || !stack.tags) return stack;
+    if (kJob != Job::kGeneralStep || !stack.tags) return stack;
     const int32_t line = FindLine(Global(stack.tags), stack.sets, first_row + row);
     if (line >= 0) first_row = line - row;
-    return (&stack)[line >= 0];
+    return (&stack)[line >= 0 ? 1 : 0];
   }
+  // These two return where a chunk's partial sums go.
   JTBE_DEVICE float* Head(int32_t chunk) const {
-    return work.partials + plan.first_partial + int64_t{chunk} * ChunkFloats(stack.dim);
+    return work.partials + share.first_partial + int64_t{chunk} * ChunkFloats(stack.dim);
   }
   JTBE_DEVICE float* Tail(int32_t chunk) const { return Head(chunk) + stack.dim; }
 };
 
-// Finishes a row that starts in `chunk`. `entry` is one of its own.
+// Steps or measures a row that starts in `chunk`. `entry` is any one of the row's entries.
 template <Job kJob, int W, bool kFits, class Gradient>
-JTBE_DEVICE void Finish(const Chunks& c, int32_t chunk, int32_t entry, int32_t row,
+JTBE_DEVICE void Finish(const Chunks& chunks, int32_t chunk, int32_t entry, int32_t row,
                         Gradient gradient) {
   if constexpr (kJob == Job::kNorm) {
     float squares = 0.0f;
-    ForColumns<W, kFits>(c.group, c.stack.dim, [&](int32_t column) {
+    ForColumns<W, kFits>(chunks.group, chunks.stack.dim, [&](int32_t column) {
       const Vec<W> g = gradient(column);
       squares += (g * g).Total();
     });
-    squares = c.group.Sum(squares);
-    if (c.group.lane == 0) c.work.squares[c.plan.first_entry + entry] = squares;
+    squares = chunks.group.Sum(squares);
+    if (chunks.group.lane == 0) chunks.work.squares[chunks.share.first_entry + entry] = squares;
   } else {
-    // The tail is written after its chunk's rows, and read before its own, so it is free for
-    // scratch.
+    // A chunk's tail is written after the rows within the chunk, and read before the step of its
+    // own row, so it is free for scratch.
     int32_t first_row;
-    const Stack& home = c.HomeOf<kJob>(row, first_row);
-    Row<W, kFits, kJob == Job::kNarrowStep> view(home, c.slots, c.hyper, first_row, row, c.group,
-                                                 c.Tail(chunk), gradient);
-    VisitRule(c.stack.optimizer, [&](auto rule) { rule.Step(c.hyper, view); });
+    const Stack& residence = chunks.ResidenceOf<kJob>(row, first_row);
+    Row<W, kFits, kJob == Job::kGeneralStep> view(residence, chunks.slots, chunks.hyper, first_row,
+                                                  row, chunks.group, chunks.Tail(chunk), gradient);
+    VisitRule(chunks.stack.rule, [&]<class Rule>(Rule) {
+      Rule::Step(chunks.hyper, SettingsOf<Rule>(chunks.hyper), view);
+    });
     view.Commit();
   }
 }
 
+// Returns the size of one code in a format that trains.
+JTBE_DEVICE int CodeBytes(Format format) {
+  if (format == Format::kFloat32) return 4;
+  return ScaleBytes(format) > 0 ? 1 : 2;
+}
+
+// Starts to load into L2 a term's cotangent, and all that the step of its row will read.
 template <Job kJob, int W, bool kFits>
-JTBE_DEVICE void PrefetchRow(const Chunks& c, const Term& term) {
+JTBE_DEVICE void PrefetchRow(const Chunks& chunks, const Term& term) {
   int32_t first_row;
-  const Stack& home = c.HomeOf<kJob>(term.row, first_row);
+  const Stack& residence = chunks.ResidenceOf<kJob>(term.row, first_row);
   const int64_t index = int64_t{first_row} + term.row;
-  const Slots& slots = c.slots;
-  ForColumns<W, kFits>(c.group, c.stack.dim, [&](int32_t column) {
-    Prefetch(term.cotangent + column * ElementBytes(c.work.in.data_format));
+  const Slots& slots = chunks.slots;
+  ForColumns<W, kFits>(chunks.group, chunks.stack.dim, [&](int32_t column) {
+    Prefetch(term.cotangent + column * ElementBytes(chunks.work.in.data_format));
     if (kJob == Job::kNorm) return;
     const auto prefetch = [&](const Storage& storage) {
       const Format format = kJob == Job::kPlainStep ? Format::kFloat32 : storage.format;
-      const int size = format == Format::kFloat32 ? 4 : ScaleBytes(format) > 0 ? 1 : 2;
-      Prefetch(storage.Row(index) + column * size);
+      Prefetch(storage.Row(index) + column * CodeBytes(format));
     };
-    prefetch(home.weights);
-    if (kJob == Job::kNarrowStep && home.weights.scales && column == 0) {
-      Prefetch(home.weights.From(index).scales);
+    prefetch(residence.weights);
+    if (kJob == Job::kGeneralStep && residence.weights.scales && column == 0) {
+      Prefetch(residence.weights.From(index).scales);
     }
 #pragma unroll
     for (int i = 0; i < kMaxSlots; ++i) {
-      if (slots.kind[i] == Slot::kPerElement || (slots.kind[i] != Slot::kNone && column == 0)) {
-        prefetch(SlotStorage(home, i, slots.kind[i]));
+      if (slots.kind[i] == Slot::kElement || (slots.kind[i] != Slot::kNone && column == 0)) {
+        prefetch(SlotStorage(residence, i, slots.kind[i]));
       }
     }
   });
@@ -134,128 +146,145 @@ JTBE_DEVICE void PrefetchRow(const Chunks& c, const Term& term) {
 
 // Copies a tile's terms to shared memory, so that the walk has no chain of dependent loads. Each
 // chunk is followed by a gap, which keeps the groups of a warp on different banks.
-JTBE_DEVICE void Stage(const Chunks& c, int32_t tile, Term* terms) {
-  const int32_t first = tile * c.tiling.entries();
-  const int32_t count = Min(c.tiling.entries(), c.plan.entries - first);
+JTBE_DEVICE void Stage(const Chunks& chunks, int32_t tile, Term* terms) {
+  const int32_t first = tile * chunks.tiling.entries();
+  const int32_t count = Min(chunks.tiling.entries(), chunks.share.entries - first);
   for (int32_t i = threadIdx.x; i < count; i += ChunkTiling::kThreads) {
-    const Source source = c.work.sources[c.work.order[c.plan.first_entry + first + i]];
+    const Source source =
+        chunks.work.sources[chunks.work.order[chunks.share.first_entry + first + i]];
     float scale = source.weight;
     if (source.length != 0) {
-      const Pooling pooling = source.length > 0 ? Pooling::kMean : Pooling::kSqrtN;
-      scale *= PoolingScale(pooling, c.work.lengths[Max(source.length, -source.length) - 1]);
+      const Pooling pooling = source.length > 0 ? Pooling::kMean : Pooling::kSqrtn;
+      scale *= PoolingScale(pooling, chunks.work.lengths[Max(source.length, -source.length) - 1]);
     }
-    terms[i + i / c.tiling.chunk] = {source.cotangent, scale, c.RowAt(first + i)};
+    terms[i + i / chunks.tiling.chunk] = {source.cotangent, scale, chunks.RowAt(first + i)};
   }
 }
 
-// For a chunk that has just stored its head, which is of `row`.
+// Adds up the heads of a stretch of chunks into its first, if all are of `row` and this chunk is
+// the last to arrive. The chunk must just have stored its own head.
 template <int W, bool kFits>
-JTBE_DEVICE void CollapseStretch(const Chunks& c, int32_t chunk, int32_t row) {
-  const int32_t stretch = c.work.tuning.stretch, first = chunk - chunk % stretch;
-  if (c.RowBefore(first) != row || c.FirstRow(first + stretch - 1) != row) return;
+JTBE_DEVICE void CollapseStretch(const Chunks& chunks, int32_t chunk, int32_t row) {
+  const int32_t stretch = chunks.work.tuning.stretch, first = chunk - chunk % stretch;
+  if (chunks.RowBefore(first) != row || chunks.FirstRow(first + stretch - 1) != row) return;
   // A lane adds only its own columns, so it has a ticket of its own.
-  const int64_t ticket = c.plan.first_ticket + chunk / stretch * c.group.lanes + c.group.lane;
+  const int64_t ticket =
+      chunks.share.first_ticket + chunk / stretch * chunks.group.lanes + chunks.group.lane;
   int32_t no_tally = 0;
-  if (!ArrivesLast(c.work.tickets + ticket, stretch, no_tally)) return;
-  ForColumns<W, kFits>(c.group, c.stack.dim, [&](int32_t column) {
-    Store(c.Head(first) + column,
-          SumPartials<W>(stretch, column, [&](int32_t i) { return c.Head(first + i); }));
+  if (!ArrivesLast(chunks.work.tickets + ticket, stretch, no_tally)) return;
+  ForColumns<W, kFits>(chunks.group, chunks.stack.dim, [&](int32_t column) {
+    Store(chunks.Head(first) + column,
+          SumPartials<W>(stretch, column, [&](int32_t i) { return chunks.Head(first + i); }));
   });
 }
 
+// Returns W columns of the sum of `count` terms, in their order.
+template <int W>
+JTBE_DEVICE Vec<W> SumTerms(const Chunks& chunks, const Term* terms, int32_t count,
+                            int32_t column) {
+  const Format format = chunks.work.in.data_format;
+  const auto sum = [&]<class E, class Aligned>(E, Aligned) JTBE_LAMBDA {
+    const auto fetch = [&](int32_t i) {
+      return E::template Load<Aligned::value>(terms[i].cotangent, column);
+    };
+    const auto weigh = [&](int32_t i, E cotangent) {
+      return terms[i].scale * Clip(cotangent.Decode(format), chunks.hyper.max_gradient);
+    };
+    return SumInOrder<W>(count, fetch, weigh);
+  };
+  return VisitData<W>(format, !chunks.share.unaligned, sum);
+}
+
+// Sums the gradient of each row in a chunk. It finishes the rows that lie within it, and stores the
+// partial sums of those that cross an edge.
 template <Job kJob, int W, bool kFits>
-JTBE_DEVICE void WalkChunk(const Chunks& c, int32_t chunk, const Term* terms) {
-  const int32_t count = Min(c.tiling.chunk, c.plan.entries - chunk * c.tiling.chunk);
-  const int32_t row_before = c.RowBefore(chunk), row_after = c.FirstRow(chunk + 1);
-  for (int32_t begin = 0, fetched = 0; begin < count && c.IsRow(terms[begin].row);) {
+JTBE_DEVICE void WalkChunk(const Chunks& chunks, int32_t chunk, const Term* terms) {
+  const int32_t count =
+      Min(chunks.tiling.chunk, chunks.share.entries - chunk * chunks.tiling.chunk);
+  const int32_t row_before = chunks.RowBefore(chunk), row_after = chunks.FirstRow(chunk + 1);
+  for (int32_t begin = 0, fetched = 0; begin < count && chunks.IsRow(terms[begin].row);) {
     const int32_t row = terms[begin].row;
     int32_t end = begin + 1;
     while (end < count && terms[end].row == row) ++end;
-    for (; fetched < Min(count, end + c.work.tuning.lookahead); ++fetched) {
+    for (; fetched < Min(count, end + chunks.work.tuning.lookahead); ++fetched) {
       const Term next = terms[fetched];
       const int32_t previous = fetched == 0 ? row_before : terms[fetched - 1].row;
-      if (next.row != previous && c.IsRow(next.row)) PrefetchRow<kJob, W, kFits>(c, next);
+      if (next.row != previous && chunks.IsRow(next.row)) PrefetchRow<kJob, W, kFits>(chunks, next);
     }
 
-    const Term* run = terms + begin;
-    const Format format = c.work.in.data_format;
     const auto gradient = [&](int32_t column) JTBE_LAMBDA {
-      return VisitData<W>(
-          format, !c.plan.unaligned, [&]<class E, class Aligned>(E, Aligned) JTBE_LAMBDA {
-            return SumInOrder<W>(
-                end - begin,
-                [&](int32_t i) {
-                  return E::template Load<Aligned::value>(run[i].cotangent, column);
-                },
-                [&](int32_t i, E y) {
-                  return run[i].scale * Clip(y.Decode(format), c.hyper.max_gradient);
-                });
-          });
+      return SumTerms<W>(chunks, terms + begin, end - begin, column);
     };
     if (row == row_before || row == row_after) {
-      float* partial = row == row_before ? c.Head(chunk) : c.Tail(chunk);
-      ForColumns<W, kFits>(c.group, c.stack.dim,
+      float* partial = row == row_before ? chunks.Head(chunk) : chunks.Tail(chunk);
+      ForColumns<W, kFits>(chunks.group, chunks.stack.dim,
                            [&](int32_t column) { Store(partial + column, gradient(column)); });
     } else {
-      Finish<kJob, W, kFits>(c, chunk, chunk * c.tiling.chunk + begin, row, gradient);
+      Finish<kJob, W, kFits>(chunks, chunk, chunk * chunks.tiling.chunk + begin, row, gradient);
     }
     begin = end;
   }
-  if (count > 0 && terms[0].row == row_before && c.IsRow(row_before)) {
-    CollapseStretch<W, kFits>(c, chunk, row_before);
+  if (count > 0 && terms[0].row == row_before && chunks.IsRow(row_before)) {
+    CollapseStretch<W, kFits>(chunks, chunk, row_before);
   }
 }
 
-// The chunk that holds a crossing row's tail finishes the row.
+// Finishes the row that starts in this chunk and crosses its end, if there is one.
 template <Job kJob, int W, bool kFits>
-JTBE_DEVICE void FinishEdge(const Chunks& c, int32_t chunk) {
+JTBE_DEVICE void FinishEdge(const Chunks& chunks, int32_t chunk) {
   const int32_t next = chunk + 1;
-  const int32_t row = c.FirstRow(next);
-  if (!c.IsRow(row) || c.RowBefore(next) != row || c.RowBefore(chunk) == row) return;
+  const int32_t row = chunks.FirstRow(next);
+  if (!chunks.IsRow(row) || chunks.RowBefore(next) != row || chunks.RowBefore(chunk) == row) return;
   int32_t heads = 1;
-  if (c.FirstRow(next + 1) == row) {
-    const int32_t later = CeilDiv(c.plan.entries, c.tiling.chunk) - next;
-    heads += FindLast(later, row, [&](int32_t i) { return c.FirstRow(next + i); });
+  if (chunks.FirstRow(next + 1) == row) {
+    const int32_t later = CeilDiv(chunks.share.entries, chunks.tiling.chunk) - next;
+    heads += FindLast(later, row, [&](int32_t i) { return chunks.FirstRow(next + i); });
   }
-  // Single heads up to a boundary, then collapsed stretches, then single heads again.
-  const int32_t stretch = c.work.tuning.stretch;
+  // After the tail come single heads up to a stretch's boundary, then collapsed stretches, then
+  // single heads again.
+  const int32_t stretch = chunks.work.tuning.stretch;
   const int32_t singles = Min(heads, CeilDiv(next, stretch) * stretch - next);
   const int32_t stretches = (heads - singles) / stretch;
   const auto partial = [&](int32_t i) {
-    if (i == 0) return c.Tail(chunk);
-    return c.Head(chunk + i + Clamp(i - 1 - singles, 0, stretches) * (stretch - 1));
+    if (i == 0) return chunks.Tail(chunk);
+    return chunks.Head(chunk + i + Clamp(i - 1 - singles, 0, stretches) * (stretch - 1));
   };
-  Finish<kJob, W, kFits>(c, chunk, next * c.tiling.chunk, row, [&](int32_t column) {
+  Finish<kJob, W, kFits>(chunks, chunk, next * chunks.tiling.chunk, row, [&](int32_t column) {
     return SumPartials<W>(1 + heads - stretches * (stretch - 1), column, partial);
   });
 }
 
-// Calls f(chunks, tile within its table) for those of some tiles that are this job's. Every thread
-// of the block must call it.
+// Copies a table's context to shared memory. One thread calls it.
+template <Job kJob>
+JTBE_DEVICE void LoadContext(const Work& work, int32_t table, TableContext& context) {
+  context.share = work.table_shares[table];
+  context.hyper = work.hyper[table];
+  context.table = work.in.tables[table];
+  context.stacks[0] = work.in.stacks[context.table.stack];
+  const Stack& stack = context.stacks[0];
+  if (kJob == Job::kGeneralStep) context.stacks[1] = work.in.stacks[stack.lines];
+  context.slots = {};
+  VisitRule(stack.rule, [&]<class Rule>(Rule) { context.slots = Rule::slots(); });
+}
+
+// Calls f(chunks, tile within its table) for every `stride`th of these tiles, if its table is this
+// job's. Every thread of the block must call it.
 template <Job kJob, class F>
-JTBE_DEVICE void ForTableTiles(const Work& work, Range tiles, int32_t step, F f) {
+JTBE_DEVICE void ForTableTiles(const Work& work, Range tiles, int32_t stride, F f) {
   JTBE_SHARED(TableContext, context, 1);
   int32_t loaded = -1;
-  ForSomeTiles(work.table_plans, work.in.num_tables, tiles, step,
-               [&](int32_t index, int32_t tile) JTBE_LAMBDA {
-                 if (index != loaded) {
-                   __syncthreads();  // The last table's tiles must be done with the context.
-                   if (threadIdx.x == 0) {
-                     context->plan = work.table_plans[index];
-                     context->hyper = work.hyper[index];
-                     context->table = work.in.tables[index];
-                     const Stack& stack = context->stacks[0] = work.in.stacks[context->table.stack];
-                     if (kJob == Job::kNarrowStep) context->stacks[1] = work.in.stacks[stack.lines];
-                     context->slots = {};
-                     VisitRule(stack.optimizer, [&](auto rule) { context->slots = rule.slots(); });
-                   }
-                   __syncthreads();
-                   loaded = index;
-                 }
-                 const bool is_narrow = IsNarrow(context->stacks[0]);
-                 if (kJob != Job::kNorm && is_narrow != (kJob == Job::kNarrowStep)) return;
-                 f(Chunks(work, *context), tile);
-               });
+  const auto visit = [&](int32_t table, int32_t tile) JTBE_LAMBDA {
+    if (table != loaded) {
+      __syncthreads();  // The last table's tiles must be done with the context.
+      if (threadIdx.x == 0) LoadContext<kJob>(work, table, *context);
+      __syncthreads();
+      loaded = table;
+    }
+    const bool is_general = NeedsGeneralStep(context->stacks[0]);
+    if (kJob != Job::kNorm && is_general != (kJob == Job::kGeneralStep)) return;
+    f(Chunks(work, *context), tile);
+  };
+  ForSomeTiles(work.table_shares, work.in.num_tables, tiles, stride, visit);
 }
 
 template <int kWidth, bool kRowFits>
@@ -268,10 +297,14 @@ struct RowShape {
 template <Job kJob, class F>
 JTBE_DEVICE void VisitRowShape(int32_t dim, F f) {
   if (VectorWidth(dim) == 4) {
-    RowFits(dim) ? f(RowShape<4, true>{}) : f(RowShape<4, false>{});
-  } else if (kJob != Job::kNarrowStep && RowFits(dim)) {
-    // Narrow rows of odd dims are rare, so they get no code of their own.
-    f(RowShape<1, kJob != Job::kNarrowStep>{});
+    if (RowFits(dim)) {
+      f(RowShape<4, true>{});
+    } else {
+      f(RowShape<4, false>{});
+    }
+  } else if (kJob != Job::kGeneralStep && RowFits(dim)) {
+    // Odd dims are rare in the general job, so there they get no code of their own.
+    f(RowShape<1, kJob != Job::kGeneralStep>{});
   } else {
     f(RowShape<1, false>{});
   }
@@ -279,37 +312,42 @@ JTBE_DEVICE void VisitRowShape(int32_t dim, F f) {
 
 // The blocks that should fit a multiprocessor at once, which limits their registers.
 template <Job kJob>
-constexpr int kResidentBlocks = kJob == Job::kNarrowStep ? 5 : 6;
+constexpr int kResidentBlocks = kJob == Job::kGeneralStep ? 5 : 6;
 
-// Grid: a block a tile of one table's entries, and a group of lanes a chunk.
+// The first pass: see "chunks" at the top.
+// Grid: one block per tile of one table's entries, and one group of lanes per chunk.
 template <Job kJob>
 __global__ void __launch_bounds__(ChunkTiling::kThreads, kResidentBlocks<kJob>)
     ChunksKernel(const __grid_constant__ Work work) {
   JTBE_SHARED(Term, terms, ChunkTiling::kMaxEntries + ChunkTiling::kThreads);
   const Range tiles{static_cast<int32_t>(blockIdx.x), work.status->table_tiles};
-  ForTableTiles<kJob>(work, tiles, gridDim.x, [&](const Chunks& c, int32_t tile) JTBE_LAMBDA {
+  ForTableTiles<kJob>(work, tiles, gridDim.x, [&](const Chunks& chunks, int32_t tile) JTBE_LAMBDA {
     __syncthreads();  // The last tile must be done with the terms.
-    Stage(c, tile, terms);
+    Stage(chunks, tile, terms);
     __syncthreads();
-    VisitRowShape<kJob>(c.stack.dim, [&]<class Shape>(Shape) JTBE_LAMBDA {
-      WalkChunk<kJob, Shape::W, Shape::kFits>(c, tile * c.tiling.groups + c.group.index,
-                                              terms + c.group.index * (c.tiling.chunk + 1));
+    VisitRowShape<kJob>(chunks.stack.dim, [&]<class Shape>(Shape) JTBE_LAMBDA {
+      WalkChunk<kJob, Shape::W, Shape::kFits>(
+          chunks, tile * chunks.tiling.groups + chunks.group.index,
+          terms + chunks.group.index * (chunks.tiling.chunk + 1));
     });
   });
 }
 
-// Grid: any. A block takes neighbouring tiles, which mostly share their table's context.
+// The second pass: see "edges" at the top.
+// Grid: any size, with one group of lanes per chunk. A block takes neighbouring tiles, which mostly
+// share their table's context.
 template <Job kJob>
 __global__ void __launch_bounds__(ChunkTiling::kThreads, kResidentBlocks<kJob>)
     EdgesKernel(const __grid_constant__ Work work) {
-  const int32_t all = work.status->table_tiles, share = CeilDiv<int32_t>(all, gridDim.x);
-  const int32_t first = blockIdx.x * share;
-  ForTableTiles<kJob>(
-      work, {first, Min(first + share, all)}, 1, [&](const Chunks& c, int32_t tile) JTBE_LAMBDA {
-        VisitRowShape<kJob>(c.stack.dim, [&]<class Shape>(Shape) JTBE_LAMBDA {
-          FinishEdge<kJob, Shape::W, Shape::kFits>(c, tile * c.tiling.groups + c.group.index);
-        });
-      });
+  const int32_t all = work.status->table_tiles, per_block = CeilDiv<int32_t>(all, gridDim.x);
+  const int32_t first = blockIdx.x * per_block;
+  const Range tiles{first, Min(first + per_block, all)};
+  ForTableTiles<kJob>(work, tiles, 1, [&](const Chunks& chunks, int32_t tile) JTBE_LAMBDA {
+    const int32_t chunk = tile * chunks.tiling.groups + chunks.group.index;
+    VisitRowShape<kJob>(chunks.stack.dim, [&]<class Shape>(Shape) JTBE_LAMBDA {
+      FinishEdge<kJob, Shape::W, Shape::kFits>(chunks, chunk);
+    });
+  });
 }
 
 template <Job kJob>

@@ -1,10 +1,11 @@
-// Advances the counters after an update. In XLA that is a kernel and a copy for each of them.
+// Advances the counters after an update. XLA would need a kernel and a copy for each of them.
 #include "cuda/device.cuh"
 
 namespace jtbe::cuda {
 namespace {
 
-// A counter is float32 digits of 24 bits, lowest first. The last digit takes all that is left.
+// Adds to a counter, which is float32 digits of 24 bits, lowest first. The last digit takes all
+// that is left.
 JTBE_DEVICE void AddToCounter(float* digits, uint32_t amount) {
   constexpr int kBits = 24;
   for (int i = 0; i < kCounterDigits; ++i) {
@@ -15,14 +16,14 @@ JTBE_DEVICE void AddToCounter(float* digits, uint32_t amount) {
   }
 }
 
-// Grid: a thread a table.
+// Grid: one thread per table. The first thread also advances the step counter.
 __global__ void __launch_bounds__(kThreads) CountKernel(const __grid_constant__ Count count) {
   const int32_t table = blockIdx.x * kThreads + threadIdx.x, taken = *count.taken;
   if (table == 0) AddToCounter(count.step, taken);
   if (table >= count.tables) return;
-  for (int kind = 0; kind < kFaultKinds; ++kind) {
+  for (int kind = 0; kind < kBoundsErrorKinds; ++kind) {
     AddToCounter(count.counters[kind] + int64_t{table} * kCounterDigits,
-                 count.faults[int64_t{table} * kFaultKinds + kind] * taken);
+                 count.error_counts[int64_t{table} * kBoundsErrorKinds + kind] * taken);
   }
 }
 

@@ -1,12 +1,13 @@
-// Vectors to a lookup's output and from a cotangent, which are float32, bfloat16 or float16.
+// Stores vectors to a lookup's output and loads them from a cotangent, in float32, bfloat16 or
+// float16.
 #pragma once
 
 #include "cuda/device.cuh"
 
 namespace jtbe::cuda {
 
-// Whether a thread can move W columns of any bag at once. In a Batch of mixed dims, a feature's
-// columns can start anywhere.
+// Returns whether a thread can move W columns of any bag at once. In a Batch of mixed dims, a
+// feature's columns can start anywhere.
 template <int W>
 JTBE_DEVICE bool HasAlignedData(const Span& span) {
   const uint32_t low_bits = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(span.data)) |

@@ -1,10 +1,10 @@
-// Vectors, groups of lanes and reports, for all the kernels.
+// What all the kernels use: vectors, groups of lanes, loops over tiles, and reports of bad input.
 #pragma once
 
 #include <type_traits>
 
 #include "cuda/launch.cuh"
-#include "cuda/work.h"
+#include "cuda/launchers.h"
 
 #define JTBE_DEVICE __device__ __forceinline__
 
@@ -15,6 +15,7 @@ template <int W>
 struct Vec {
   float x[W];
 
+  // Returns the vector f(0), f(1), ...
   template <class F>
   static JTBE_INLINE Vec Of(F f) {
     if constexpr (W == 8) {
@@ -51,6 +52,7 @@ JTBE_VEC_OPERATOR(*)
 JTBE_VEC_OPERATOR(/)
 #undef JTBE_VEC_OPERATOR
 
+// Clamps each element to the limit, if that is positive.
 template <int W>
 JTBE_DEVICE Vec<W> Clip(Vec<W> v, float limit) {
   if (limit <= 0.0f) return v;
@@ -61,20 +63,25 @@ template <int kBytes>
 using Unsigned =
     std::conditional_t<kBytes == 4, uint32_t, std::conditional_t<kBytes == 2, uint16_t, uint8_t>>;
 
-// One access of kBytes, on such a boundary.
+// Loads kBytes in one access. The address must be a multiple of kBytes.
 template <int kBytes>
 JTBE_DEVICE void LoadWords(const void* from, uint32_t* word) {
   if constexpr (kBytes == 16) {
     const uint4 v = *Global(static_cast<const uint4*>(from));
-    word[0] = v.x, word[1] = v.y, word[2] = v.z, word[3] = v.w;
+    word[0] = v.x;
+    word[1] = v.y;
+    word[2] = v.z;
+    word[3] = v.w;
   } else if constexpr (kBytes == 8) {
     const uint2 v = *Global(static_cast<const uint2*>(from));
-    word[0] = v.x, word[1] = v.y;
+    word[0] = v.x;
+    word[1] = v.y;
   } else {
     word[0] = *Global(static_cast<const Unsigned<kBytes>*>(from));
   }
 }
 
+// Stores kBytes in one access. The address must be a multiple of kBytes.
 template <int kBytes>
 JTBE_DEVICE void StoreWords(void* to, const uint32_t* word) {
   if constexpr (kBytes == 16) {
@@ -86,26 +93,27 @@ JTBE_DEVICE void StoreWords(void* to, const uint32_t* word) {
   }
 }
 
-// These two need a 16-byte boundary, if W is over 1.
+// Load and Store need an address on a 16-byte boundary, if W is over 1.
 template <int W>
 JTBE_DEVICE Vec<W> Load(const float* from) {
-  constexpr int kStep = Min(W, 4);
+  constexpr int kPerAccess = Min(W, 4);
   uint32_t word[W];
 #pragma unroll
-  for (int i = 0; i < W; i += kStep) LoadWords<4 * kStep>(from + i, word + i);
+  for (int i = 0; i < W; i += kPerAccess) LoadWords<4 * kPerAccess>(from + i, word + i);
   return Vec<W>::Of([&](int i) { return BitCast<float>(word[i]); });
 }
 
 template <int W>
 JTBE_DEVICE void Store(float* to, Vec<W> v) {
-  constexpr int kStep = Min(W, 4);
+  constexpr int kPerAccess = Min(W, 4);
   uint32_t word[W];
 #pragma unroll
   for (int i = 0; i < W; ++i) word[i] = BitCast<uint32_t>(v.x[i]);
 #pragma unroll
-  for (int i = 0; i < W; i += kStep) StoreWords<4 * kStep>(to + i, word + i);
+  for (int i = 0; i < W; i += kPerAccess) StoreWords<4 * kPerAccess>(to + i, word + i);
 }
 
+// A load that is not wanted reads these instead, so that it needs no branch.
 alignas(16) static __device__ const char kZeros[16] = {};
 
 inline constexpr unsigned kWholeWarp = 0xFFFFFFFFu;
@@ -114,7 +122,7 @@ inline constexpr unsigned kWholeWarp = 0xFFFFFFFFu;
 struct Group {
   int lanes;
   int lane;
-  int index;  // Within the block.
+  int index;  // The group's index within its block.
   unsigned mask;
 
   JTBE_DEVICE explicit Group(int lanes)
@@ -123,7 +131,7 @@ struct Group {
         index(threadIdx.x / lanes),
         mask(kWholeWarp >> (kWarp - lanes) << (threadIdx.x % kWarp - lane)) {}
 
-  // Every lane gets the same bits.
+  // Returns the sum over the group. Every lane gets the same bits.
   template <class T>
   JTBE_DEVICE T Sum(T x) const {
     return Reduce(x, [](T a, T b) { return a + b; });
@@ -131,6 +139,7 @@ struct Group {
   JTBE_DEVICE float Least(float x) const {
     return Reduce(x, [](float a, float b) { return fminf(a, b); });
   }
+  // Returns the first lane's value in every lane.
   template <class T>
   JTBE_DEVICE T FromFirst(T x) const {
     if (lanes == kWarp) return __shfl_sync(kWholeWarp, x, 0, kWarp);
@@ -144,22 +153,26 @@ struct Group {
   JTBE_DEVICE T Reduce(T x, F combine) const {
     if (lanes == kWarp) {
 #pragma unroll
-      for (int step = kWarp / 2; step > 0; step /= 2) {
-        x = combine(x, __shfl_xor_sync(kWholeWarp, x, step));
+      for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+        x = combine(x, __shfl_xor_sync(kWholeWarp, x, distance));
       }
       return x;
     }
-    for (int step = lanes / 2; step > 0; step /= 2) x = combine(x, __shfl_xor_sync(mask, x, step));
+    for (int distance = lanes / 2; distance > 0; distance /= 2) {
+      x = combine(x, __shfl_xor_sync(mask, x, distance));
+    }
     return x;
   }
 };
 
-// Calls f(item, tile within it) for some tiles.
-template <class Plan, class F>
-JTBE_DEVICE void ForSomeTiles(const Plan* plans, int32_t count, Range tiles, int32_t step, F f) {
-  for (int32_t tile = tiles.begin; tile < tiles.end; tile += step) {
-    const int32_t item = FindLast(count, tile, [&](int32_t i) { return plans[i].first_tile; });
-    f(item, tile - plans[item].first_tile);
+// Calls f(item, tile within it) for every `stride`th of these tiles. An item is a span or a table,
+// and `shares` says where each item's tiles start.
+template <class Share, class F>
+JTBE_DEVICE void ForSomeTiles(const Share* shares, int32_t count, Range tiles, int32_t stride,
+                              F f) {
+  for (int32_t tile = tiles.begin; tile < tiles.end; tile += stride) {
+    const int32_t item = FindLast(count, tile, [&](int32_t i) { return shares[i].first_tile; });
+    f(item, tile - shares[item].first_tile);
   }
 }
 
@@ -167,28 +180,31 @@ JTBE_DEVICE void ForSomeTiles(const Plan* plans, int32_t count, Range tiles, int
 template <class F>
 JTBE_DEVICE void ForTiles(const Work& work, F f) {
   const Range tiles{static_cast<int32_t>(blockIdx.x), work.status->span_tiles};
-  ForSomeTiles(work.span_plans, work.in.num_segments, tiles, gridDim.x, f);
+  ForSomeTiles(work.span_shares, work.in.num_segments, tiles, gridDim.x, f);
 }
 
-// A warning goes to host memory, where Python finds it later: the stream never waits.
+// Reports bad input as the bounds mode asks. A warning goes to host memory, where Python finds it
+// later, so that the stream never waits.
 JTBE_DEVICE void Report(const Work& work, int kind, int32_t label, int32_t value) {
-  const FaultWord word = PackFault(kind, work.first_label + label, value);
+  const ErrorWord word = PackError(kind, work.first_label + label, value);
   if (work.bounds == Bounds::kError) {
-    atomicCAS(&work.status->fault, FaultWord{0}, word);
+    atomicCAS(&work.status->first_error, ErrorWord{0}, word);
   } else if (work.bounds == Bounds::kWarn || kind == kMalformed) {
     PostToHost(work.mailbox + (word >> 32) % kMailboxSlots, word);
   }
 }
 
-// Once a span, since a store to the host is slow.
+// Reports only the first bad id of a span, since a store to the host is slow.
 JTBE_DEVICE void ReportBadId(const Work& work, int32_t span, int32_t id) {
-  if (work.bounds != Bounds::kIgnore && atomicExch(&work.span_plans[span].reported, 1) == 0) {
-    Report(work, static_cast<int>(FaultKind::kId), work.spans[span].label, id);
+  if (work.bounds != Bounds::kIgnore && atomicExch(&work.span_shares[span].reported, 1) == 0) {
+    Report(work, static_cast<int>(BoundsErrorKind::kBadIds), work.spans[span].label, id);
   }
 }
 
-JTBE_DEVICE void CountFaults(const Work& work, int32_t table, FaultKind kind, int32_t count) {
-  if (work.faults) atomicAdd(&work.faults[table * kFaultKinds + static_cast<int>(kind)], count);
+JTBE_DEVICE void CountBoundsErrors(const Work& work, int32_t table, BoundsErrorKind kind,
+                                   int32_t count) {
+  if (work.error_counts)
+    atomicAdd(&work.error_counts[table * kBoundsErrorKinds + static_cast<int>(kind)], count);
 }
 
 }  // namespace jtbe::cuda

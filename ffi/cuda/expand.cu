@@ -4,7 +4,9 @@
 namespace jtbe::cuda {
 namespace {
 
-// Grid: a block a tile of positions. By position and not by bag, so that one long bag is no slower.
+// Writes each id's key and source, and checks the id.
+// Grid: one block per tile of a span's positions, and one thread per position. It goes by position
+// and not by bag, so that one long bag is no slower.
 __global__ void __launch_bounds__(kThreads, 4) ExpandKernel(const __grid_constant__ Work work) {
   ForTiles(work, [&](int32_t index, int32_t tile) {
     const Span span = work.spans[index];
@@ -13,20 +15,22 @@ __global__ void __launch_bounds__(kThreads, 4) ExpandKernel(const __grid_constan
     const int32_t p = span.live.begin + at;
     const int32_t id = __ldg(span.ids + p);
     if (span.IsBad(id)) {
-      CountFaults(work, span.table_index, FaultKind::kId, 1);
+      CountBoundsErrors(work, span.table_index, BoundsErrorKind::kBadIds, 1);
       ReportBadId(work, index, id);
     }
     if (!span.HasTable()) return;
 
     const int32_t bag = BagAt(span, p);
-    const TablePlan& table = work.table_plans[span.table_index];
-    const int32_t entry = table.first_entry + work.span_plans[index].first_entry + at;
+    const TableShare& table = work.table_shares[span.table_index];
+    const int32_t entry = table.first_entry + work.span_shares[index].first_entry + at;
     Source source{span.Data(bag), span.weights ? __ldg(span.weights + p) : 1.0f, 0};
     if (span.Averages()) {
-      // The length is kept at the bag's first entry, and only padding adds to the traffic.
+      // A bag's length is kept at its first entry. Its first position adds its size, and each
+      // padding id takes one off, so most ids need no atomic.
       const Range range = span.Bag(bag);
       const int32_t first = entry - (p - range.begin);
-      const int32_t change = (p == range.begin ? range.size() : 0) - (id == kPadding);
+      int32_t change = p == range.begin ? range.size() : 0;
+      if (id == kPadding) --change;
       if (change != 0) atomicAdd(&work.lengths[first], change);
       source.length = span.pooling == Pooling::kMean ? first + 1 : -(first + 1);
     }

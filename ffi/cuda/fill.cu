@@ -4,7 +4,7 @@
 namespace jtbe::cuda {
 namespace {
 
-// Grid: any. A row gets up to a warp.
+// Grid: any size, as its blocks loop over the rows. Each row gets up to one warp.
 __global__ void __launch_bounds__(kThreads)
     FillKernel(const Fill* fills, int32_t num_fills, const FillTarget target) {
   const int lanes = Min(target.dim, kWarp), groups = kThreads / lanes;

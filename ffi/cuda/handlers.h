@@ -1,8 +1,10 @@
+// The CUDA backend's XLA FFI handlers, and the sizes of their workspace.
 #pragma once
 
 #include <cstdint>
 #include <span>
 
+#include "common/descriptors.h"
 #include "xla/ffi/api/c_api.h"
 
 namespace jtbe::cuda {
@@ -12,25 +14,20 @@ struct NamedHandler {
   XLA_FFI_Handler* handler;
 };
 
-// Those named "checked" serve bounds="error". They wait for the GPU, so no CUDA graph holds them.
+// Returns the handlers. Those named "checked" serve bounds="error". They wait for the GPU, so no
+// CUDA graph holds them.
 std::span<const NamedHandler> Handlers();
 
-// The initialize stage of every handler.
+// Returns the initialize stage, which every handler shares.
 XLA_FFI_Handler* Initializer();
 
-// The shapes that decide a call's workspace. `tables` and `entries` are zero but for an update or a
-// norm, where `entries` counts the ids of the parts that have a cotangent. `widest_dim` is over all
-// the call's stacks.
-struct Counts {
-  int64_t segments, tables, stacks, parts, offsets, entries, widest_dim;
-};
-
-// The next two are added to this.
-int64_t WorkspaceBytes(const Counts& counts);
-// The most that an update needs for a table of `dim` with so many of its entries.
-int64_t PartialBytes(const Counts& counts, int64_t entries, int32_t dim);
-// The most that a lookup or a weights' gradient needs for a pooled part with so many ids, whose
-// bags have at most `longest` ids and `dim` columns.
-int64_t LongBagBytes(const Counts& counts, int64_t ids, int64_t longest, int32_t dim);
+// Returns the workspace that a call needs, less its partial sums. Python adds room for those, with
+// the next two functions.
+int64_t WorkspaceBytes(const CallSizes& sizes);
+// Returns the most that an update needs for a table of `dim` with so many of the call's entries.
+int64_t PartialBytes(const CallSizes& sizes, int64_t entries, int32_t dim);
+// Returns the most that a lookup or a weights' gradient needs for a pooled id batch with so many
+// ids, whose bags have at most `longest` ids and `dim` columns.
+int64_t LongBagBytes(const CallSizes& sizes, int64_t ids, int64_t longest, int32_t dim);
 
 }  // namespace jtbe::cuda

@@ -11,7 +11,8 @@
 namespace jtbe::cuda {
 namespace {
 
-// A function, because kernels register while the library's globals are still being constructed.
+// Returns the registered kernels. It is a function because kernels register while the library's
+// globals are still being constructed.
 std::vector<const void*>& Kernels() {
   static std::vector<const void*> kernels;
   return kernels;

@@ -12,7 +12,7 @@ namespace jtbe::cuda {
 // Adds a kernel to those that Initialize loads. It calls nothing in CUDA. Returns true.
 bool RegisterKernel(const void* kernel);
 
-// Does its work once for the current device.
+// Loads all the kernels and maps the mailbox, once for the current device.
 void Initialize(cudaStream_t stream);
 
 }  // namespace jtbe::cuda

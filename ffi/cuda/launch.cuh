@@ -1,3 +1,4 @@
+// Launches kernels, and registers each so that it is loaded before a program runs.
 #pragma once
 
 #include "cuda/initialize.h"
@@ -5,11 +6,11 @@
 
 namespace jtbe::cuda {
 
-// Set when the library loads, for every kernel that some code launches.
+// Its initializer runs when the library loads, for every kernel that some code launches.
 template <auto kKernel>
 const bool kIsRegistered = RegisterKernel(reinterpret_cast<const void*>(kKernel));
 
-// The only way to start a kernel, so that Initialize cannot miss one.
+// Starts a kernel. Nothing else may, so that Initialize cannot miss one.
 template <auto kKernel, class... Args>
 void Launch(const char* name, dim3 grid, int threads, cudaStream_t stream, const Args&... args) {
   static_cast<void>(&kIsRegistered<kKernel>);  // Its address obliges the compiler to define it.

@@ -1,4 +1,4 @@
-// The lookup.
+// The lookup, which pools each bag's rows.
 #include "cuda/bags.cuh"
 #include "cuda/data.cuh"
 #include "cuda/partials.cuh"
@@ -39,7 +39,8 @@ JTBE_DEVICE void Pool(const Work& work, int32_t index, const Range* bags, int32_
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const Range& range = bags[i / kDepth];
-      // Unsigned, or the compiler would keep a pointer of two registers for each bag.
+      // The position is unsigned, or the compiler would keep a pointer of two registers for each
+      // bag.
       const uint32_t at = static_cast<uint32_t>(range.begin) + k + i % kDepth;
       const bool exists = at < static_cast<uint32_t>(range.end);
       id[i] = exists ? __ldg(span.ids + at) : kPadding;
@@ -47,7 +48,7 @@ JTBE_DEVICE void Pool(const Work& work, int32_t index, const Range* bags, int32_
     }
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      pooled[i / kDepth].length += id[i] != kPadding;
+      pooled[i / kDepth].length += id[i] != kPadding ? 1 : 0;
       if (span.IsBad(id[i])) bad_id = id[i];
       id[i] = StoredRow(span, id[i]);
     }
@@ -70,6 +71,7 @@ JTBE_DEVICE void Pool(const Work& work, int32_t index, const Range* bags, int32_
   if (bad_id != kPadding && column == 0) ReportBadId(work, index, bad_id);
 }
 
+// Scales a thread's columns of a bag's sum as the pooling asks, and stores them.
 template <int W>
 JTBE_DEVICE void WriteBag(const Span& span, int32_t bag, int32_t column, Pooled<W> pooled) {
   if (span.Averages()) pooled.sum = PoolingScale(span.pooling, pooled.length) * pooled.sum;
@@ -104,13 +106,13 @@ JTBE_DEVICE bool AddSlices(const Work& work, const LongBag& bag, int32_t slice, 
 // if one is so much longer than the others that taking them in turn needs fewer rounds of loads.
 template <class R, int W, bool kWeighted, int kDepth>
 JTBE_DEVICE bool PoolSideBySide(const Work& work, int32_t index, const Span& span,
-                                int32_t first_bag, int32_t bag_step, int32_t column) {
+                                int32_t first_bag, int32_t bag_stride, int32_t column) {
   constexpr int kBags = PoolTiling::kShortBags;
   Range bags[kBags];
   int32_t longest = 0, rounds_in_turn = 0;
 #pragma unroll
   for (int b = 0; b < kBags; ++b) {
-    const int32_t bag = first_bag + b * bag_step;
+    const int32_t bag = first_bag + b * bag_stride;
     bags[b] = bag < span.bags ? span.Bag(bag) : Range{};
     longest = Max(longest, bags[b].size());
     rounds_in_turn += CeilDiv(bags[b].size(), kDepth);
@@ -118,10 +120,11 @@ JTBE_DEVICE bool PoolSideBySide(const Work& work, int32_t index, const Span& spa
   if (longest > Min(rounds_in_turn, work.tuning.slice_ids)) return false;
   Pooled<W> pooled[kBags];
   Pool<R, W, kWeighted, kBags, 1>(work, index, bags, column, pooled);
-  // One copy of WriteBag serves all. Registers cannot be indexed, so the sums move down to it.
+  // One copy of WriteBag's code serves all the bags. Registers cannot be indexed, so each bag's sum
+  // moves down to pooled[0] in turn.
 #pragma unroll 1
   for (int32_t left = kBags, bag = first_bag; left > 0 && bag < span.bags;
-       --left, bag += bag_step) {
+       --left, bag += bag_stride) {
     WriteBag(span, bag, column, pooled[0]);
 #pragma unroll
     for (int b = 1; b < kBags; ++b) pooled[b - 1] = pooled[b];
@@ -129,18 +132,20 @@ JTBE_DEVICE bool PoolSideBySide(const Work& work, int32_t index, const Span& spa
   return true;
 }
 
+// Does this thread's share of one tile: W columns of its group's short bags, or of the slices in
+// its group's window.
 template <class R, int W, bool kWeighted>
 JTBE_DEVICE void PoolTile(const Work& work, int32_t index, const Span& span, int32_t tile) {
-  // Weights take the registers of some rows. Narrow codes need the depth all the same, to keep
-  // memory busy.
+  // Weights take the registers of some rows. Codes of 8 bits or fewer need the depth all the same,
+  // to keep memory busy.
   constexpr int kDepth = !kWeighted || (W > 1 && R::Codec::kBits <= 8) ? 8 : 4;
   const PoolTiling tiling(span, work.tuning);
   const int group = threadIdx.x / tiling.lanes;
   const int32_t column = (tile % tiling.bands * kThreads + threadIdx.x % tiling.lanes) * W;
   if (group >= tiling.groups || column >= span.dim) return;
-  const int32_t window_tiles = work.span_plans[index].window_tiles;
+  const int32_t window_tiles = work.span_shares[index].window_tiles;
   const bool in_window = tile < window_tiles;
-  // The group's window, or its first bag.
+  // This is the group's window, or else its first bag.
   const int32_t first = group + (in_window ? tile / tiling.bands * tiling.groups
                                            : (tile - window_tiles) / tiling.bands * tiling.bags());
   if (!in_window && tiling.bags_per_group > 1 &&
@@ -162,20 +167,26 @@ JTBE_DEVICE void PoolTile(const Work& work, int32_t index, const Span& span, int
   }
 }
 
-// Grid: a block a tile of bags or of windows.
+template <class R, bool kWeighted>
+JTBE_DEVICE void PoolTileOfAnyDim(const Work& work, int32_t index, const Span& span, int32_t tile) {
+  constexpr int kWidth = PoolWidth(R::Codec::kFormat);
+  if (span.dim % kWidth == 0) {
+    PoolTile<R, kWidth, kWeighted>(work, index, span, tile);
+  } else {
+    PoolTile<R, 1, kWeighted>(work, index, span, tile);
+  }
+}
+
+// Writes the outputs of the spans that R reads.
+// Grid: one block per tile of bags or of windows. PoolTiling divides a block among them.
 template <class R>
 __global__ void __launch_bounds__(kThreads, R::kPlain ? 3 : 2)
     LookupKernel(const __grid_constant__ Work work) {
   ForSpanTiles<R>(work, [&](const Span& span, int32_t index, int32_t tile) {
-    constexpr int kWidth = PoolWidth(R::Codec::kFormat);
-    const bool wide = span.dim % kWidth == 0;
-    if (R::kPlain && !span.weights) {
-      wide ? PoolTile<R, kWidth, !R::kPlain>(work, index, span, tile)
-           : PoolTile<R, 1, !R::kPlain>(work, index, span, tile);
-    } else {
-      wide ? PoolTile<R, kWidth, true>(work, index, span, tile)
-           : PoolTile<R, 1, true>(work, index, span, tile);
+    if constexpr (R::kPlain) {
+      if (!span.weights) return PoolTileOfAnyDim<R, /*kWeighted=*/false>(work, index, span, tile);
     }
+    PoolTileOfAnyDim<R, /*kWeighted=*/true>(work, index, span, tile);
   });
 }
 

@@ -10,16 +10,17 @@
 
 namespace jtbe::cuda {
 
-// The device's pointer to the mailbox. The first call in a process maps it.
-FaultWord* OpenMailbox();
+// Returns the device's pointer to the mailbox. The first call in a process maps it.
+ErrorWord* OpenMailbox();
 
 // Keeps a call's labels for good, since a CUDA graph may report long after its handler ran.
 // Returns the number to add to a segment's label.
 int32_t InternLabels(std::string_view labels);
 
-std::string Describe(FaultWord word);
+// Returns a report's message for the user.
+std::string Describe(ErrorWord word);
 
-// Empties the mailbox. Needs no device.
+// Empties the mailbox, and returns the messages that are due to be logged. It needs no device.
 std::vector<std::string> TakeWarnings();
 
 }  // namespace jtbe::cuda

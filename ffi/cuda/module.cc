@@ -27,20 +27,21 @@ NB_MODULE(_cuda, m) {
     }
     return handlers;
   });
-  // Python gives the fields of Counts in order.
-  using Fields = std::array<int64_t, sizeof(Counts) / sizeof(int64_t)>;
+  // Python packs a CallSizes by name, and passes its words.
+  using Fields = std::array<int64_t, sizeof(CallSizes) / sizeof(int64_t)>;
   m.def("workspace_bytes",
-        [](Fields counts) { return WorkspaceBytes(std::bit_cast<Counts>(counts)); });
-  m.def("partial_bytes", [](Fields counts, int64_t entries, int32_t dim) {
-    return PartialBytes(std::bit_cast<Counts>(counts), entries, dim);
+        [](Fields sizes) { return WorkspaceBytes(std::bit_cast<CallSizes>(sizes)); });
+  m.def("partial_bytes", [](Fields sizes, int64_t entries, int32_t dim) {
+    return PartialBytes(std::bit_cast<CallSizes>(sizes), entries, dim);
   });
-  m.def("long_bag_bytes", [](Fields counts, int64_t ids, int64_t longest, int32_t dim) {
-    return LongBagBytes(std::bit_cast<Counts>(counts), ids, longest, dim);
+  m.def("long_bag_bytes", [](Fields sizes, int64_t ids, int64_t longest, int32_t dim) {
+    return LongBagBytes(std::bit_cast<CallSizes>(sizes), ids, longest, dim);
   });
   m.def("tuning", [] {
     nb::dict values;
-    for (const TuningField& field : TuningFields())
+    for (const TuningField& field : TuningFields()) {
       values[field.name] = CurrentTuning().*field.value;
+    }
     return values;
   });
   m.def("tune", Tune);

@@ -4,7 +4,8 @@
 namespace jtbe::cuda {
 namespace {
 
-// Grid: any. Neighbouring threads take neighbouring words, so a row crosses the bus in one piece.
+// Grid: any size, as its threads loop over the rows' words of kBytes. Neighbouring threads take
+// neighbouring words, so a row crosses the bus in one piece.
 template <int kBytes>
 __global__ void __launch_bounds__(kThreads) MoveKernel(const Move move) {
   const int64_t words = move.row_bytes / kBytes;
@@ -27,6 +28,7 @@ void MoveInWords(cudaStream_t stream, const Move& move) {
 }  // namespace
 
 void LaunchMove(cudaStream_t stream, const Move& move) {
+  // The widest word is used that both arrays and their rows are aligned to.
   const auto low_bits = reinterpret_cast<uintptr_t>(move.target) |
                         reinterpret_cast<uintptr_t>(move.source) | move.row_bytes;
   if (low_bits % 16 == 0) return MoveInWords<16>(stream, move);

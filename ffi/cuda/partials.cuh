@@ -5,7 +5,8 @@
 
 namespace jtbe::cuda {
 
-// Adds weigh(i, fetch(i)) for i from 0 to count - 1 in order, with several loads in flight.
+// Returns the sum of weigh(i, fetch(i)) for i from 0 to count - 1, in that order, with several
+// loads in flight.
 template <int W, class Fetch, class Weigh>
 JTBE_DEVICE Vec<W> SumInOrder(int32_t count, Fetch fetch, Weigh weigh) {
   constexpr int kDepth = 4;
@@ -24,7 +25,7 @@ JTBE_DEVICE Vec<W> SumInOrder(int32_t count, Fetch fetch, Weigh weigh) {
   return sum;
 }
 
-// `address(i)` is where partial sum i starts.
+// Returns W columns of the total of some partial sums, where sum i starts at address(i).
 template <int W, class Address>
 JTBE_DEVICE Vec<W> SumPartials(int32_t count, int32_t column, Address address) {
   return SumInOrder<W>(

@@ -19,7 +19,8 @@ void LaunchKernel(const char* name, void (*kernel)(Params...), dim3 grid, int th
   Check(cudaGetLastError(), name);
 }
 
-// The compiler cannot tell that a pointer read from memory is not to shared memory.
+// Tells the compiler that a pointer is to global memory, which it cannot know of one that was
+// loaded.
 template <class T>
 __device__ __forceinline__ T* Global(T* pointer) {
   __builtin_assume(__isGlobal(pointer));
@@ -30,7 +31,7 @@ __device__ __forceinline__ float HalfToFloat(uint32_t code) {
   return __half2float(__ushort_as_half(static_cast<uint16_t>(code)));
 }
 
-// To nearest, and beyond the largest to infinity.
+// Rounds to the nearest float16, and beyond the largest to infinity.
 __device__ __forceinline__ uint32_t FloatToHalf(float x) {
   return __half_as_ushort(__float2half_rn(x));
 }
@@ -40,7 +41,7 @@ __device__ __forceinline__ void Prefetch(const void* pointer) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
 }
 
-// One indivisible store to mapped host memory.
+// Writes a word to mapped host memory, in one indivisible store.
 __device__ __forceinline__ void PostToHost(unsigned long long* slot, unsigned long long word) {
   *static_cast<volatile unsigned long long*>(slot) = word;
 }

@@ -1,13 +1,14 @@
-// The kernels that come before the work. One is enough unless a call has many offsets or inputs.
+// The kernels that prepare a call's work. PrepareKernel alone is enough unless the call has many
+// offsets or inputs.
 #include <algorithm>
 
-#include "cuda/plan.cuh"
+#include "cuda/tiling.cuh"
 
 namespace jtbe::cuda {
 namespace {
 
-// The start of the workspace, or some of it. Kernel parameters are the one way to the device that a
-// CUDA graph replays by value.
+// Words to write to the start of the workspace. They travel as a kernel's parameter, which is the
+// one way to the device that a CUDA graph replays by value.
 template <int N>
 struct Upload {
   uint64_t* to;
@@ -29,93 +30,102 @@ constexpr int kSmallUpload = 448, kLargeUpload = 4032;
 static_assert(sizeof(Work) + sizeof(Upload<kSmallUpload>) + 8 <= 4096);
 static_assert(sizeof(Work) + sizeof(Upload<kLargeUpload>) + 8 <= 32764, "CUDA's limit");
 
+// Uploads some of the words of a call that has too many for PrepareKernel.
+// Grid: one block.
 __global__ void __launch_bounds__(kThreads)
     UploadKernel(const __grid_constant__ Upload<kLargeUpload> upload) {
   upload.Copy();
 }
 
-// Grid: (blocks of a part, parts). The first block uploads, and all zero what later kernels add to
-// or may skip. If it `plans`, the first block also checks all offsets and plans. Otherwise all
-// blocks share the check, and leave their findings to PlanKernel.
-template <int N>
-__global__ void __launch_bounds__(kThreads)
-    PrepareKernel(const __grid_constant__ Work work, const __grid_constant__ Upload<N> upload,
-                  bool has_offsets, bool plans) {
-  // The other blocks cannot wait for the upload, so all read the parts from its source.
-  const Part* parts = work.parts;
-  if (upload.count > 0) {
-    parts = reinterpret_cast<const Part*>(upload.words +
-                                          (reinterpret_cast<uint64_t*>(work.parts) - upload.to));
-  }
-  const uint32_t block = blockIdx.y * gridDim.x + blockIdx.x;
-  if (block == 0) upload.Copy();
-
-  const uint32_t first = blockIdx.x * kThreads + threadIdx.x, step = gridDim.x * kThreads;
-  int32_t findings = 0;
-  if (!plans || work.op == Op::kWeightGrad) {
-    for (int32_t p = blockIdx.y; p < work.in.num_parts; p += gridDim.y) {
-      const Part part = parts[p];
-      if (!plans) findings |= CheckOffsets(work, part, first, step);
-      const uint32_t grads = part.weight_grads ? part.shards * part.capacity : 0;
-      for (uint32_t i = first; i < grads; i += step) part.weight_grads[i] = 0.0f;
-    }
-  }
-  const int64_t thread = block * kThreads + threadIdx.x, threads = gridDim.y * step;
+// Zeroes what later kernels add to or may skip, apart from the weights' gradients.
+JTBE_DEVICE void ClearScratch(const Work& work, int64_t thread, int64_t threads) {
   for (int64_t i = thread; i < work.capacity; i += threads) {
     work.lengths[i] = 0;
     if (work.squares) work.squares[i] = 0.0f;
   }
   for (int64_t i = thread; i < work.num_tickets; i += threads) work.tickets[i] = 0;
+}
 
-  if (!plans) {
+// The first block uploads, and all blocks zero what later kernels add to or may skip. If it
+// `assigns_tiles`, the first block also checks all the offsets and then does so. Otherwise all
+// blocks share the check, and leave their findings to TilingKernel.
+// Grid: x divides an id batch's offsets and gradients, and y divides the id batches.
+template <int N>
+__global__ void __launch_bounds__(kThreads)
+    PrepareKernel(const __grid_constant__ Work work, const __grid_constant__ Upload<N> upload,
+                  bool has_offsets, bool assigns_tiles) {
+  // The other blocks cannot wait for the upload, so all read the id batches from its source.
+  const IdBatch* id_batches = work.id_batches;
+  if (upload.count > 0) {
+    id_batches = reinterpret_cast<const IdBatch*>(
+        upload.words + (reinterpret_cast<uint64_t*>(work.id_batches) - upload.to));
+  }
+  const uint32_t block = blockIdx.y * gridDim.x + blockIdx.x;
+  if (block == 0) upload.Copy();
+
+  const uint32_t first = blockIdx.x * kThreads + threadIdx.x, stride = gridDim.x * kThreads;
+  int32_t findings = 0;
+  if (!assigns_tiles || work.op == Op::kWeightGrad) {
+    for (int32_t p = blockIdx.y; p < work.in.num_id_batches; p += gridDim.y) {
+      const IdBatch id_batch = id_batches[p];
+      if (!assigns_tiles) findings |= CheckOffsets(work, id_batch, first, stride);
+      const uint32_t grads = id_batch.weight_grads ? id_batch.shards * id_batch.capacity : 0;
+      for (uint32_t i = first; i < grads; i += stride) id_batch.weight_grads[i] = 0.0f;
+    }
+  }
+  ClearScratch(work, block * kThreads + threadIdx.x, gridDim.y * stride);
+
+  if (!assigns_tiles) {
     findings = ShareFindings(findings);
     if (threadIdx.x == 0) work.findings[block] = findings;
   } else if (block == 0) {
-    for (int32_t p = 0; has_offsets && p < work.in.num_parts; ++p) {
-      findings |= CheckOffsets(work, parts[p], threadIdx.x, kThreads);
+    for (int32_t p = 0; has_offsets && p < work.in.num_id_batches; ++p) {
+      findings |= CheckOffsets(work, id_batches[p], threadIdx.x, kThreads);
     }
-    Plan(work, findings);
+    AssignTiles(work, findings);
   }
 }
 
+// Assigns the tiles of a call whose offsets PrepareKernel's blocks have checked together.
 // Grid: one block.
 __global__ void __launch_bounds__(kThreads)
-    PlanKernel(const __grid_constant__ Work work, int32_t prepare_blocks) {
+    TilingKernel(const __grid_constant__ Work work, int32_t prepare_blocks) {
   int32_t findings = 0;
   for (int32_t i = threadIdx.x; i < prepare_blocks; i += kThreads) findings |= work.findings[i];
-  Plan(work, findings);
+  AssignTiles(work, findings);
 }
 
 template <int N>
-void PrepareAndPlan(cudaStream_t stream, const Work& work, const Upload<N>& upload,
-                    std::span<const Part> parts) {
+void PrepareAndTile(cudaStream_t stream, const Work& work, const Upload<N>& upload,
+                    std::span<const IdBatch> id_batches) {
   constexpr int64_t kBlockElements = 4 * kThreads;
-  int64_t largest_part = 0, to_check = 0;
+  int64_t largest_batch = 0, to_check = 0;
   bool has_offsets = false;
-  for (const Part& part : parts) {
-    const int64_t offsets = part.offsets ? part.shards * (int64_t{part.bags} + 1) : 0;
-    const int64_t grads = part.weight_grads ? int64_t{part.shards} * part.capacity : 0;
-    largest_part = Max(largest_part, Max(offsets, grads));
-    // One block would take the parts in turn, so even a small one costs it a round of loads.
+  for (const IdBatch& id_batch : id_batches) {
+    const int64_t offsets = id_batch.offsets ? id_batch.shards * (int64_t{id_batch.bags} + 1) : 0;
+    const int64_t grads = id_batch.weight_grads ? int64_t{id_batch.shards} * id_batch.capacity : 0;
+    largest_batch = Max(largest_batch, Max(offsets, grads));
+    // One block would take the id batches in turn, so even a small one costs it a round of loads.
     to_check += Max(offsets, kBlockElements);
-    has_offsets |= offsets > 0;
+    if (offsets > 0) has_offsets = true;
   }
-  const bool plans = !has_offsets || to_check <= work.tuning.merged_offsets;
+  const bool assigns_tiles = !has_offsets || to_check <= work.tuning.merged_offsets;
 
   const int64_t most = Min(kMaxPrepareBlocks, work.tuning.max_blocks);
-  const int64_t rows = largest_part > 0 ? Min<int64_t>(parts.size(), most) : 1;
-  const int64_t elements = Max(largest_part, Max<int64_t>(work.capacity, work.num_tickets) / rows);
+  const int64_t rows = largest_batch > 0 ? Min<int64_t>(id_batches.size(), most) : 1;
+  const int64_t elements = Max(largest_batch, Max<int64_t>(work.capacity, work.num_tickets) / rows);
   const int64_t columns = Clamp<int64_t>(CeilDiv(elements, kBlockElements), 1, most / rows);
   const dim3 grid(static_cast<unsigned>(columns), static_cast<unsigned>(rows));
-  Launch<PrepareKernel<N>>("prepare", grid, kThreads, stream, work, upload, has_offsets, plans);
-  if (!plans)
-    Launch<PlanKernel>("plan", 1, kThreads, stream, work, static_cast<int32_t>(rows * columns));
+  Launch<PrepareKernel<N>>("prepare", grid, kThreads, stream, work, upload, has_offsets,
+                           assigns_tiles);
+  if (assigns_tiles) return;
+  Launch<TilingKernel>("tiling", 1, kThreads, stream, work, static_cast<int32_t>(rows * columns));
 }
 
 }  // namespace
 
-void LaunchPlan(cudaStream_t stream, const Work& work, std::span<const uint64_t> words,
-                std::span<const Part> parts) {
+void LaunchPrepare(cudaStream_t stream, const Work& work, std::span<const uint64_t> words,
+                   std::span<const IdBatch> id_batches) {
   auto* target = reinterpret_cast<uint64_t*>(work.status);
   if (words.size() > kLargeUpload) {
     for (size_t i = 0; i < words.size(); i += kLargeUpload) {
@@ -125,9 +135,9 @@ void LaunchPlan(cudaStream_t stream, const Work& work, std::span<const uint64_t>
     words = {};
   }
   if (words.size() <= kSmallUpload) {
-    PrepareAndPlan(stream, work, Upload<kSmallUpload>(words, target), parts);
+    PrepareAndTile(stream, work, Upload<kSmallUpload>(words, target), id_batches);
   } else {
-    PrepareAndPlan(stream, work, Upload<kLargeUpload>(words, target), parts);
+    PrepareAndTile(stream, work, Upload<kLargeUpload>(words, target), id_batches);
   }
 }
 

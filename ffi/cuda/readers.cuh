@@ -30,20 +30,25 @@ JTBE_DEVICE void ForSpanTiles(const Work& work, F f) {
   });
 }
 
-// A copy for the loop over ids, with what this kernel knows of the span as constants.
+// Returns a copy of the span for the loop over ids, with what this kernel knows of it as constants.
 template <class R>
 JTBE_DEVICE Span Specialized(Span span) {
   span.table.format = R::Codec::kFormat;
-  if (R::kPlain) span.remap = span.prev_iter = nullptr;
+  if (R::kPlain) {
+    span.remap = nullptr;
+    span.prev_iter = nullptr;
+  }
   if (R::kPlain || IsPacked(R::Codec::kFormat)) span.tags = nullptr;
   return span;
 }
 
-// The place of an id's row. Negative if it reads zeros.
+// Returns the place of an id's row, as Span::At takes it. It is negative if the id reads zeros.
 JTBE_DEVICE int32_t StoredRow(const Span& span, int32_t id) {
-  return span.remap ? span.Remapped(id) : span.Holds(id) ? span.PlaceOf(id) : kPadding;
+  if (span.remap) return span.Remapped(id);
+  return span.Holds(id) ? span.PlaceOf(id) : kPadding;
 }
 
+// Returns the global decay that the row at a place has missed, or 1.
 JTBE_DEVICE float DecayOf(const Work& work, const Span& span, int32_t row) {
   if (!span.prev_iter || row < 0) return 1.0f;
   return MissedDecay(work.hyper[span.table_index], __ldg(span.PrevIter(row)));

@@ -1,4 +1,4 @@
-// Vectors from and to rows of any format.
+// Loads and stores vectors in rows of any format.
 #pragma once
 
 #include "cuda/device.cuh"
@@ -10,8 +10,8 @@ template <class Codec, int W>
 struct Codes {
   static constexpr int kBits = Codec::kBits;
   static constexpr int kBytes = CeilDiv(W * kBits, 8);
-  // Packed rows start on any word.
-  static constexpr int kAccess = Codec::kFormat >= Format::kPackedFloat8 ? Min(kBytes, 4) : kBytes;
+  // The bytes of one load. Packed rows are aligned only to a word.
+  static constexpr int kAccess = Codec::kFormat >= Format::kPackedFp8 ? Min(kBytes, 4) : kBytes;
 
   uint32_t word[CeilDiv(kBytes, 4)];
 
@@ -19,8 +19,9 @@ struct Codes {
     return storage.Row(row) + Codec::kHeader + column * kBits / 8;
   }
 
-  // If not `wanted`, zeros. That selects the address and not the value: the assembler waits for
-  // each conditional load before it starts the next, but issues plain ones together.
+  // Loads the codes, or zeros if they are not `wanted`. That selects the address and not the value:
+  // the assembler waits for each conditional load before it starts the next, but issues plain ones
+  // together.
   static JTBE_DEVICE Codes Load(const Storage& storage, int64_t row, int32_t column,
                                 bool wanted = true) {
     const char* from = wanted ? Address(storage, row, column) : kZeros;
@@ -31,18 +32,20 @@ struct Codes {
     return codes;
   }
 
-  // Before the row's Affine.
+  // Returns the codes as floats, to which the row's Affine is yet to be applied.
   JTBE_DEVICE Vec<W> Decode(const Storage& storage) const {
     return Vec<W>::Of([&](int i) {
       const uint32_t code = word[i * kBits / 32] >> i * kBits % 32 & ~0u >> (32 - kBits);
       if constexpr (Codec::kFormat == Format::kFloat16) return HalfToFloat(code);
-      // As a float16 whose exponent is 8 too small.
-      if constexpr (Codec::kFormat == Format::kFloat8)
+      if constexpr (Codec::kFormat == Format::kFloat8E4m3fn) {
+        // The shifted code is a float16 whose exponent is 8 too small.
         return HalfToFloat((code + (code & 0x80)) << 7) * 256.0f;
+      }
       return Codec::template Decode<float>(code, storage);
     });
   }
 
+  // Encodes and stores a vector. Its random numbers are those of first_column + column on.
   static JTBE_DEVICE void Store(const Storage& storage, int64_t row, int32_t column, Vec<W> v,
                                 const Fitted& fitted, const Rounding& rounding,
                                 int32_t first_column) {
@@ -56,7 +59,7 @@ struct Codes {
   }
 };
 
-// A scale and bias of zero, if not `wanted`.
+// Returns a row's Affine. If the format has one and it is not `wanted`, the result is zeros.
 template <class Codec>
 JTBE_DEVICE Affine AffineOrZero(Storage storage, int64_t row, bool wanted) {
   if (!Codec::kScaled) return {1.0f, 0.0f};

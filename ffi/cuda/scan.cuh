@@ -13,7 +13,7 @@ struct Sums {
 struct Plus {
   static JTBE_DEVICE int64_t Apply(int64_t a, int64_t b) { return a + b; }
 };
-// For numbers that are not negative.
+// A scan starts from zero, so this one is only for numbers that are not negative.
 struct Larger {
   static JTBE_DEVICE int64_t Apply(int64_t a, int64_t b) { return Max(a, b); }
 };
@@ -28,7 +28,8 @@ class Scanner {
     JTBE_SHARED(Sums<N>, warp_totals, kWarps);
     const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
 #pragma unroll
-    for (int step = 1; step < kWarp; step *= 2) item = Combine(item, FromEarlierLane(item, step));
+    for (int distance = 1; distance < kWarp; distance *= 2)
+      item = Combine(item, FromEarlierLane(item, distance));
     __syncthreads();  // The last call must be done with the totals.
     if (lane == kWarp - 1) warp_totals[warp] = item;
     __syncthreads();
@@ -48,7 +49,7 @@ class Scanner {
     for (int i = 0; i < N; ++i) a.x[i] = Operator::Apply(a.x[i], b.x[i]);
     return a;
   }
-  // Zeros if the warp has no such lane.
+  // Returns the item of the lane `distance` before this one, or zeros if the warp has no such lane.
   static JTBE_DEVICE Sums<N> FromEarlierLane(Sums<N> item, unsigned distance) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {

@@ -6,9 +6,10 @@
 namespace jtbe::cuda {
 namespace {
 
-// Well above the most that CUB sorts in a single block, which is under 5,000.
+// This is well above the most that CUB sorts in a single block, which is under 5,000.
 constexpr int32_t kTrialCount = 1 << 14;
 
+// The memory in which LoadSort runs its sorts.
 struct alignas(256) Trial {
   uint32_t arrays[4][kTrialCount];
   char scratch[SortScratchBytes(kTrialCount)];
@@ -35,10 +36,10 @@ Pairs Sort(cudaStream_t stream, Pairs pairs, Pairs spare, int32_t count, int bit
 void LoadSort(cudaStream_t stream) {
   void* address = nullptr;
   Check(cudaGetSymbolAddress(&address, trial), "loading the sort");
-  Trial* own = static_cast<Trial*>(address);
+  Trial* memory = static_cast<Trial*>(address);
   for (int32_t count : {1, kTrialCount}) {
-    Sort(stream, {own->arrays[0], own->arrays[1]}, {own->arrays[2], own->arrays[3]}, count, 8,
-         own->scratch);
+    Sort(stream, {memory->arrays[0], memory->arrays[1]}, {memory->arrays[2], memory->arrays[3]},
+         count, 8, memory->scratch);
   }
 }
 

@@ -1,3 +1,4 @@
+// The radix sort of an update's entries, which is CUB's.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -6,8 +7,8 @@
 
 namespace jtbe::cuda {
 
-// An upper bound on the sort's scratch, since CUB's own query needs a device. CUB takes 1 KiB for
-// each tile of over 4,000 keys, and a few KiB of histograms.
+// Returns an upper bound on the sort's scratch, since CUB's own query needs a device. CUB takes 1
+// KiB for each tile of over 4,000 keys, and a few KiB of histograms.
 constexpr int64_t SortScratchBytes(int64_t count) { return count + (64 << 10); }
 
 struct Pairs {

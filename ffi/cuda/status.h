@@ -7,6 +7,7 @@
 
 namespace jtbe::cuda {
 
+// Throws if a CUDA call has failed. `what` names the call in the message.
 inline void Check(cudaError_t status, const char* what) {
   if (status != cudaSuccess) {
     throw std::runtime_error(std::string("jtbe: CUDA failed in ") + what + ": " +

@@ -7,13 +7,16 @@
 
 namespace jtbe::cuda {
 
-// Those that decide the order of a sum may change its last bits. None changes anything else.
+// A parameter that decides the order of a sum may change its last bits. None changes any other
+// result.
 struct Tuning {
-  // Of any grid. Some twenty waves of the largest GPU: enough to even out slow tiles.
+  // The most blocks of any grid. It is some twenty waves of the largest GPU, enough to even out
+  // slow tiles.
   int32_t max_blocks = 8192;
-  // Of the edges kernel, whose tiles have so little to do that a block should take several.
+  // The most blocks of EdgesKernel, whose tiles have so little to do that a block should take
+  // several.
   int32_t edge_blocks = 2048;
-  // The most offsets that the planning block checks itself, which saves a launch.
+  // The most offsets that the block which assigns tiles checks itself. That saves a launch.
   int32_t merged_offsets = 4096;
   // A lookup takes several bags at once if their mean length is under this.
   int32_t short_bag = 3;
@@ -32,6 +35,7 @@ struct Tuning {
   int32_t lookahead = 2;
 };
 
+// A parameter's name, and the values that it may take.
 struct TuningField {
   using Member = int32_t Tuning::*;
 
@@ -44,8 +48,8 @@ std::span<const TuningField> TuningFields();
 
 Tuning CurrentTuning();
 
-// For the whole process. A program that was compiled earlier has a workspace and a CUDA graph for
-// the old value, so it must be compiled again.
+// Sets a parameter for the whole process. A program that was compiled earlier has a workspace and a
+// CUDA graph for the old value, so it must be compiled again.
 void Tune(std::string_view name, int64_t value);
 
 }  // namespace jtbe::cuda

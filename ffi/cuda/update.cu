@@ -1,4 +1,4 @@
-// The update of stacks that are all float32, and the norm.
+// The update of stacks that are all float32 with no cache, and the norm.
 #include "cuda/chunks.cuh"
 
 namespace jtbe::cuda {

@@ -6,25 +6,27 @@
 namespace jtbe::cuda {
 namespace {
 
-// How many of these positions are not padding.
+// Returns how many of these positions are not padding. The group's lanes share the count.
 JTBE_DEVICE int32_t CountIds(const Span& span, const Group& group, Range positions) {
   int32_t count = 0;
   for (int32_t p = positions.begin + group.lane; p < positions.end; p += group.lanes) {
-    count += __ldg(span.ids + p) != kPadding;
+    count += __ldg(span.ids + p) != kPadding ? 1 : 0;
   }
   return group.Sum(count);
 }
 
-// No sum spans the slices here, so a ticket is free to hold a long bag's length.
+// Returns where a long bag's length is kept. This call adds no sums of slices, so a ticket is free
+// to hold it.
 JTBE_DEVICE Ticket* LengthOf(const Work& work, int32_t index, const Span& span, int32_t bag) {
   return LongBag(work, index, span, bag).TicketOf(1, 0);
 }
 
-// Grid: as the weight gradient's. Counts the ids of each long bag that is averaged, which all of
-// its slices need before they can start.
+// Counts the ids of each long bag that is averaged, which all of its slices need before they can
+// start.
+// Grid: that of WeightGradKernel. Only the tiles of windows have work.
 __global__ void __launch_bounds__(kThreads) LengthsKernel(const __grid_constant__ Work work) {
   ForTiles(work, [&](int32_t index, int32_t tile) {
-    if (tile >= work.span_plans[index].window_tiles) return;
+    if (tile >= work.span_shares[index].window_tiles) return;
     const Span span = work.spans[index];
     if (!span.Averages()) return;
     const Group group(RowLanes(span.dim));
@@ -38,6 +40,7 @@ __global__ void __launch_bounds__(kThreads) LengthsKernel(const __grid_constant_
   });
 }
 
+// Writes the scaled dot product of each id's row with the bag's cotangent, kDepth ids at a time.
 template <class R, int W>
 JTBE_DEVICE void WeightGradOfSlice(const Work& work, const Span& in_memory, const Group& group,
                                    const Slice& slice, float scale) {
@@ -77,19 +80,21 @@ JTBE_DEVICE void WeightGradOfSlice(const Work& work, const Span& in_memory, cons
   }
 }
 
-// Grid: a block a tile of bags or of windows, and a group of lanes one of them.
+// Writes the weights' gradients of the spans that R reads.
+// Grid: one block per tile of bags or of windows, and one group of lanes per bag or window.
 template <class R>
 __global__ void __launch_bounds__(kThreads, R::kPlain ? 3 : 2)
     WeightGradKernel(const __grid_constant__ Work work) {
   ForSpanTiles<R>(work, [&](const Span& span, int32_t index, int32_t tile) {
     const Group group(RowLanes(span.dim));
-    const int32_t window_tiles = work.span_plans[index].window_tiles;
+    const int32_t window_tiles = work.span_shares[index].window_tiles;
     const bool in_window = tile < window_tiles;
-    const int32_t own =
+    const int32_t bag_or_window =
         (in_window ? tile : tile - window_tiles) * (kThreads / group.lanes) + group.index;
 #pragma unroll 1
     for (int i = 0; i < (in_window ? kWindowSlices : 1); ++i) {
-      const Slice slice = in_window ? SliceInWindow(work, span, own, i) : ShortBag(work, span, own);
+      const Slice slice = in_window ? SliceInWindow(work, span, bag_or_window, i)
+                                    : ShortBag(work, span, bag_or_window);
       if (slice.bag < 0) continue;
       int32_t length = 0;
       if (span.Averages()) {
@@ -97,8 +102,11 @@ __global__ void __launch_bounds__(kThreads, R::kPlain ? 3 : 2)
                            : CountIds(span, group, slice.positions);
       }
       const float scale = PoolingScale(span.pooling, length);
-      VectorWidth(span.dim) == 4 ? WeightGradOfSlice<R, 4>(work, span, group, slice, scale)
-                                 : WeightGradOfSlice<R, 1>(work, span, group, slice, scale);
+      if (VectorWidth(span.dim) == 4) {
+        WeightGradOfSlice<R, 4>(work, span, group, slice, scale);
+      } else {
+        WeightGradOfSlice<R, 1>(work, span, group, slice, scale);
+      }
     }
   });
 }

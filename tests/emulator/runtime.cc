@@ -236,13 +236,12 @@ const char* handler_name(size_t index) {
   return index < handlers.size() ? handlers[index].name : nullptr;
 }
 void* handler(size_t index) { return reinterpret_cast<void*>(kEmulated.at(index)); }
-int64_t workspace_bytes(const jtbe::cuda::Counts* counts) { return WorkspaceBytes(*counts); }
-int64_t partial_bytes(const jtbe::cuda::Counts* counts, int64_t entries, int32_t dim) {
-  return PartialBytes(*counts, entries, dim);
+int64_t workspace_bytes(const jtbe::CallSizes* sizes) { return jtbe::cuda::WorkspaceBytes(*sizes); }
+int64_t partial_bytes(const jtbe::CallSizes* sizes, int64_t entries, int32_t dim) {
+  return jtbe::cuda::PartialBytes(*sizes, entries, dim);
 }
-int64_t long_bag_bytes(const jtbe::cuda::Counts* counts, int64_t ids, int64_t longest,
-                       int32_t dim) {
-  return LongBagBytes(*counts, ids, longest, dim);
+int64_t long_bag_bytes(const jtbe::CallSizes* sizes, int64_t ids, int64_t longest, int32_t dim) {
+  return jtbe::cuda::LongBagBytes(*sizes, ids, longest, dim);
 }
 const char* tuning() {
   std::string lines;

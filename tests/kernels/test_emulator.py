@@ -21,7 +21,7 @@ pytestmark = [
 # if a small random step does not. BUG is true for one at a time.
 BUGS = {
     "a row past the end": (
-        "common/descriptors.h",
+        "common/span.h",
         "(id) < static_cast<uint32_t>(rows);",
         "(id) < static_cast<uint32_t>(rows) + BUG;",
         "outside every buffer in lookup",
@@ -30,7 +30,7 @@ BUGS = {
         "cuda/scan.cuh",
         "warp_totals[warp] = item;\n    __syncthreads();",
         "warp_totals[warp] = item;\n    if (!BUG) __syncthreads();",
-        "(a race on|a read of unwritten) shared warp_totals in (prepare|plan)",
+        "(a race on|a read of unwritten) shared warp_totals in (prepare|tiling)",
     ),
     "a return before a barrier": (
         "cuda/chunks.cuh",
@@ -94,12 +94,12 @@ BUGS = {
     ),
     "a shared array overrun": (
         "cuda/chunks.cuh",
-        "terms[i + i / c.tiling.chunk]",
-        "terms[i + i / c.tiling.chunk + BUG * 640]",
+        "terms[i + i / chunks.tiling.chunk]",
+        "terms[i + i / chunks.tiling.chunk + BUG * 640]",
         "outside every buffer in chunks",
     ),
     "reliance on lockstep": (
-        "cuda/step.cuh",
+        "cuda/rule_row.cuh",
         "return BitCast<T>(group_.FromFirst(",
         "if (BUG) return BitCast<T>(*Scalar(i));\n    return BitCast<T>(group_.FromFirst(",
         "a race on aliased operand",
@@ -118,8 +118,8 @@ BUGS = {
     ),
     "the host reading device memory": (
         "cuda/handlers.cc",
-        "WordsToUpload(), call_.parts);",
-        "WordsToUpload(), call_.parts); if (BUG && work_.status->malformed) return;",
+        "WordsToUpload(), call_.id_batches);",
+        "WordsToUpload(), call_.id_batches); if (BUG && work_.status->malformed) return;",
         "the host touched workspace",
     ),
     "no barrier between a block's tiles": (
@@ -137,8 +137,8 @@ BUGS = {
     ),
     "a collapse that looks one chunk too far": (
         "cuda/chunks.cuh",
-        "c.FirstRow(first + stretch - 1)",
-        "c.FirstRow(first + stretch - 1 + BUG)",
+        "chunks.FirstRow(first + stretch - 1)",
+        "chunks.FirstRow(first + stretch - 1 + BUG)",
         "-256.0 != -300",
         scenarios.row_that_ends_with_a_stretch_of_chunks,
     ),
@@ -244,7 +244,7 @@ def test_launches_do_not_grow_with_the_tables(launches):
 
     update = ["expand", "sort", "chunks", "edges", "count"]
     assert kernels(1) == ["prepare", "lookup", "prepare", *update]
-    assert kernels(200) == ["prepare", "plan", "lookup", "prepare", "plan", *update]
+    assert kernels(200) == ["prepare", "tiling", "lookup", "prepare", "tiling", *update]
 
 
 def test_a_step_on_200_tables_is_at_most_20_graph_nodes(launches):

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
+from jtbe._src.base import abi
 from jtbe._src.base.checks import INT32_MAX
 from jtbe._src.base.types import Array
 
-_DIGITS = 3
+_DIGITS = abi.COUNTER_DIGITS
 _BITS = 24
 _MASK = (1 << _BITS) - 1
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jtbe._src.base import abi
 from jtbe._src.base.row_random import Rounding
 from jtbe._src.base.types import Arrays
 from jtbe._src.formats.bits import (
@@ -21,13 +22,9 @@ from jtbe._src.formats.column_shards import ALL_COLUMNS, Columns
 
 TRAINABLE = ("float32", "bfloat16", "float16", "float8_e4m3fn", "int8")
 _PACKED_BITS = {"packed_fp8": 8, "packed_int8": 8, "packed_int4": 4, "packed_int2": 2}
-# In the order of the Format enum.
-NAMES = (*TRAINABLE, *_PACKED_BITS)
 
 # A row of packed integers starts with a float16 scale and a float16 bias.
 _HEADER_BYTES = 4
-# Scaled rows saturate here, so that their range is finite. It is FP8's largest times a scale.
-_LARGEST_SCALED = 448 * 2.0**112
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,7 +177,7 @@ def _finite_rows(
       The saturated values, and for each row its minimum, its maximum and whether it has a NaN,
       `[..., 1]`. A row with a NaN is all zeros in the first three.
     """
-    values = jnp.clip(values, -_LARGEST_SCALED, _LARGEST_SCALED)
+    values = jnp.clip(values, -abi.LARGEST_SCALED, abi.LARGEST_SCALED)
     # A NaN counts as infinite, since not every reduction over devices keeps one.
     low, high = columns.range(jnp.where(jnp.isnan(values), jnp.inf, values))
     has_nan = high == jnp.inf

@@ -1,10 +1,10 @@
 """The kinds of bounds error, which are bad ids and bad offsets, and the messages for them."""
 
+from jtbe._src.base import abi
 from jtbe._src.base.logs import logger
 from jtbe._src.layout.structure import Layout
 
-# In the order of FaultKind in ffi/common/descriptors.h.
-KINDS = ("bad_ids", "bad_offsets")
+KINDS = abi.BOUNDS_ERROR_KIND.names
 
 
 def warn(message: str) -> None:

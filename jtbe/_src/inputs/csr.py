@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe._src.base import checks
+from jtbe._src.base import abi, checks
 from jtbe._src.base.checks import INT32_MAX
 from jtbe._src.base.types import Array, Cotangents
 from jtbe._src.inputs import frames, host_arrays, output_layout, variable_batch
@@ -25,8 +25,7 @@ from jtbe._src.layout.structure import Layout
 # What a lookup takes: a Batch, or a dict with each feature's ids.
 Inputs = Batch | Mapping[str, Jagged | HostData]
 
-# kMaxIds in ffi/common/call.h.
-MAX_IDS = INT32_MAX - (1 << 16)
+MAX_IDS = abi.MAX_IDS
 
 # What int8 output adds to a row for its scale and bias: two float32 if pooled, else two float16.
 POOLED_INT8_BYTES = 8

@@ -12,7 +12,7 @@ from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.kernels import hyperparams
 from jtbe._src.layout import stacking
 from jtbe._src.layout.structure import Layout
-from jtbe._src.optimizers.record import ASCENT, ASSIGN
+from jtbe._src.optimizers.record import ASCENT_RATE, ASSIGN
 
 
 class Backend(Protocol):
@@ -91,7 +91,7 @@ class Backend(Protocol):
         self, layout: Layout, stacks: Stacks, id_batches: Sequence[IdBatch], cotangents: Cotangents
     ) -> Stacks:
         """Runs a step of SGD at a rate of -1."""
-        hyper = hyperparams.replace(hyperparams.fixed(layout), rate=ASCENT.learning_rate)
+        hyper = hyperparams.replace(hyperparams.fixed(layout), rate=ASCENT_RATE)
         _, sums = self.update(layout, stacks, hyper, id_batches, cotangents, ordering.no_token())
         return sums
 

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 
 from jtbe._src.base import checks
 from jtbe._src.base.logs import logger
+from jtbe._src.inputs import bounds_check
 from jtbe._src.kernels.backend import Backend
 from jtbe._src.kernels.cuda_backend import CudaBackend
 from jtbe._src.kernels.ffi_backend import FfiBackend
 from jtbe._src.kernels.xla_backend import XlaBackend
 
 cpu_module = importlib.import_module("jtbe._cpu")
+cpu_module.set_warning_callback(bounds_check.warn)
 
 # By name: the platform that each is lowered for, and the backend.
 BACKENDS = {"cpu": ("cpu", FfiBackend("cpu", cpu_module.handlers(), "cpu"))}

@@ -5,11 +5,13 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jtbe._src.base import abi
 from jtbe._src.base.types import Stacks
 from jtbe._src.inputs import bounds_check
 from jtbe._src.inputs.csr import IdBatch
@@ -19,18 +21,6 @@ from jtbe._src.layout.structure import Layout
 _POLL_SECONDS = 0.25
 # An update sorts rows by one 32-bit key, and needs one more key for padding.
 _MAX_ROWS = 2**32 - 1
-
-
-class _Counts(NamedTuple):
-    """The shapes that decide a call's workspace, as `Counts` in ffi/cuda/handlers.h."""
-
-    segments: int
-    tables: int
-    stacks: int
-    id_batches: int
-    offsets: int
-    entries: int
-    widest_dim: int
 
 
 class CudaBackend(FfiBackend):
@@ -122,7 +112,8 @@ class CudaBackend(FfiBackend):
                 f"one update on a GPU trains at most {_MAX_ROWS:,} rows, not {rows:,}. Split the "
                 "tables into two collections."
             )
-        counts = _Counts(
+        sizes = abi.CALL_SIZES.pack(
+            1,
             segments=segments,
             tables=len(layout.tables) if sums_rows else 0,
             stacks=len(held) + sum(stack.sets > 0 for stack in held),
@@ -133,6 +124,7 @@ class CudaBackend(FfiBackend):
             entries=self.norm_terms(id_batches, cotangents) if sums_rows else 0,
             widest_dim=max((stack.dim for stack in held), default=0),
         )
+        counts = sizes.view(np.int64)[0].tolist()
         total = self._module.workspace_bytes(counts)
         # All of a part's ids may belong to its costliest table.
         for id_batch, cotangent in zip(id_batches, cotangents, strict=True):

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe._src.base import ordering
+from jtbe._src.base import abi, ordering
 from jtbe._src.base.types import Stacks
 from jtbe._src.inputs import bounds_check
 from jtbe._src.inputs.csr import IdBatch, as_float32
 from jtbe._src.kernels import descriptors
 from jtbe._src.kernels.backend import Backend
-from jtbe._src.layout.structure import BOUNDS, Layout
+from jtbe._src.layout.structure import Layout
 
 _TOKEN = jax.ShapeDtypeStruct((1,), jnp.float32)
 
@@ -78,21 +78,20 @@ class FfiBackend(Backend):
         operands += state
         flags = []
         for id_batch, cotangent in zip(id_batches, cotangents, strict=True):
-            optional = (id_batch.offsets, id_batch.weights, cotangent)
-            flags.append(sum(1 << i for i, array in enumerate(optional) if array is not None))
-            operands += [id_batch.ids, *(array for array in optional if array is not None)]
+            batch_operands, batch_flags = descriptors.id_batch_operands(id_batch, cotangent)
+            operands += batch_operands
+            flags.append(batch_flags)
         size = self.workspace_bytes(op, layout, stacks, id_batches, cotangents, len(segments))
         # Two axes, because one cannot pass 2**31 without x64.
         workspace = jax.ShapeDtypeStruct((-(-size // 256), 256), jnp.uint8)
         call = self.handler(
             op, bounds, [results[0], workspace, *results[1:]], input_output_aliases=aliases
         )
-        specs = [descriptors.stack_spec(layout.stacks[key]) for key in stacks]
         first, _, *rest = call(
             *operands,
-            stacks=np.array(specs, np.int32).ravel(),
+            stacks=descriptors.stack_specs([layout.stacks[key] for key in stacks]),
             flags=np.array(flags, np.int32),
-            bounds=np.int32(BOUNDS.index(bounds)),
+            bounds=np.int32(abi.BOUNDS[bounds]),
             labels=labels,
         )
         return first, rest
@@ -205,4 +204,4 @@ class FfiBackend(Backend):
         if mesh.size > 1 and not mesh.manual_axes:  # XLA cannot partition a side effect.
             return jnp.zeros(like.shape, like.dtype)
         call = self.handler("fill", "ignore", like, has_side_effect=True)
-        return call(np.zeros((0, 4), np.uint32))
+        return call(np.zeros((0, abi.FILL.words), np.uint32))

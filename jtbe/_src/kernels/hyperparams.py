@@ -1,66 +1,111 @@
-"""Each table's settings for a step: rows of Hyper in ffi/common/optimizers.h, as uint32."""
+"""Builds and reads `hyper`, the operand with each table's hyperparameters for one step.
 
-import types
-from typing import Any
+It is uint32 `[tables, words]`. A row is a `Hyper` of ffi/common/hyper.h: the fields that all
+optimizers share, and then the settings of the table's own rule.
+"""
+
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe._src.base import exact_counter, row_random
+from jtbe._src.base import abi, exact_counter, row_random
+from jtbe._src.base.types import Array
 from jtbe._src.layout.structure import Layout
 from jtbe._src.optimizers import step_stamps
+from jtbe._src.optimizers.record import Progress, Rule, Settings
 
-_CHANGING = {
-    **dict.fromkeys(["rate", "correction1", "correction2", "log_keep", "max_counter"], "f4"),
-    **{"step": "i4", "wrapped_step": "f4"},
-    **dict.fromkeys(["average_phase", "swap_phase", "seed0", "seed1"], "u4"),
-}
-_FIXED = {
-    **dict.fromkeys(["max_gradient", "eps", "decay", "l2", "max_norm", "mix1", "mix2"], "f4"),
-    **dict.fromkeys(["halflife", "lower_bound", "coefficient", "tail_threshold"], "f4"),
-    **dict.fromkeys(["tail_is_ratio", "rate_mode", "start", "average_every", "swap_every"], "i4"),
-    **dict.fromkeys(["by_step", "restart", "stochastic"], "i4"),
-    **dict.fromkeys(["shard", "last_shard"], "u4"),
-}
-_ROW = np.dtype([*_CHANGING.items(), *_FIXED.items()])
+_SETTINGS = abi.HYPER.columns("settings")
 
 
-def settings(layout: Layout) -> np.ndarray:
-    """A structured array, with zeros for what changes from step to step."""
-    result = np.zeros(len(layout.tables), _ROW)
+class Shared(NamedTuple):
+    """The fields of some rows of `hyper` that all optimizers share, each as a column `[..., 1]`."""
+
+    rate: jax.Array
+    clock: step_stamps.Clock
+    seed0: jax.Array
+    seed1: jax.Array
+    max_gradient: jax.Array
+    stochastic: jax.Array
+    shard: jax.Array
+    last_shard: jax.Array
+
+
+class _Group(NamedTuple):
+    """The tables whose rules lay out and compute their settings alike, such as Adam's and LAMB's.
+
+    Attributes:
+      rule: one of those rules.
+      is_member: whether each table is in the group, `[tables]`.
+      constants: a structured array `[tables]` of their constant settings, with zeros for the rest.
+    """
+
+    rule: Rule
+    is_member: np.ndarray
+    constants: np.ndarray
+
+
+def _groups(layout: Layout) -> list[_Group]:
+    """Groups the tables whose rules have settings."""
+    count = len(layout.tables)
+    groups: dict[Hashable, _Group] = {}
     for table in layout.tables.values():
-        for name, value in (*table.optimizer.settings, ("stochastic", table.stochastic)):
-            result[name][table.index] = value
-    return result
+        rule = table.optimizer.rule
+        struct = rule.settings_struct
+        if not struct.names:
+            continue
+        key = (struct, rule.step_settings)
+        if key not in groups:
+            groups[key] = _Group(rule, np.zeros(count, bool), np.zeros(count, struct.dtype))
+        group = groups[key]
+        group.is_member[table.index] = True
+        for name, value in table.optimizer.settings:
+            if name != "max_gradient":
+                group.constants[name][table.index] = value
+    return list(groups.values())
 
 
-def fixed(layout: Layout) -> np.ndarray:
-    """For a call that does not depend on the step."""
-    return settings(layout).view(np.uint32).reshape(len(layout.tables), -1)
-
-
-def replace(hyper: Any, **values: Any) -> jax.Array:
-    """With these fields the same for every table."""
-    hyper, kinds = jnp.asarray(hyper), _CHANGING | _FIXED
-    for name, value in values.items():
-        bits = jax.lax.bitcast_convert_type(jnp.asarray(value, kinds[name]), jnp.uint32)
-        hyper = hyper.at[:, list(kinds).index(name)].set(bits)
-    return hyper
-
-
-def unpack(hyper: Any) -> Any:
-    """Its columns by name, each keeping its axis."""
-    fields = enumerate({**_CHANGING, **_FIXED}.items())
-    cast = jax.lax.bitcast_convert_type
-    return types.SimpleNamespace(
-        **{name: cast(hyper[..., i : i + 1], np.dtype(kind)) for i, (name, kind) in fields}
+def _constant_rows(layout: Layout, groups: list[_Group]) -> np.ndarray:
+    count = len(layout.tables)
+    max_gradient = np.zeros(count, np.float32)
+    stochastic = np.zeros(count, bool)
+    for table in layout.tables.values():
+        max_gradient[table.index] = dict(table.optimizer.settings).get("max_gradient", 0)
+        stochastic[table.index] = table.stochastic
+    settings = np.zeros((count, _SETTINGS.stop - _SETTINGS.start), np.uint32)
+    for group in groups:
+        words = group.constants.view(np.uint32).reshape(count, -1)
+        settings[group.is_member, : words.shape[1]] = words[group.is_member]
+    return abi.HYPER.pack(
+        count,
+        rate=0,
+        step=0,
+        wrapped_step=0,
+        seed=0,
+        max_gradient=max_gradient,
+        stochastic=stochastic,
+        shard=0,
+        last_shard=0,
+        settings=settings,
     )
 
 
-def _rates(layout: Layout, step: jax.Array) -> Any:
+def fixed(layout: Layout) -> np.ndarray:
+    """Returns `hyper` for a call that does not depend on the step, with zeros for all that does."""
+    return _constant_rows(layout, _groups(layout))
+
+
+def next_step(step: jax.Array) -> jax.Array:
+    """Returns the number of the update that follows `step` others. Both are exact counters."""
+    return exact_counter.add(step, 1)
+
+
+def _scheduled_rates(layout: Layout, step: jax.Array) -> Array:
+    """Returns each table's learning rate, `[tables]`. It calls each distinct schedule once."""
     rates = [table.optimizer.learning_rate for table in layout.tables.values()]
-    result: Any = np.array([0 if callable(rate) else rate for rate in rates], np.float32)
+    result: Array = np.array([0 if callable(rate) else rate for rate in rates], np.float32)
     for schedule in dict.fromkeys(rate for rate in rates if callable(rate)):
         users = np.array([rate == schedule for rate in rates])
         # Optax's schedules mix the integer step with floats, which strict promotion refuses.
@@ -75,47 +120,107 @@ def _rates(layout: Layout, step: jax.Array) -> Any:
     return result
 
 
-def _correction(mix: np.ndarray, t: jax.Array) -> jax.Array:
-    # 1 - b**t by expm1, since float32 holds 0.999 to only four digits of its distance from 1.
-    log_b = np.log(np.where(mix == 0, 1e-30, np.maximum(1 - mix.astype(np.float64), 1e-30)))
-    return -1 / jnp.expm1(log_b.astype(np.float32) * t)
+def _rounding_seeds(layout: Layout, seed: jax.Array, step: jax.Array) -> jax.Array:
+    """Returns the seed of each table's stochastic rounding in this step, uint32 `[tables, 2]`."""
+    names = np.stack([row_random.name_words(name) for name in layout.tables])
+    low, high = exact_counter.words(seed)
+    count, _ = exact_counter.words(step)
+    return jnp.stack([names[:, 0] ^ low, (names[:, 1] ^ high) + row_random.mix(count)], axis=1)
 
 
-def next_step(step: Any) -> jax.Array:
-    """Returns the coming update's number, from 1, as a counter."""
-    return exact_counter.add(step, 1)
+def _step_settings(constants: np.ndarray, groups: list[_Group], progress: Progress) -> Array:
+    """Returns the words of the rules' settings, `[tables, words]`, with those of this step put in.
+
+    The program grows with the count of settings that change, and not with that of the tables.
+    """
+    columns: dict[int, Array] = {}
+    for rule, is_member, group_constants in groups:
+        if rule.step_settings is None:
+            continue
+        struct = rule.settings_struct
+        for name, value in rule.step_settings(progress, group_constants).items():
+            index = struct.columns(name).start
+            others = columns.get(index, constants[:, index])
+            columns[index] = jnp.where(is_member, struct.to_words(name, value), others)
+    return abi.with_columns(constants, {i: column[:, None] for i, column in columns.items()})
 
 
-def current(layout: Layout, step: Any, overrides: Any, seed: Any, max_counter: Any) -> jax.Array:
-    """For the update that follows `step` others. The arguments are fields of `Tables`."""
-    known = settings(layout)
+def current(
+    layout: Layout,
+    step: jax.Array,
+    overrides: Array,
+    seed: jax.Array | None,
+    max_counter: jax.Array | None,
+) -> jax.Array:
+    """Returns `hyper` for the update that follows `step` others.
+
+    Args:
+      layout: the tables' layout.
+      step: `Tables.step`.
+      overrides: `Tables.rates`, `[tables, 2]`: whether a table's rate is overridden, and with what.
+      seed: `Tables.seed`. It may be None if no table rounds stochastically.
+      max_counter: `Tables.max_counter`. It may be None if the call updates nothing.
+    """
+    count = len(layout.tables)
+    groups = _groups(layout)
+    rows = _constant_rows(layout, groups)
     t = next_step(step)
-    scheduled = _rates(layout, exact_counter.saturated(step))
+    scheduled = _scheduled_rates(layout, exact_counter.saturated(step))
     rate = jnp.where(overrides[:, 0] != 0, overrides[:, 1], scheduled)
-    values = {"rate": rate, **step_stamps.fields(t)}
-    if known["mix2"].any():
-        for i in (1, 2):
-            values[f"correction{i}"] = _correction(known[f"mix{i}"], exact_counter.as_float(t))
-    if known["by_step"].any():
-        for event in ("average", "swap"):
-            values[f"{event}_phase"] = exact_counter.remainder(
-                t, np.maximum(known[f"{event}_every"], 1)
-            )
-    if any(stack.decays for stack in layout.stacks.values()):
-        # A decay of 1 or more a step leaves nothing.
-        lost = jnp.minimum(rate * known["decay"], 1)
-        values["log_keep"] = jnp.maximum(jnp.log1p(-lost) / np.float32(np.log(2)), -200)
-    if max_counter is not None:
-        values["max_counter"] = max_counter
-    if known["stochastic"].any():
-        names = np.stack([row_random.name_words(name) for name in layout.tables])
-        (low, high), (count, _) = exact_counter.words(seed), exact_counter.words(step)
-        values |= {
-            "seed0": names[:, 0] ^ low,
-            "seed1": (names[:, 1] ^ high) + row_random.mix(count),
-        }
-    columns = [
-        jax.lax.bitcast_convert_type(jnp.full(len(known), values.get(name, 0), kind), jnp.uint32)
-        for name, kind in _CHANGING.items()
-    ]
-    return jnp.concatenate([jnp.stack(columns, axis=1), fixed(layout)[:, len(columns) :]], axis=1)
+    clock = step_stamps.clock_at(t)
+    fields = {
+        "rate": rate[:, None],
+        "step": jnp.broadcast_to(clock.stamp, (count, 1)),
+        "wrapped_step": jnp.broadcast_to(clock.wrapped_step, (count, 1)),
+        "settings": _step_settings(rows[:, _SETTINGS], groups, Progress(t, rate, max_counter)),
+    }
+    if any(table.stochastic for table in layout.tables.values()):
+        assert seed is not None
+        fields["seed"] = _rounding_seeds(layout, seed, step)
+    return abi.HYPER.with_traced(rows, **fields)
+
+
+def replace(hyper: Array, **values: Array | float) -> jax.Array:
+    """Returns `hyper` with each of these shared fields set to one value for every table."""
+    result = jnp.asarray(hyper)
+    for name, value in values.items():
+        result = result.at[:, abi.HYPER.columns(name)].set(abi.HYPER.to_words(name, value))
+    return result
+
+
+def unpack(hyper: Array) -> Shared:
+    """Returns the shared fields of rows `[..., words]` of `hyper`."""
+
+    def field(name: str) -> jax.Array:
+        return abi.HYPER.read(hyper, name)
+
+    seed = field("seed")
+    return Shared(
+        rate=field("rate"),
+        clock=step_stamps.Clock(stamp=field("step"), wrapped_step=field("wrapped_step")),
+        seed0=seed[..., :1],
+        seed1=seed[..., 1:],
+        max_gradient=field("max_gradient"),
+        stochastic=field("stochastic"),
+        shard=field("shard"),
+        last_shard=field("last_shard"),
+    )
+
+
+def unpack_settings(rule: Rule[Settings], hyper: Array) -> Settings:
+    """Returns a rule's settings, each `[..., 1]`, from rows `[..., words]` of `hyper`."""
+    struct = rule.settings_struct
+    words = hyper[..., _SETTINGS]
+    return rule.settings(**{name: struct.read(words, name) for name in struct.names})
+
+
+def missed_decay(rule: Rule, hyper: Array, prev_iter: jax.Array) -> jax.Array:
+    """Returns the factor that each row owes, `[n, 1]`, under a rule that decays on lookup.
+
+    Args:
+      rule: the rule of the rows' tables.
+      hyper: the row of `hyper` for each, `[n, words]`, or one for all of them.
+      prev_iter: the stamp of each row's last update, `[n]`.
+    """
+    assert rule.missed_decay is not None
+    return rule.missed_decay(unpack(hyper).clock, unpack_settings(rule, hyper), prev_iter[:, None])

@@ -6,11 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jtbe._src.base import abi
 from jtbe._src.base.row_random import Rounding, RowRandom
 from jtbe._src.formats.column_shards import ALL_COLUMNS, Columns
 from jtbe._src.formats.row_formats import Format
 from jtbe._src.kernels import hyperparams
 from jtbe._src.layout.structure import Stack
+from jtbe._src.optimizers.record import Step
 
 
 def step(
@@ -23,8 +25,9 @@ def step(
 ) -> dict[str, jax.Array]:
     """The new stored rows. Each has a row of `hyper`, and a number in its table's shard."""
     h = hyperparams.unpack(hyper)
-    h.columns = columns
-    h.limits_norm = any(dict(t.optimizer.settings).get("max_norm") for t in stack.tables)
+    settings_in_use = frozenset(
+        name for table in stack.tables for name, value in table.optimizer.settings if value
+    )
     slots = {
         name: old[name].astype(jnp.float32) if like.ndim == 2 else old[name][:, None]
         for name, like in stack.slots().items()
@@ -34,7 +37,9 @@ def step(
         # It is compared below, and XLA could round a second copy of it differently.
         decoded = jax.lax.optimization_barrier(decoded)
     assert stack.rule.update is not None
-    weights = stack.rule.update(h, decoded, grads, slots)
+    this_step = Step(h.rate, h.clock, columns, settings_in_use)
+    settings = hyperparams.unpack_settings(stack.rule, hyper)
+    weights = stack.rule.update(this_step, settings, decoded, grads, slots)
 
     def rounding(first_column: int) -> Rounding | None:
         if not any(table.stochastic for table in stack.tables):
@@ -52,5 +57,6 @@ def step(
         if like.ndim == 1:
             new[name] = slots[name][:, 0]
         else:
-            new[name] = Format(like.dtype.name).encode(slots[name], rounding(i + 1 << 20))["weight"]
+            slot_rounding = rounding((i + 1) * abi.MAX_DIM)
+            new[name] = Format(like.dtype.name).encode(slots[name], slot_rounding)["weight"]
     return new

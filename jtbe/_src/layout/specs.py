@@ -7,15 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jtbe._src.base import checks
+from jtbe._src.base import abi, checks
 from jtbe._src.formats import row_formats
 from jtbe._src.layout import placements
 from jtbe._src.optimizers import record
 from jtbe._src.optimizers.record import Optimizer
 
-# In the order of the Pooling enum in ffi/common/descriptors.h.
 POOLINGS = ("sum", "mean", "sqrtn", None)
-MAX_DIM = 1 << 20
+MAX_DIM = abi.MAX_DIM
 
 
 @dataclasses.dataclass(frozen=True)

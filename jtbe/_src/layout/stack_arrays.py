@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jtbe._src.base import abi
 from jtbe._src.optimizers.record import Slot
 
 if TYPE_CHECKING:
     from jtbe._src.layout.structure import Stack
 
 # The lines in each set of a cache.
-WAYS = 32
+WAYS = abi.WAYS
 
 WEIGHT = "weight"
 REMAP = "remap"

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe._src.base import checks
+from jtbe._src.base import abi, checks
 from jtbe._src.base.arrays import ceil_div
 from jtbe._src.base.types import Arrays
 from jtbe._src.formats.row_formats import Format
@@ -24,8 +24,7 @@ from jtbe._src.layout.stack_arrays import REMAP, TAGS, WAYS, Role, StackArray
 from jtbe._src.optimizers import record
 from jtbe._src.optimizers.record import Optimizer, Rule
 
-# In the order of the Bounds enum in ffi/common/descriptors.h.
-BOUNDS = ("ignore", "warn", "error")
+BOUNDS = abi.BOUNDS.names
 
 
 # The shape and dtype of some arrays, by name.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jtbe._src.migrate.arguments import Arguments, choose
-from jtbe._src.optimizers import builtin as optim
+from jtbe._src.optimizers import adagrad, adam, counters, lars, sgd
 from jtbe._src.optimizers.record import Optimizer
 
 # These three are in the order of FBGEMM's numbers, since an enum may be given as a number.
@@ -65,11 +65,11 @@ def _decay_options(arguments: Arguments, mode: str | None) -> dict[str, Any]:
 
 
 def _sgd(arguments: Arguments) -> Optimizer:
-    return optim.sgd(**_common_options(arguments))
+    return sgd.sgd(**_common_options(arguments))
 
 
 def _adagrad(arguments: Arguments) -> Optimizer:
-    return optim.adagrad(eps=arguments.take("eps"), **_common_options(arguments))
+    return adagrad.adagrad(eps=arguments.take("eps"), **_common_options(arguments))
 
 
 def _counter_adagrad(arguments: Arguments) -> Optimizer:
@@ -77,7 +77,7 @@ def _counter_adagrad(arguments: Arguments) -> Optimizer:
     tail = config.nested("tail_id_threshold", _TAIL_FIELDS)
     lr_mode = config.choose("learning_rate_mode", _LEARNING_RATE_MODES, first=-1)
     decay_mode = config.choose("counter_weight_decay_mode", _COUNTER_DECAY_MODES)
-    optimizer = optim.counter_adagrad(
+    optimizer = counters.counter_adagrad(
         eps=arguments.take("eps"),
         halflife=config.take("counter_halflife"),
         lr_mode=lr_mode,
@@ -96,7 +96,7 @@ def _counter_adagrad(arguments: Arguments) -> Optimizer:
 def _cowclip(arguments: Arguments) -> Optimizer:
     config = arguments.nested("cowclip_regularization", _COWCLIP_FIELDS)
     decay_mode = config.choose("counter_weight_decay_mode", _COUNTER_DECAY_MODES)
-    return optim.cowclip(
+    return counters.cowclip(
         eps=arguments.take("eps"),
         halflife=config.take("counter_halflife"),
         weight_norm_coefficient=config.take("weight_norm_coefficient"),
@@ -118,7 +118,7 @@ def _rowwise_adagrad(arguments: Arguments) -> Optimizer:
         config = arguments.nested("global_weight_decay", _GLOBAL_DECAY_FIELDS)
         decay_options["start_iter"] = config.take("start_iter")
         decay_options["lower_bound"] = config.take("lower_bound")
-    return optim.rowwise_adagrad(
+    return adagrad.rowwise_adagrad(
         eps=arguments.take("eps"),
         max_norm=arguments.take("max_norm") or None,
         **decay_options,
@@ -152,7 +152,7 @@ def _adam_like(
 
 
 def _lars(arguments: Arguments) -> Optimizer:
-    return optim.lars(
+    return lars.lars(
         momentum=arguments.take("momentum"),
         trust_coefficient=arguments.take("eta"),
         weight_decay=arguments.take("weight_decay"),
@@ -162,7 +162,7 @@ def _lars(arguments: Arguments) -> Optimizer:
 
 
 def _frozen(arguments: Arguments) -> Optimizer:
-    return optim.frozen()
+    return sgd.frozen()
 
 
 # By the name of FBGEMM's `OptimType`.
@@ -172,13 +172,13 @@ _CONVERTERS: dict[str, Callable[[Arguments], Optimizer]] = {
     "EXACT_ADAGRAD": _adagrad,
     "EXACT_ROWWISE_ADAGRAD": _rowwise_adagrad,
     "ROWWISE_ADAGRAD": _rowwise_adagrad,
-    "ADAM": functools.partial(_adam_like, optim.adam),
-    "LAMB": functools.partial(_adam_like, optim.lamb),
+    "ADAM": functools.partial(_adam_like, adam.adam),
+    "LAMB": functools.partial(_adam_like, adam.lamb),
     "PARTIAL_ROWWISE_ADAM": functools.partial(
-        _adam_like, optim.partial_rowwise_adam, partial_rowwise=True
+        _adam_like, adam.partial_rowwise_adam, partial_rowwise=True
     ),
     "PARTIAL_ROWWISE_LAMB": functools.partial(
-        _adam_like, optim.partial_rowwise_lamb, partial_rowwise=True
+        _adam_like, adam.partial_rowwise_lamb, partial_rowwise=True
     ),
     "LARS_SGD": _lars,
     "NONE": _frozen,

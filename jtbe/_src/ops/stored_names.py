@@ -8,12 +8,28 @@ import dataclasses
 from collections.abc import Mapping
 
 from jtbe._src.layout.structure import Layout, Stack
+from jtbe._src.optimizers.record import Optimizer
 
 # For each class, the stored name of each field that has another name in the code.
 _STORED_NAMES: dict[type, dict[str, str]] = {
     Layout: {"mesh_config": "grid"},
     Stack: {"has_bfloat16_slots": "narrow_slots"},
 }
+# For each kind of optimizer, the stored name of each setting that has another name in the code.
+_STORED_SETTINGS = {
+    "counter_adagrad": {"adjustment_ub": "coefficient"},
+    "cowclip": {"weight_norm_coefficient": "coefficient"},
+    "lars": {"trust_coefficient": "coefficient"},
+}
+
+
+def _with_settings_renamed(fields: dict, *, to_stored: bool) -> dict[str, object]:
+    """Returns an optimizer's fields with its settings under their stored names, or back."""
+    names = _STORED_SETTINGS.get(fields["kind"], {})
+    if not to_stored:
+        names = {stored: name for name, stored in names.items()}
+    settings = sorted((names.get(name, name), value) for name, value in fields["settings"])
+    return fields | {"settings": tuple(settings)}
 
 
 def stored_names(cls: type) -> dict[str, str]:
@@ -24,9 +40,15 @@ def stored_names(cls: type) -> dict[str, str]:
 
 def to_stored(value: object) -> dict[str, object]:
     """Returns the fields of a dataclass by their stored names."""
-    return {stored: getattr(value, name) for name, stored in stored_names(type(value)).items()}
+    fields = {stored: getattr(value, name) for name, stored in stored_names(type(value)).items()}
+    if isinstance(value, Optimizer):
+        return _with_settings_renamed(fields, to_stored=True)
+    return fields
 
 
 def from_stored(cls: type, stored: Mapping[str, object]) -> dict[str, object]:
     """Returns the fields of a `cls` by their names in the code, and drops all else in `stored`."""
-    return {name: stored[stored_name] for name, stored_name in stored_names(cls).items()}
+    fields = {name: stored[stored_name] for name, stored_name in stored_names(cls).items()}
+    if cls is Optimizer:
+        return _with_settings_renamed(fields, to_stored=False)
+    return fields

@@ -1,87 +1,219 @@
-"""What the rest of the package knows of an optimizer. The rules are in ffi/common/optimizers.h."""
+"""The record that describes a kind of optimizer, and the `Optimizer` that users hold.
+
+Other packages never compare an optimizer's name. They ask its `Rule`.
+"""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+import functools
+import typing
+from collections.abc import Callable, Mapping
+from typing import Annotated, Generic, Literal, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 
-from jtbe._src.base import checks
+from jtbe._src.base import abi, checks
+from jtbe._src.formats.column_shards import Columns
 from jtbe._src.optimizers import schedules
+from jtbe._src.optimizers.step_stamps import Clock
 
-LearningRate = float | Callable[[Any], Any]
+LearningRate = float | schedules.Schedule
+
+# The types of a rule's settings. A rule gets each setting as a column `[n, 1]` of that type.
+Float32 = Annotated[jax.Array, np.float32]
+Int32 = Annotated[jax.Array, np.int32]
+Uint32 = Annotated[jax.Array, np.uint32]
+
+# The slots of `n` rows, by name: float32 `[n, dim]`, or a column `[n, 1]` for one value per row.
+Slots = dict[str, jax.Array]
+
+Settings = TypeVar("Settings", bound=tuple)
 
 # The root of the smallest normal float32. A gradient whose square underflows, or a zero one, would
 # otherwise be divided by zero.
 _MIN_EPS = 2.0**-63
 
 
+class NoSettings(NamedTuple):
+    """The settings of a rule that has none."""
+
+
 class Slot(NamedTuple):
+    """An array of an optimizer's state, which has an entry for each row of its table.
+
+    Attributes:
+      name: its name in a stack, a state dict and a checkpoint.
+      kind: `"element"` is one float per element, `"row"` one float32 per row, and `"count"` one
+        int32 per row.
+      initial: its value in a new or reset row.
+    """
+
     name: str
-    # A float for each element, a float for each row, or an int32 for each row.
     kind: Literal["element", "row", "count"] = "element"
     initial: float = 0
 
 
+class Step(NamedTuple):
+    """What every rule is told about the step that it takes on `n` rows.
+
+    Attributes:
+      rate: each row's learning rate, `[n, 1]`.
+      clock: the step's number.
+      columns: the columns that this device holds. Any sum over a row must go through it.
+      settings_in_use: the constant settings that are nonzero for some row's table. A rule can leave
+        out of its program the work of an option that is not among them.
+    """
+
+    rate: jax.Array
+    clock: Clock
+    columns: Columns
+    settings_in_use: frozenset[str]
+
+    def norm(self, rows: jax.Array) -> jax.Array:
+        """Returns the norm of each whole row, `[n, 1]`."""
+        return jnp.sqrt(self.columns.sum(jnp.square(rows)))
+
+    def mean_square(self, rows: jax.Array) -> jax.Array:
+        """Returns the mean square of each whole row, `[n, 1]`."""
+        return self.columns.mean(jnp.square(rows))
+
+
+class Progress(NamedTuple):
+    """The state of a collection from which a rule works out the settings of the coming step.
+
+    Attributes:
+      t: the step's number, from 1, as an exact counter.
+      rate: each table's learning rate for the step, `[tables]`.
+      max_counter: `Tables.max_counter`, or None if the call does not need it.
+    """
+
+    t: jax.Array
+    rate: jax.Array
+    max_counter: jax.Array | None
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
-class Rule:
-    """All that the other packages know of one kind of optimizer."""
+class Rule(Generic[Settings]):
+    """All that the other packages know of one kind of optimizer.
+
+    Attributes:
+      name: its `Optimizer.kind`, which is stored in checkpoints. The kernels run the rule of this
+        name in ffi/common/optimizers.h. With no such rule, only the xla backend can train it.
+      slots: its state, in the order of the C++ rule's slots.
+      settings: a NamedTuple with a `Float32`, `Int32` or `Uint32` for each field of the C++ rule's
+        `Settings`. One that neither `Optimizer.settings` nor `step_settings` gives is zero.
+      update: the rule in `jax.numpy`, or None if tables never change. It is called as
+        `update(step, settings, weights, grads, slots)` on float32 `[n, dim]`, replaces entries of
+        `slots`, and returns the new weights.
+      step_settings: returns the settings that change from step to step, by name, each a scalar or
+        `[tables]`. It is called as `step_settings(progress, constants)`, where `constants` is a
+        structured array `[tables]` of the other settings, with zeros for other rules' tables.
+      missed_decay: if lookups must apply a decay that rows have missed, this returns each row's
+        factor. It is called as `missed_decay(clock, settings, prev_iter)`, on columns `[n, 1]`.
+      is_elementwise: whether it treats each column by itself, so that column shards need not
+        communicate.
+      uses_step_count: whether its step depends on the count of updates.
+      max_counter_slot: the slot of which `Tables.max_counter` tracks the largest value, if any.
+      matches_torchrec: whether TorchRec's fused optimizer has the same slots.
+      matches_dense_torch: whether torch.optim or torchrec.optim keeps its slots too, under the same
+        names.
+    """
 
     name: str
     slots: tuple[Slot, ...]
-    # The rule in `jax.numpy`. None for tables that never change.
-    update: Callable[..., Any] | None
-    # Whether it treats each column by itself, so that column shards need not communicate.
+    settings: type[Settings]
+    update: Callable[[Step, Settings, jax.Array, jax.Array, Slots], jax.Array] | None
+    step_settings: Callable[[Progress, np.ndarray], Mapping[str, jax.Array]] | None = None
+    missed_decay: Callable[[Clock, Settings, jax.Array], jax.Array] | None = None
     is_elementwise: bool = False
-    # Whether its step depends on the count of updates.
     uses_step_count: bool = False
-    # Whether a lookup applies the decay that a row has missed since the step in `prev_iter`.
-    decays_on_lookup: bool = False
-    # The slot of which `Tables.max_counter` tracks the largest value.
     max_counter_slot: str | None = None
-    # Whether TorchRec's fused optimizer has the same slots.
     matches_torchrec: bool = True
-    # Whether torch.optim or torchrec.optim keeps its slots too, under the same names.
     matches_dense_torch: bool = False
 
     @property
     def trains(self) -> bool:
         return self.update is not None
 
+    @property
+    def decays_on_lookup(self) -> bool:
+        return self.missed_decay is not None
 
-# By name, in the order of the Optimizer enum in ffi/common/descriptors.h.
+    @property
+    def native(self) -> abi.NativeRule | None:
+        """Returns the description of its C++ rule, if it has one."""
+        return abi.RULES.get(self.name)
+
+    @property
+    def setting_types(self) -> dict[str, np.dtype]:
+        """Returns the type that `settings` declares for each setting."""
+        hints = typing.get_type_hints(self.settings, include_extras=True)
+        return {name: np.dtype(hint.__metadata__[0]) for name, hint in hints.items()}
+
+    @functools.cached_property
+    def settings_struct(self) -> abi.Struct:
+        """Returns how its settings lie in a row of `hyper`."""
+        if self.native is not None:
+            return self.native.settings
+        return abi.Struct(np.dtype(list(self.setting_types.items())))
+
+
+# Every rule, by name. `register` adds to it.
 RULES: dict[str, Rule] = {}
-# In the order of the RateMode enum in ffi/common/optimizers.h.
-RATE_MODES = ("equal", "tail_increase", "tail_decrease", "counter_sgd")
+
+
+def register(rule: Rule[Settings]) -> Rule[Settings]:
+    """Makes a rule known by its name, which is all that a stored `Optimizer` has of it."""
+    if rule.name in RULES:
+        raise ValueError(f"there is already an optimizer named {rule.name!r}.")
+    RULES[rule.name] = rule
+    return rule
 
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
-    """An optimizer's kind and settings. Opaque: the functions of `jtbe.optim` make them."""
+    """An optimizer's kind and settings. It is opaque: the functions of `jtbe.optim` make them.
+
+    Attributes:
+      kind: the name of its rule.
+      learning_rate: a float or a schedule.
+      settings: its constant settings as (name, value), in order of name.
+      narrow_slots: whether its slots of shape `[rows, dim]` are bfloat16.
+      refresh_every: `counter_adagrad`'s `max_counter_update_freq`, and otherwise 0.
+
+    Example:
+      >>> isinstance(jtbe.optim.sgd(0.1), jtbe.optim.Optimizer)
+      True
+    """
 
     kind: str
     learning_rate: LearningRate
-    settings: tuple[tuple[str, float], ...]  # Fields of the kernels' Hyper.
+    settings: tuple[tuple[str, float], ...]
     narrow_slots: bool = False
-    refresh_every: int = 0  # The steps between counter_adagrad's looks at its largest count.
+    refresh_every: int = 0
 
     @property
     def rule(self) -> Rule:
         return RULES[self.kind]
 
 
-# For plain arrays. The first leaves the gradient in a table of zeros, and the second sets rows.
-ASCENT = Optimizer("sgd", -1.0, ())
+# For plain arrays, ASCENT leaves the gradient in a table of zeros, and ASSIGN sets rows.
+ASCENT_RATE = -1.0
+ASCENT = Optimizer("sgd", ASCENT_RATE, ())
 ASSIGN = Optimizer("assign", 0.0, ())
 
 
 def make(
-    kind: str,
+    rule: Rule,
     learning_rate: LearningRate,
     max_gradient: float | None,
-    moment_dtype: Any = jnp.float32,
-    **settings: float,
+    settings: Mapping[str, float],
+    moment_dtype: DTypeLike = jnp.float32,
 ) -> Optimizer:
+    """Returns an optimizer, after checking the arguments that all share and any setting `eps`."""
+    settings = dict(settings)
     if callable(learning_rate):
         learning_rate = schedules.comparable(learning_rate)
     else:
@@ -90,11 +222,17 @@ def make(
         settings["max_gradient"] = checks.number(max_gradient, "max_gradient", positive=True)
     if "eps" in settings:
         settings["eps"] = max(checks.number(settings["eps"], "eps"), _MIN_EPS)
-    narrow = checks.dtype(moment_dtype, "moment_dtype", ("float32", "bfloat16")) != jnp.float32
-    return Optimizer(kind, learning_rate, tuple(sorted(settings.items())), narrow)
+    slot_dtype = checks.dtype(moment_dtype, "moment_dtype", ("float32", "bfloat16"))
+    return Optimizer(
+        kind=rule.name,
+        learning_rate=learning_rate,
+        settings=tuple(sorted(settings.items())),
+        narrow_slots=slot_dtype != jnp.float32,
+    )
 
 
-def check(optimizer: Any) -> None:
+def check(optimizer: object) -> None:
+    """Raises unless a user's `optimizer` argument is an `Optimizer` or None."""
     if optimizer is not None and not isinstance(optimizer, Optimizer):
         raise TypeError(
             "optimizer must come from jtbe.optim, as in jtbe.optim.rowwise_adagrad(0.05), not be "

@@ -7,34 +7,42 @@ built twice would then be two types to JAX, and a step compiled for one would re
 import dataclasses
 import types
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import TypeGuard
+
+import jax
+from jax.typing import ArrayLike
+
+Schedule = Callable[[jax.Array], ArrayLike]
 
 
-def _is_from_optax(value: Any) -> bool:
+def _is_from_optax(value: object) -> TypeGuard[types.FunctionType]:
     return isinstance(value, types.FunctionType) and str(value.__module__).startswith("optax.")
 
 
-def _settings(value: Any) -> Hashable:
+def _settings(value: object) -> Hashable:
     """Returns something that is equal for two values only if a schedule may swap them."""
     if _is_from_optax(value):
-        held = [cell.cell_contents for cell in value.__closure__ or ()]
-        return value.__code__, _settings(held), _settings(value.__defaults__)
+        captured = [cell.cell_contents for cell in value.__closure__ or ()]
+        return value.__code__, _settings(captured), _settings(value.__defaults__)
     if isinstance(value, list | tuple):
         return tuple(map(_settings, value))
     if isinstance(value, dict):
         return _settings(list(value.items()))
     if value is None or isinstance(value, int | float | str):
         return repr(value)
-    # Such as a user's function, which may read a global that changes. The schedule keeps it alive.
+    # Anything else equals only itself: a user's function may read a global that changes. The
+    # schedule keeps the value alive, so its id is not reused.
     return id(value)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Schedule:
-    function: Callable[[Any], Any] = dataclasses.field(compare=False)
+    """An optax schedule that compares by its settings."""
+
+    function: Schedule = dataclasses.field(compare=False)
     settings: Hashable
 
-    def __call__(self, step: Any) -> Any:
+    def __call__(self, step: jax.Array) -> ArrayLike:
         return self.function(step)
 
     def __repr__(self) -> str:
@@ -42,6 +50,8 @@ class _Schedule:
         return f"<optax.{name} with settings {hash(self.settings) & 0xFFFFFFFF:08x}>"
 
 
-def comparable(schedule: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def comparable(schedule: Schedule) -> Schedule:
     """Returns the schedule, equal to any other that optax has made from the same arguments."""
-    return _Schedule(schedule, _settings(schedule)) if _is_from_optax(schedule) else schedule
+    if not _is_from_optax(schedule):
+        return schedule
+    return _Schedule(schedule, _settings(schedule))

@@ -16,8 +16,7 @@ from jtbe._src.layout import stacking
 from jtbe._src.layout.placements import MeshConfig, Sharding
 from jtbe._src.layout.stacking import Entry
 from jtbe._src.layout.structure import Layout
-from jtbe._src.optimizers import jnp_rules
-from jtbe._src.optimizers.builtin import frozen
+from jtbe._src.optimizers.sgd import frozen
 from jtbe._src.quant import packed_table, serving
 from jtbe._src.quant.packed_table import EXPONENT_BIAS, EXPONENT_BITS
 from jtbe._src.storage import blocking, table_rows
@@ -37,7 +36,7 @@ def _owed_decay(
     hyper = hyperparams.current(layout, tables.step, tables.rates, tables.seed, None)
     arrays = {name: tables.stacks[stack_key][name] for name in stack.with_cache(["prev_iter"])}
     last_steps = table_rows.read_stored(layout, stack_key, arrays, span, ids)["prev_iter"]
-    return jnp_rules.missed_decay(hyperparams.unpack(hyper[None, table_index]), last_steps[:, None])
+    return hyperparams.missed_decay(stack.rule, hyper[None, table_index], last_steps)
 
 
 def _decayed_weights(tables: Tables, name: str, block: slice) -> np.ndarray:

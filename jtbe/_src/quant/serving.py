@@ -14,7 +14,7 @@ from jtbe._src.layout.placements import Sharding
 from jtbe._src.layout.specs import FeatureSpec
 from jtbe._src.layout.stacking import Entry
 from jtbe._src.layout.structure import Layout, Table
-from jtbe._src.optimizers.builtin import frozen
+from jtbe._src.optimizers.sgd import frozen
 from jtbe._src.quant.packed_table import BLOCK_ELEMENTS, PackedTable, format_of
 from jtbe._src.storage import streaming
 from jtbe._src.storage.streaming import TableSource

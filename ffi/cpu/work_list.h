@@ -1,4 +1,4 @@
-// The work of one call: its spans, checked, and cut into pieces for threads.
+// Checks the segments of one call, and cuts them into pieces for threads.
 #pragma once
 
 #include <deque>
@@ -9,7 +9,8 @@
 
 namespace jtbe::cpu {
 
-// In floats moved. Fetching a row costs a cache line or two, however narrow it is.
+// Returns the cost of one row, in floats moved. Fetching a row costs a cache line or two, however
+// short it is.
 inline int64_t RowCost(const Span& span) { return span.dim + 32; }
 
 // Consecutive bags of one span, or a slice of one long bag. A slice has a span of its own, in which
@@ -24,27 +25,30 @@ struct Piece {
   int64_t cost() const { return (int64_t{positions().size()} + bags.size()) * RowCost(*span); }
 };
 
-// A bag that threads share.
+// A bag that is cut into slices, so that threads can share it.
 struct LongBag {
   const Span* span;
   int32_t bag;
-  Range pieces;  // Its slices, in order.
+  Range pieces;  // The indices of its slices among the pieces, in order.
 };
 
-class Plan {
+class WorkList {
  public:
-  // Throws for a malformed descriptor. Repairs bad offsets in a copy.
-  Plan(Call& call, xla::ffi::ThreadPool& pool);
+  // Throws if a descriptor is malformed. Points the call at a repaired copy of any bad offsets.
+  WorkList(Call& call, xla::ffi::ThreadPool& pool);
 
-  // Finds bad ids and offsets, before anything is written. Counts them if the call is an update.
-  std::vector<Fault> FindFaults(const Threads& threads) const;
+  // Returns the bad ids and offsets to report, and counts all of them if the call is an update. It
+  // must run before any table is written.
+  std::vector<BoundsError> FindBoundsErrors(const Threads& threads) const;
 
   const std::vector<Piece>& pieces() const { return pieces_; }
   const std::vector<LongBag>& long_bags() const { return long_bags_; }
   int64_t cost() const { return cost_; }
 
  private:
-  void Count(const Span& span, FaultKind kind, int32_t count) const;
+  void RepairOffsets(xla::ffi::ThreadPool& pool);
+  void NoteRepairs(const Segment& segment, const Span& span, const int32_t* original_offsets);
+  void Count(const Span& span, BoundsErrorKind kind, int32_t count) const;
   void Cut(const Span& span);
   void Slice(const Span& span, int32_t bag);
   void ScaleSlices(xla::ffi::ThreadPool& pool);
@@ -52,10 +56,10 @@ class Plan {
   Call& call_;
   std::vector<std::vector<int32_t>> repaired_;
   std::vector<Span> spans_;
-  std::deque<Span> slices_;  // A deque, since pieces point into it while it grows.
+  std::deque<Span> slices_;  // This is a deque, since pieces point into it while it grows.
   std::vector<Piece> pieces_;
   std::vector<LongBag> long_bags_;
-  std::vector<Fault> offset_faults_;
+  std::vector<BoundsError> offset_errors_;
   int64_t cost_ = 0;
 };
 

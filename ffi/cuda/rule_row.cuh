@@ -1,4 +1,4 @@
-// One row in the hands of a group of lanes, as the rules of optimizers.h see it.
+// One row in the hands of a group of lanes, as the rules of common/optimizers.h see it.
 #pragma once
 
 #include "cuda/rows.cuh"
@@ -16,13 +16,14 @@ JTBE_DEVICE void ForColumns(const Group& group, int32_t dim, F f) {
   }
 }
 
-// A row that fits keeps its gradient and weights in registers. A wider one keeps its gradient in
-// `scratch`, and its weights in place, or after the gradient if they are narrow. Either way a lane
-// touches only its own columns, so lanes need no barrier. Without kNarrow, all is float32.
-template <int W, bool kFits, bool kNarrow>
+// A row that fits a warp keeps its gradient and weights in registers. A wider one keeps its
+// gradient in `scratch`, and its weights in place, or after the gradient if they are of low
+// precision. Either way a lane touches only its own columns, so lanes need no barrier. Without
+// kGeneral, weights and slots are all float32.
+template <int W, bool kFits, bool kGeneral>
 class Row {
  public:
-  // `gradient(column)` sums the gradient of the lane's vector there.
+  // Loads the row. gradient(column) returns the summed gradient of the lane's vector there.
   template <class Gradient>
   JTBE_DEVICE Row(const Stack& stack, const Slots& slots, const Hyper& hyper, int32_t first_row,
                   int32_t row, const Group& group, float* scratch, Gradient gradient)
@@ -32,20 +33,21 @@ class Row {
         scratch_(scratch),
         row_(row),
         index_(first_row + row) {
-    // Before the gradient, so that these loads are in flight with its own.
+    // These loads come before the gradient's, so that both are in flight together.
 #pragma unroll
     for (int i = 0; i < kMaxSlots; ++i) {
-      const bool is_scalar = slots.kind[i] == Slot::kPerRow || slots.kind[i] == Slot::kCount;
+      const bool is_scalar = slots.kind[i] == Slot::kRow || slots.kind[i] == Slot::kCount;
       if (is_scalar && group.lane == 0) scalars_[i] = *Scalar(i);
     }
     VisitCodec([&]<class Codec>(Codec) {
       if (!kFits && Codec::kFormat == Format::kFloat32) return;
       const Affine affine = StoredAffine<Codec>();
-      Each([&](Cell c) { c.set_weight(StoredWeight<Codec>(affine, c.column)); });
+      Each([&](Cell cell) { cell.set_weight(StoredWeight<Codec>(affine, cell.column)); });
     });
-    Each([&](Cell c) { c.set_grad(gradient(c.column)); });
+    Each([&](Cell cell) { cell.set_grad(gradient(cell.column)); });
   }
 
+  // Stores the weights that the rule has set, unless it has set them in place.
   JTBE_DEVICE void Commit() {
     VisitCodec([&]<class Codec>(Codec) {
       if (!kFits && Codec::kFormat == Format::kFloat32) return;
@@ -58,8 +60,9 @@ class Row {
         if (group_.lane == 0) Codec::SetAffine(stack_.weights, index_, fitted.affine);
       }
       const Rounding rounding = RoundingOf(hyper_, row_);
-      Each([&](Cell c) {
-        Codes<Codec, W>::Store(stack_.weights, index_, c.column, c.weight(), fitted, rounding, 0);
+      Each([&](Cell cell) {
+        Codes<Codec, W>::Store(stack_.weights, index_, cell.column, cell.weight(), fitted, rounding,
+                               0);
       });
     });
   }
@@ -70,23 +73,31 @@ class Row {
 
     JTBE_DEVICE Vec<W> grad() const { return kFits ? row.grad_ : Load<W>(row.scratch_ + column); }
     JTBE_DEVICE void set_grad(Vec<W> v) const {
-      kFits ? void(row.grad_ = v) : Store(row.scratch_ + column, v);
+      if constexpr (kFits) {
+        row.grad_ = v;
+      } else {
+        Store(row.scratch_ + column, v);
+      }
     }
     JTBE_DEVICE Vec<W> weight() const {
-      return kFits ? row.weight_ : Load<W>(row.WideWeights() + column);
+      return kFits ? row.weight_ : Load<W>(row.FloatWeights() + column);
     }
     JTBE_DEVICE void set_weight(Vec<W> v) const {
-      kFits ? void(row.weight_ = v) : Store(row.WideWeights() + column, v);
+      if constexpr (kFits) {
+        row.weight_ = v;
+      } else {
+        Store(row.FloatWeights() + column, v);
+      }
     }
     JTBE_DEVICE Vec<W> slot(int i) const {
-      if (!kNarrow || !row.stack_.narrow_slots) return Load<W>(row.WideSlot(i) + column);
-      const Storage storage = SlotStorage(row.stack_, i, Slot::kPerElement);
+      if (!kGeneral || !row.stack_.bfloat16_slots) return Load<W>(row.FloatSlot(i) + column);
+      const Storage storage = SlotStorage(row.stack_, i, Slot::kElement);
       return Codes<Bfloat16, W>::Load(storage, row.index_, column).Decode(storage);
     }
     JTBE_DEVICE void set_slot(int i, Vec<W> v) const {
-      if (!kNarrow || !row.stack_.narrow_slots) return Store(row.WideSlot(i) + column, v);
-      Codes<Bfloat16, W>::Store(SlotStorage(row.stack_, i, Slot::kPerElement), row.index_, column,
-                                v, {}, RoundingOf(row.hyper_, row.row_), SlotColumn(i));
+      if (!kGeneral || !row.stack_.bfloat16_slots) return Store(row.FloatSlot(i) + column, v);
+      Codes<Bfloat16, W>::Store(SlotStorage(row.stack_, i, Slot::kElement), row.index_, column, v,
+                                {}, RoundingOf(row.hyper_, row.row_), SlotColumn(i));
     }
   };
 
@@ -102,7 +113,7 @@ class Row {
   template <class F>
   JTBE_DEVICE float Sum(F f) {
     float sum = 0.0f;
-    Each([&](Cell c) { sum += f(c).Total(); });
+    Each([&](Cell cell) { sum += f(cell).Total(); });
     return group_.Sum(sum);
   }
   static JTBE_DEVICE float Sqrt(float x) { return sqrtf(x); }
@@ -113,7 +124,7 @@ class Row {
  private:
   template <class F>
   JTBE_DEVICE void VisitCodec(F f) const {
-    if constexpr (kNarrow) {
+    if constexpr (kGeneral) {
       VisitTrainable(stack_.weights.format, f);
     } else {
       f(Float32{});
@@ -136,29 +147,33 @@ class Row {
     return Codec::kScaled ? v * affine.scale + affine.bias : v;
   }
 
-  // Whether the stored row varies, and decodes to the new weights. It is read a second time,
-  // because keeping it through the step would take registers.
+  // Returns whether the stored row is not constant and decodes to the new weights. It is read a
+  // second time, because keeping it through the step would take registers.
   template <class Codec>
   JTBE_DEVICE bool IsUnchanged() {
     const Affine affine = StoredAffine<Codec>();
-    const float changes = Sum([&](Cell c) {
-      const Vec<W> stored = StoredWeight<Codec>(affine, c.column), w = c.weight();
+    const float changes = Sum([&](Cell cell) {
+      const Vec<W> stored = StoredWeight<Codec>(affine, cell.column), w = cell.weight();
       return Vec<W>::Of([&](int i) { return w.x[i] == stored.x[i] ? 0.0f : 1.0f; });
     });
     return changes == 0.0f && affine.scale != 0.0f;
   }
 
+  // Chooses the scale and bias with which to store the new weights.
   template <class Codec>
   JTBE_DEVICE Fitted Fit() {
     float low = kLargestScaled, high = -kLargestScaled;
-    const float poison = Sum([&](Cell c) {
-      const Vec<W> w = c.weight();
+    // This sum is a NaN if any weight is one, and otherwise zero.
+    const float poison = Sum([&](Cell cell) {
+      const Vec<W> w = cell.weight();
       return Vec<W>::Of([&](int i) {
-        low = Min(low, w.x[i]), high = Max(high, w.x[i]);
+        low = Min(low, w.x[i]);
+        high = Max(high, w.x[i]);
         return w.x[i] == w.x[i] ? 0.0f : w.x[i];
       });
     });
-    low = group_.Least(low), high = -group_.Least(-high);
+    low = group_.Least(low);
+    high = -group_.Least(-high);
     return poison == poison ? FitRange<Codec>(low, high) : Codec::Fit(NAN, NAN);
   }
 
@@ -175,11 +190,12 @@ class Row {
     scalars_[i] = BitCast<uint32_t>(x);
     if (group_.lane == 0) *Scalar(i) = scalars_[i];
   }
-  JTBE_DEVICE float* WideWeights() const {
-    if (kNarrow && stack_.weights.format != Format::kFloat32) return scratch_ + stack_.dim;
+  // Returns where the float32 weights of a row that does not fit are kept during the step.
+  JTBE_DEVICE float* FloatWeights() const {
+    if (kGeneral && stack_.weights.format != Format::kFloat32) return scratch_ + stack_.dim;
     return reinterpret_cast<float*>(stack_.weights.Row(index_));
   }
-  JTBE_DEVICE float* WideSlot(int i) const {
+  JTBE_DEVICE float* FloatSlot(int i) const {
     return static_cast<float*>(stack_.slots[i]) + int64_t{index_} * stack_.dim;
   }
 
@@ -187,9 +203,9 @@ class Row {
   const Hyper& hyper_;
   const Group& group_;
   float* const scratch_;
-  const int32_t row_;                 // In its table.
-  const int32_t index_;               // In its stack.
-  uint32_t scalars_[kMaxSlots] = {};  // Their bits, in the first lane.
+  const int32_t row_;                 // The row's index in its table.
+  const int32_t index_;               // Its index in its stack, or its cache line.
+  uint32_t scalars_[kMaxSlots] = {};  // The bits of its per-row slots, in the first lane.
   Vec<W> grad_{};
   Vec<W> weight_{};
 };

@@ -1,6 +1,7 @@
-// Reports of bad ids and offsets. Host only.
+// The messages about bad ids and offsets. For the host only.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <mutex>
 #include <string>
@@ -11,28 +12,28 @@
 
 namespace jtbe {
 
-struct Fault {
-  FaultKind kind;
-  int32_t label;
-  int32_t value;
+struct BoundsError {
+  BoundsErrorKind kind;
+  int32_t label;  // The line of the `labels` attribute that names the feature.
+  int32_t value;  // The bad id or offset.
 };
 
-// The `labels` attribute has a line for each feature: the feature, a tab, then its table.
+// Counts the lines of the `labels` attribute. Each names a feature, then after a tab its table.
 inline int32_t CountLabels(std::string_view labels) {
-  int32_t count = 0;
-  for (char c : labels) count += c == '\n';
-  return count;
+  return static_cast<int32_t>(std::count(labels.begin(), labels.end(), '\n'));
 }
 
+// Returns one line of the `labels` attribute.
 inline std::string_view Label(std::string_view labels, int32_t index) {
   for (; index > 0; --index) labels.remove_prefix(labels.find('\n') + 1);
   return labels.substr(0, labels.find('\n'));
 }
 
-inline std::string Describe(FaultKind kind, std::string_view label, int32_t value) {
+// Returns the message for the user. jtbe/_src/inputs/bounds_check.py words its own the same way.
+inline std::string Describe(BoundsErrorKind kind, std::string_view label, int32_t value) {
   const size_t tab = label.find('\t');
   const std::string feature(label.substr(0, tab)), table(label.substr(tab + 1));
-  if (kind == FaultKind::kId) {
+  if (kind == BoundsErrorKind::kBadIds) {
     return feature + ": id " + std::to_string(value) + " is outside " + table +
            ". If these are raw ids, use jtbe.hash_ids. Padding is -1.";
   }
@@ -41,12 +42,14 @@ inline std::string Describe(FaultKind kind, std::string_view label, int32_t valu
          "len(values).";
 }
 
-// Whether to log a fault. Bad input tends to come with every batch, and must not flood the log.
-inline bool ShouldWarn(FaultKind kind, std::string_view label) {
+// Returns whether to log an error now. Bad input tends to come with every batch, and must not flood
+// the log.
+inline bool ShouldWarn(BoundsErrorKind kind, std::string_view label) {
   using Clock = std::chrono::steady_clock;
   constexpr auto kQuietTime = std::chrono::seconds(60);
   static std::mutex mutex;
-  static auto* next = new std::unordered_map<std::string, Clock::time_point>[kFaultKinds];
+  // When each label may next be logged. It is never destroyed, since a call may be running at exit.
+  static auto* next = new std::unordered_map<std::string, Clock::time_point>[kBoundsErrorKinds];
   const std::lock_guard lock(mutex);
   const auto now = Clock::now();
   auto [entry, is_new] = next[static_cast<int>(kind)].try_emplace(std::string(label), now);
