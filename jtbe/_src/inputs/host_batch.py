@@ -61,7 +61,7 @@ class _BatchSharding:
     def to_global(self, value: npt.ArrayLike, what: str) -> jax.Array:
         """Returns the global array of which this host has the examples `value`."""
         array = np.asarray(value)
-        # JAX would narrow int64 without looking at the values.
+        # JAX would cast int64 to int32 without looking at the values.
         if array.dtype.kind in "iu" and array.dtype != jax.dtypes.canonicalize_dtype(array.dtype):
             array = host_arrays.to_int32(array, what, "value")
         if not array.ndim or len(array) % self.local_shards:
