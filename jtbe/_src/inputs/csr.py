@@ -56,12 +56,14 @@ class IdBatch:
         differs between devices. All the id batches of a call have this, or none has.
     """
 
-    ids: Any
-    offsets: Any
-    weights: Any
+    ids: Any  # It is an array, but None in the cotangent of an id batch.
+    offsets: Array | None
+    weights: Array | None
     features: tuple[str, ...] = dataclasses.field(metadata={"static": True})
     pooled: bool = dataclasses.field(metadata={"static": True})
-    batch_sizes: Any = dataclasses.field(default=None, metadata={"static": True})
+    batch_sizes: Sequence[Sequence[int]] | None = dataclasses.field(
+        default=None, metadata={"static": True}
+    )
     example_axis: int = dataclasses.field(default=0, metadata={"static": True})
     tables: Any = None
 
@@ -73,6 +75,7 @@ class IdBatch:
     @property
     def edges(self) -> list[int]:
         """Each feature's first bag in a shard, and then the number of bags. It needs offsets."""
+        assert self.offsets is not None
         num_bags = self.offsets.shape[-1] - 1
         return variable_batch.edges(len(self.features), num_bags, self.batch_sizes)
 
