@@ -79,9 +79,9 @@ class Piped(FfiBackend):
         self.build = name
         self.record = None  # Or a function to call with each request.
 
-    def handler(self, op, bounds, results, input_output_aliases=(), has_side_effect=False):
+    def handler(self, op, bounds, results, input_output_aliases=None, has_side_effect=False):
         likes, tree = jax.tree.flatten(results)
-        aliases = {result: operand for operand, result in dict(input_output_aliases).items()}
+        aliases = {result: operand for operand, result in (input_output_aliases or {}).items()}
 
         def run(attributes, *operands):
             # Garbage, so that a result that is left unwritten shows.

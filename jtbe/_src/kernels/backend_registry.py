@@ -1,4 +1,4 @@
-"""Which backend serves which platform."""
+"""Loads the native modules, and chooses the backend for a program's platform."""
 
 import importlib
 from collections.abc import Sequence
@@ -31,17 +31,19 @@ except ImportError as error:
         "on the CPU instead, set JAX_PLATFORMS=cpu."
     )
 else:
-    cuda_build = f"built with CUDA {_cuda.cuda_version // 1000}.{_cuda.cuda_version % 1000 // 10}"
+    _major, _minor = divmod(_cuda.cuda_version // 10, 100)
+    cuda_build = f"built with CUDA {_major}.{_minor}"
     # JAX accepts a lowercase "cuda" here too, and then never registers the handlers.
     BACKENDS["cuda"] = "cuda", CudaBackend("cuda", _cuda, "CUDA")
 
 
 def check(name: str) -> None:
+    """Raises unless `name` is a value of the `backend` argument."""
     checks.known("backend", name, dict.fromkeys(["auto", "cpu", "cuda", "xla", *BACKENDS]))
 
 
 def select(name: str, platforms: Sequence[str], for_export: bool) -> Backend:
-    """The backend for a program that is being lowered for these platforms."""
+    """Returns the backend for a program that is being lowered for these platforms."""
     if name == "xla" or (name == "auto" and not {"cpu", "cuda"} & set(platforms)):
         logger.debug("Using the xla backend for %s.", ", ".join(platforms))
         return XlaBackend(for_export)
@@ -56,9 +58,9 @@ def select(name: str, platforms: Sequence[str], for_export: bool) -> Backend:
         raise RuntimeError(cuda_problem)
     served, backend = BACKENDS[wanted]
     if served != platform:
+        extra = ", which needs jtbe's `cuda13` extra" if served == "cuda" else ""
         raise RuntimeError(
             f"these tables have backend={name!r}, but the program is for platform {platform!r}. "
-            f"Use backend='auto', or run on a {served} device"
-            + (", which needs jtbe's `cuda13` extra." if served == "cuda" else ".")
+            f"Use backend='auto', or run on a {served} device{extra}."
         )
     return backend

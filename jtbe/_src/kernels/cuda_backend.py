@@ -5,26 +5,47 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jtbe._src.base import abi
-from jtbe._src.base.types import Stacks
 from jtbe._src.inputs import bounds_check
-from jtbe._src.inputs.csr import IdBatch
-from jtbe._src.kernels.ffi_backend import FfiBackend, like
-from jtbe._src.layout.structure import Layout
+from jtbe._src.kernels.ffi_backend import FfiBackend, KernelCall, shape_of
+from jtbe._src.layout.structure import Layout, Stack
 
 _POLL_SECONDS = 0.25
 # An update sorts rows by one 32-bit key, and needs one more key for padding.
 _MAX_ROWS = 2**32 - 1
 
 
+class CudaModule(Protocol):
+    """The functions of `jtbe._cuda`, which the tests' emulator has too. See ffi/cuda/module.cc."""
+
+    def handlers(self) -> dict[str, object]: ...
+    def take_warnings(self) -> list[str]: ...
+    def tuning(self) -> dict[str, int]: ...
+    def tune(self, name: str, value: int) -> None: ...
+    def workspace_bytes(self, sizes: list[int]) -> int: ...
+    def partial_bytes(self, sizes: list[int], ids: int, dim: int) -> int: ...
+    def long_bag_bytes(self, sizes: list[int], ids: int, capacity: int, dim: int) -> int: ...
+
+
+def _sums_rows(call: KernelCall) -> bool:
+    """Returns whether a call sorts its ids, to sum each row's gradient."""
+    return call.op in ("update", "norm")
+
+
+def _stacks_of(call: KernelCall) -> list[Stack]:
+    return [call.layout.stacks[key] for key in call.stacks]
+
+
 class CudaBackend(FfiBackend):
-    def __init__(self, name: str, module: Any, platform: str) -> None:
+    """The backend of the CUDA handlers."""
+
+    def __init__(self, name: str, module: CudaModule, platform: str) -> None:
         super().__init__(name, module.handlers(), platform)
         self._module = module
         self._lock = threading.Lock()
@@ -75,66 +96,79 @@ class CudaBackend(FfiBackend):
         self._start_polling()
         return super().target(f"{op}_checked" if bounds == "error" else op, bounds)
 
-    def norm_terms(self, id_batches: Sequence[IdBatch], cotangents: Sequence[Any]) -> int:
-        """One for each entry that is sorted."""
-        pairs = zip(id_batches, cotangents, strict=True)
-        return sum(id_batch.ids.size for id_batch, y in pairs if y is not None and y.size)
+    def norm_terms(self, call: KernelCall) -> int:
+        """Returns the number of ids that are sorted, each of which gives one term."""
+        return sum(
+            id_batch.ids.size
+            for id_batch, cotangent in zip(call.id_batches, call.cotangents, strict=True)
+            if cotangent is not None and cotangent.size
+        )
 
-    def zeros(self, layout: Layout, *, like: jax.ShapeDtypeStruct) -> Any:
+    def zeros(self, layout: Layout, *, like: jax.ShapeDtypeStruct) -> jax.Array:
         return jnp.zeros(like.shape, like.dtype)
 
     def count(
-        self, layout: Layout, step: Any, counters: Sequence[Any], bounds_errors: Any, taken: Any
-    ) -> tuple[Any, Sequence[Any]]:
-        """In one kernel, where XLA would make a kernel and a copy of each counter."""
-        arrays = [step, *counters]
-        aliases = {2 + i: i for i in range(len(arrays))}
-        call = self.handler(
-            "count", "ignore", list(map(like, arrays)), input_output_aliases=aliases
-        )
-        step, *counters = call(bounds_errors, taken, *arrays)
+        self,
+        layout: Layout,
+        step: jax.Array,
+        counters: Sequence[jax.Array],
+        bounds_errors: jax.Array,
+        taken: jax.Array,
+    ) -> tuple[jax.Array, Sequence[jax.Array]]:
+        """Counts in one kernel, where XLA would make a kernel and a copy for each counter."""
+        inputs, arrays = [bounds_errors, taken], [step, *counters]
+        aliases = {len(inputs) + i: i for i in range(len(arrays))}
+        handler = self.handler("count", "ignore", [shape_of(array) for array in arrays], aliases)
+        step, *counters = handler(*inputs, *arrays)
         return step, counters
 
-    def workspace_bytes(
-        self,
-        op: str,
-        layout: Layout,
-        stacks: Stacks,
-        id_batches: Sequence[IdBatch],
-        cotangents: Sequence[Any],
-        segments: int,
-    ) -> int:
-        sums_rows = op in ("update", "norm")
-        held = [layout.stacks[key] for key in stacks]
-        rows = sum(stack.rows for stack in held)
-        if sums_rows and rows > _MAX_ROWS:
+    def _call_sizes(self, call: KernelCall, segments: int) -> list[int]:
+        """Returns the shapes that decide a call's workspace, as the fields of `CallSizes`."""
+        stacks = _stacks_of(call)
+        caches = sum(stack.sets > 0 for stack in stacks)
+        offsets = [id_batch.offsets for id_batch in call.id_batches if id_batch.offsets is not None]
+        sizes = abi.CALL_SIZES.pack(
+            1,
+            segments=segments,
+            tables=len(call.layout.tables) if _sums_rows(call) else 0,
+            stacks=len(stacks) + caches,
+            id_batches=len(call.id_batches),
+            offsets=sum(array.size for array in offsets),
+            entries=self.norm_terms(call) if _sums_rows(call) else 0,
+            widest_dim=max((stack.dim for stack in stacks), default=0),
+        )
+        return sizes.view(np.int64)[0].tolist()
+
+    def _partial_sum_bytes(self, call: KernelCall, sizes: list[int]) -> int:
+        """Returns the room for the partial sums of rows whose ids span several chunks."""
+        total = 0
+        for id_batch, cotangent in zip(call.id_batches, call.cotangents, strict=True):
+            if cotangent is not None:
+                # All of an id batch's ids may belong to its costliest table.
+                ids, dims = id_batch.ids.size, set(id_batch.dims(call.layout))
+                total += max(self._module.partial_bytes(sizes, ids, dim) for dim in dims)
+        # Each table rounds up to a whole chunk.
+        for stack in _stacks_of(call):
+            total += len(stack.tables) * self._module.partial_bytes(sizes, 1, stack.dim)
+        return total
+
+    def _long_bag_bytes(self, call: KernelCall, sizes: list[int]) -> int:
+        """Returns the room for the partial sums of bags that several blocks share."""
+        total = 0
+        for id_batch in call.id_batches:
+            if id_batch.pooled:
+                ids, dim = id_batch.ids, max(id_batch.dims(call.layout))
+                total += self._module.long_bag_bytes(sizes, ids.size, ids.shape[-1], dim)
+        return total
+
+    def workspace_bytes(self, call: KernelCall, segments: int) -> int:
+        sizes = self._call_sizes(call, segments)
+        if not _sums_rows(call):
+            return self._module.workspace_bytes(sizes) + self._long_bag_bytes(call, sizes)
+        rows = sum(stack.rows for stack in _stacks_of(call))
+        if rows > _MAX_ROWS:
             raise ValueError(
                 f"one update on a GPU trains at most {_MAX_ROWS:,} rows, not {rows:,}. Split the "
                 "tables into two collections."
             )
-        sizes = abi.CALL_SIZES.pack(
-            1,
-            segments=segments,
-            tables=len(layout.tables) if sums_rows else 0,
-            stacks=len(held) + sum(stack.sets > 0 for stack in held),
-            id_batches=len(id_batches),
-            offsets=sum(
-                id_batch.offsets.size for id_batch in id_batches if id_batch.offsets is not None
-            ),
-            entries=self.norm_terms(id_batches, cotangents) if sums_rows else 0,
-            widest_dim=max((stack.dim for stack in held), default=0),
-        )
-        counts = sizes.view(np.int64)[0].tolist()
-        total = self._module.workspace_bytes(counts)
-        # All of a part's ids may belong to its costliest table.
-        for id_batch, cotangent in zip(id_batches, cotangents, strict=True):
-            ids, dims = id_batch.ids.size, set(id_batch.dims(layout))
-            if sums_rows and cotangent is not None:
-                total += max(self._module.partial_bytes(counts, ids, dim) for dim in dims)
-            elif not sums_rows and id_batch.pooled:
-                total += self._module.long_bag_bytes(counts, ids, id_batch.ids.shape[-1], max(dims))
-        if sums_rows:
-            # Each table rounds up to a whole chunk.
-            for stack in held:
-                total += len(stack.tables) * self._module.partial_bytes(counts, 1, stack.dim)
-        return total
+        return self._module.workspace_bytes(sizes) + self._partial_sum_bytes(call, sizes)

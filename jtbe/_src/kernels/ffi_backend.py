@@ -1,14 +1,15 @@
 """A backend made of XLA FFI handlers. ffi/common/call.h describes the calls."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jtbe._src.base import abi, ordering
-from jtbe._src.base.types import Stacks
+from jtbe._src.base.arrays import ceil_div
+from jtbe._src.base.types import Array, Arrays, Cotangents, Stacks, Token
 from jtbe._src.inputs import bounds_check
 from jtbe._src.inputs.csr import IdBatch, as_float32
 from jtbe._src.kernels import descriptors
@@ -16,174 +17,192 @@ from jtbe._src.kernels.backend import Backend
 from jtbe._src.layout.structure import Layout
 
 _TOKEN = jax.ShapeDtypeStruct((1,), jnp.float32)
+# The workspace has two axes, because one cannot pass 2**31 without x64.
+_WORKSPACE_ROW_BYTES = 256
 
 
-def like(array: Any) -> jax.ShapeDtypeStruct:
+def shape_of(array: Array) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype)
 
 
-def _in_order(layout: Layout, stacks: Stacks) -> list[tuple[str, str]]:
-    return [(k, name) for k in stacks for name in layout.stacks[k].arrays if name in stacks[k]]
+class KernelCall(NamedTuple):
+    """What a call of the lookup, weight_grad, update or norm handler works on."""
+
+    op: str
+    layout: Layout
+    bounds: str
+    stacks: Stacks
+    hyper: Array
+    id_batches: Sequence[IdBatch]
+    cotangents: Cotangents
+
+    def arrays_in_order(self) -> list[tuple[str, str]]:
+        """Returns the stack's key and the name of each array, in the handler's order."""
+        return [
+            (key, name)
+            for key, arrays in self.stacks.items()
+            for name in self.layout.stacks[key].declared
+            if name in arrays
+        ]
 
 
-def _of_one_type(cotangents: Sequence[Any]) -> Any:
-    """Widens the cotangents to float32 if their types differ, since a call takes only one."""
-    if len({y.dtype for y in cotangents if y is not None}) <= 1:
-        return cotangents
-    return as_float32(cotangents)
+def _of_one_type(cotangents: Cotangents) -> Cotangents:
+    """Returns the cotangents as float32 if their types differ, since a call takes only one."""
+    dtypes = {cotangent.dtype for cotangent in cotangents if cotangent is not None}
+    return as_float32(cotangents) if len(dtypes) > 1 else cotangents
 
 
 class FfiBackend(Backend):
-    """Registers a module's handlers for a platform, and builds calls to them."""
+    """Registers a module's handlers for a platform, and builds calls to them.
 
-    def __init__(self, name: str, handlers: Mapping[str, Any], platform: str) -> None:
+    As it is, this serves the CPU. `CudaBackend` overrides what differs on a GPU.
+    """
+
+    def __init__(self, name: str, handlers: Mapping[str, object], platform: str) -> None:
         self.name = name
         for op, handler in handlers.items():
             jax.ffi.register_ffi_target(f"jtbe_{name}_{op}", handler, platform=platform)
 
     def target(self, op: str, bounds: str) -> str:
+        """Returns the name under which XLA knows the handler of an operation."""
         return f"jtbe_{self.name}_{op}"
 
-    def handler(self, op: str, bounds: str, results: Any, **options: Any) -> Callable[..., Any]:
-        return jax.ffi.ffi_call(self.target(op, bounds), results, **options)
-
-    def workspace_bytes(
+    def handler(
         self,
         op: str,
-        layout: Layout,
-        stacks: Stacks,
-        id_batches: Sequence[IdBatch],
-        cotangents: Sequence[Any],
-        segments: int,
-    ) -> int:
-        """None on a CPU, where the handlers keep scratch memory of their own."""
+        bounds: str,
+        results: Sequence[jax.ShapeDtypeStruct],
+        input_output_aliases: dict[int, int] | None = None,
+        has_side_effect: bool = False,
+    ) -> Callable[..., Sequence[jax.Array]]:
+        """Returns a function that calls a handler on its operands, with attributes as keywords."""
+        return jax.ffi.ffi_call(
+            self.target(op, bounds),
+            results,
+            input_output_aliases=input_output_aliases,
+            has_side_effect=has_side_effect,
+        )
+
+    def workspace_bytes(self, call: KernelCall, segments: int) -> int:
+        """Returns the scratch memory that XLA must give a call. The CPU's handlers keep theirs."""
         return 0
 
-    def _call(
-        self,
-        op: str,
-        layout: Layout,
-        bounds: str,
-        extras: Sequence[Any],
-        stacks: Stacks,
-        id_batches: Sequence[IdBatch],
-        cotangents: Sequence[Any],
-        results: Sequence[Any],
-    ) -> Any:
-        cotangents = _of_one_type(cotangents)
-        segments, labels = descriptors.segments(layout, id_batches)
-        operands = [segments, descriptors.tables(layout, stacks), *extras]
-        state = [stacks[key][name] for key, name in _in_order(layout, stacks)]
-        aliases = {len(operands) + i: 2 + i for i in range(len(state)) if op == "update"}
-        operands += state
+    def norm_terms(self, call: KernelCall) -> int:
+        """Returns how many numbers the norm's handler gives, whose sum is the squared norm."""
+        return 1
+
+    def _run(
+        self, call: KernelCall, results: Sequence[jax.ShapeDtypeStruct], token: Token | None = None
+    ) -> list[jax.Array]:
+        """Returns the results of a handler. Only the update takes a token, and writes in place."""
+        layout = call.layout
+        segments, labels = descriptors.segments(layout, call.id_batches)
+        operands = [segments, descriptors.tables(layout, call.stacks), call.hyper]
+        arrays = [call.stacks[key][name] for key, name in call.arrays_in_order()]
+        aliases = {}
+        if token is not None:
+            operands.append(token)
+            # The counts of bounds errors and the workspace come before the new arrays.
+            aliases = {len(operands) + i: 2 + i for i in range(len(arrays))}
+        operands += arrays
         flags = []
-        for id_batch, cotangent in zip(id_batches, cotangents, strict=True):
+        for id_batch, cotangent in zip(call.id_batches, _of_one_type(call.cotangents), strict=True):
             batch_operands, batch_flags = descriptors.id_batch_operands(id_batch, cotangent)
             operands += batch_operands
             flags.append(batch_flags)
-        size = self.workspace_bytes(op, layout, stacks, id_batches, cotangents, len(segments))
-        # Two axes, because one cannot pass 2**31 without x64.
-        workspace = jax.ShapeDtypeStruct((-(-size // 256), 256), jnp.uint8)
-        call = self.handler(
-            op, bounds, [results[0], workspace, *results[1:]], input_output_aliases=aliases
-        )
-        first, _, *rest = call(
+
+        workspace_rows = ceil_div(self.workspace_bytes(call, len(segments)), _WORKSPACE_ROW_BYTES)
+        workspace = jax.ShapeDtypeStruct((workspace_rows, _WORKSPACE_ROW_BYTES), jnp.uint8)
+        handler = self.handler(call.op, call.bounds, [results[0], workspace, *results[1:]], aliases)
+        first, _, *others = handler(
             *operands,
-            stacks=descriptors.stack_specs([layout.stacks[key] for key in stacks]),
+            stacks=descriptors.stack_specs([layout.stacks[key] for key in call.stacks]),
             flags=np.array(flags, np.int32),
-            bounds=np.int32(abi.BOUNDS[bounds]),
+            bounds=np.int32(abi.BOUNDS[call.bounds]),
             labels=labels,
         )
-        return first, rest
+        return [first, *others]
 
     def lookup(
-        self, layout: Layout, stacks: Stacks, hyper: Any, id_batches: Sequence[IdBatch]
-    ) -> Any:
-        outputs = [
+        self, layout: Layout, stacks: Stacks, hyper: Array, id_batches: Sequence[IdBatch]
+    ) -> tuple[Token, Sequence[jax.Array]]:
+        no_cotangents = [None for _ in id_batches]
+        call = KernelCall("lookup", layout, layout.bounds, stacks, hyper, id_batches, no_cotangents)
+        shapes = [
             jax.ShapeDtypeStruct(id_batch.output_shape(layout), layout.lookup_dtype)
             for id_batch in id_batches
         ]
-        none = [None] * len(id_batches)
-        return self._call(
-            "lookup", layout, layout.bounds, [hyper], stacks, id_batches, none, [_TOKEN, *outputs]
-        )
+        token, *outputs = self._run(call, [_TOKEN, *shapes])
+        return token, outputs
 
     def weight_grad(
         self,
         layout: Layout,
         stacks: Stacks,
-        hyper: Any,
+        hyper: Array,
         id_batches: Sequence[IdBatch],
-        cotangents: Sequence[Any],
-    ) -> Any:
-        results = [
-            _TOKEN,
-            *(jax.ShapeDtypeStruct(id_batch.ids.shape, jnp.float32) for id_batch in id_batches),
-        ]
+        cotangents: Cotangents,
+    ) -> tuple[Token, Sequence[jax.Array]]:
         # The lookup has reported any bad input.
-        return self._call(
-            "weight_grad", layout, "ignore", [hyper], stacks, id_batches, cotangents, results
-        )
+        call = KernelCall("weight_grad", layout, "ignore", stacks, hyper, id_batches, cotangents)
+        shapes = [jax.ShapeDtypeStruct(id_batch.ids.shape, jnp.float32) for id_batch in id_batches]
+        token, *grads = self._run(call, [_TOKEN, *shapes])
+        return token, grads
 
     def update(
         self,
         layout: Layout,
         stacks: Stacks,
-        hyper: Any,
+        hyper: Array,
         id_batches: Sequence[IdBatch],
-        cotangents: Sequence[Any],
-        token: Any,
-    ) -> Any:
-        names = _in_order(layout, stacks)
-        results = [
-            jax.ShapeDtypeStruct((len(layout.tables), len(bounds_check.KINDS)), jnp.int32),
-            *(like(stacks[key][name]) for key, name in names),
-        ]
-        bounds_errors, arrays = self._call(
-            "update", layout, layout.bounds, [hyper, token], stacks, id_batches, cotangents, results
-        )
-        updated: dict[str, dict[str, Any]] = {key: {} for key in stacks}
+        cotangents: Cotangents,
+        token: Token,
+    ) -> tuple[jax.Array, Stacks]:
+        call = KernelCall("update", layout, layout.bounds, stacks, hyper, id_batches, cotangents)
+        names = call.arrays_in_order()
+        counts = jax.ShapeDtypeStruct((len(layout.tables), len(bounds_check.KINDS)), jnp.int32)
+        shapes = [shape_of(stacks[key][name]) for key, name in names]
+        bounds_errors, *arrays = self._run(call, [counts, *shapes], token)
+        updated: dict[str, dict[str, jax.Array]] = {key: {} for key in stacks}
         for (key, name), array in zip(names, arrays, strict=True):
             updated[key][name] = array
         return bounds_errors, updated
-
-    def norm_terms(self, id_batches: Sequence[IdBatch], cotangents: Sequence[Any]) -> int:
-        """How many numbers the norm's handler returns."""
-        return 1
 
     def norm(
         self,
         layout: Layout,
         stacks: Stacks,
-        hyper: Any,
+        hyper: Array,
         id_batches: Sequence[IdBatch],
-        cotangents: Sequence[Any],
-    ) -> Any:
-        terms = jax.ShapeDtypeStruct((self.norm_terms(id_batches, cotangents),), jnp.float32)
-        squares, _ = self._call(
-            "norm", layout, "ignore", [hyper], stacks, id_batches, cotangents, [terms]
-        )
+        cotangents: Cotangents,
+    ) -> jax.Array:
+        call = KernelCall("norm", layout, "ignore", stacks, hyper, id_batches, cotangents)
+        (squares,) = self._run(call, [jax.ShapeDtypeStruct((self.norm_terms(call),), jnp.float32)])
         return squares.sum()
 
     def put(
-        self, layout: Layout, arrays: Mapping[str, Any], rows: Any, new: Any, token: Any
-    ) -> dict[str, Any]:
-        rows = ordering.after(token, rows)
-        return self.move(layout, arrays, rows, new, jnp.arange(len(rows), dtype=jnp.int32))
+        self, layout: Layout, arrays: Arrays, rows: jax.Array, new: Arrays, token: Token
+    ) -> Arrays:
+        source_rows = jnp.arange(len(rows), dtype=jnp.int32)
+        return self.move(layout, arrays, ordering.after(token, rows), new, source_rows)
 
     def move(
-        self, layout: Layout, arrays: Mapping[str, Any], rows: Any, sources: Any, source_rows: Any
-    ) -> dict[str, Any]:
-        if not len(rows):
-            return dict(arrays)
-        call = self.handler(
-            "move",
-            "ignore",
-            list(map(like, arrays.values())),
-            input_output_aliases={2 + 2 * i: i for i in range(len(arrays))},
-        )
-        pairs = [x for name in arrays for x in (arrays[name], sources[name])]
-        return dict(zip(arrays, call(rows, source_rows, *pairs), strict=True))
+        self,
+        layout: Layout,
+        arrays: Arrays,
+        rows: jax.Array,
+        sources: Arrays,
+        source_rows: jax.Array,
+    ) -> Arrays:
+        if len(rows) == 0:
+            return arrays
+        operands, aliases = [rows, source_rows], {}
+        for position, (name, target) in enumerate(arrays.items()):
+            aliases[len(operands)] = position
+            operands += [target, sources[name]]
+        shapes = [shape_of(target) for target in arrays.values()]
+        moved = self.handler("move", "ignore", shapes, aliases)(*operands)
+        return dict(zip(arrays, moved, strict=True))
 
     def fill(
         self,
@@ -193,15 +212,17 @@ class FfiBackend(Backend):
         *,
         bound: float,
         shape: tuple[int, int],
-    ) -> Any:
-        fills = descriptors.fills(first_rows, seeds, bound)
-        result = jax.ShapeDtypeStruct(shape, jnp.float32)
-        return self.handler("fill", "ignore", result)(fills)
+    ) -> jax.Array:
+        handler = self.handler("fill", "ignore", [jax.ShapeDtypeStruct(shape, jnp.float32)])
+        (values,) = handler(descriptors.fills(first_rows, seeds, bound))
+        return values
 
-    def zeros(self, layout: Layout, *, like: jax.ShapeDtypeStruct) -> Any:
-        """By the kernel, for its huge pages. The side effect keeps XLA from merging two calls."""
+    def zeros(self, layout: Layout, *, like: jax.ShapeDtypeStruct) -> jax.Array:
+        """Makes them with the fill handler, which asks the system for huge pages."""
         mesh = jax.sharding.get_abstract_mesh()
         if mesh.size > 1 and not mesh.manual_axes:  # XLA cannot partition a side effect.
             return jnp.zeros(like.shape, like.dtype)
-        call = self.handler("fill", "ignore", like, has_side_effect=True)
-        return call(np.zeros((0, abi.FILL.words), np.uint32))
+        # The side effect keeps XLA from merging two such calls into one array.
+        handler = self.handler("fill", "ignore", [like], has_side_effect=True)
+        (zeros,) = handler(np.zeros((0, abi.FILL.words), np.uint32))
+        return zeros

@@ -17,6 +17,7 @@ from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.kernels import hyperparams, xla_bounds_check, xla_update
 from jtbe._src.kernels.backend import Backend
 from jtbe._src.layout.structure import Layout, Stack
+from jtbe._src.optimizers.record import DECAY_SLOT
 
 
 def _read(stack: Stack, arrays: Arrays, hyper: Array, coo: CooIds) -> tuple[jax.Array, jax.Array]:
@@ -25,7 +26,7 @@ def _read(stack: Stack, arrays: Arrays, hyper: Array, coo: CooIds) -> tuple[jax.
     stored = {name: take(arrays[name], rows) for name in stack.per_row_names() if name in arrays}
     values = stack.format.decode(stored, stack.dim)
     if stack.decays:
-        values *= hyperparams.missed_decay(stack.rule, hyper[coo.table_index], stored["prev_iter"])
+        values *= hyperparams.missed_decay(stack.rule, hyper[coo.table_index], stored[DECAY_SLOT])
     return reads[:, None], values
 
 

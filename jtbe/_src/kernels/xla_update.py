@@ -1,62 +1,87 @@
 """Takes an optimizer step on stored rows in `jax.numpy`: decodes, applies the rule, encodes."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from jtbe._src.base import abi
 from jtbe._src.base.row_random import Rounding, RowRandom
+from jtbe._src.base.types import Arrays
 from jtbe._src.formats.column_shards import ALL_COLUMNS, Columns
 from jtbe._src.formats.row_formats import Format
 from jtbe._src.kernels import hyperparams
 from jtbe._src.layout.structure import Stack
-from jtbe._src.optimizers.record import Step
+from jtbe._src.optimizers.record import Slots, Step
+
+
+def _decoded_slots(stack: Stack, stored: Arrays) -> Slots:
+    """Returns the slots as a rule takes them: float32 `[n, dim]`, or a column `[n, 1]`."""
+    return {
+        name: stored[name].astype(jnp.float32) if stored[name].ndim == 2 else stored[name][:, None]
+        for name in stack.slots()
+    }
+
+
+def _rounding(
+    stack: Stack, shared: hyperparams.Shared, numbers: jax.Array, first_column: int | jax.Array
+) -> Rounding | None:
+    """Returns how to round some columns of these rows, or None if every table rounds to nearest."""
+    if not any(table.stochastic for table in stack.tables):
+        return None
+    # By id, so that the result does not depend on how the table is sharded.
+    ids = numbers.astype(jnp.uint32)[:, None] * (shared.last_shard + 1) + shared.shard
+    random = RowRandom(shared.seed0, shared.seed1, ids)
+    return Rounding(random, shared.stochastic != 0, first_column)
+
+
+def _without_drift(old: Arrays, new: Arrays, changes: jax.Array) -> dict[str, jax.Array]:
+    """Returns the new int8 rows, but the old ones where the number of `changes` `[n, 1]` is zero.
+
+    Encoding such a row again could move its values.
+    """
+    stays = (changes == 0) & (old["scale_bias"][:, :1] != 0)
+    return {name: jnp.where(stays, old[name], array) for name, array in new.items()}
 
 
 def step(
     stack: Stack,
-    old: Mapping[str, Any],
-    hyper: Any,
-    rows: jax.Array,
+    old: Arrays,
+    hyper: jax.Array,
+    numbers: jax.Array,
     grads: jax.Array,
     columns: Columns = ALL_COLUMNS,
 ) -> dict[str, jax.Array]:
-    """The new stored rows. Each has a row of `hyper`, and a number in its table's shard."""
-    h = hyperparams.unpack(hyper)
-    settings_in_use = frozenset(
-        name for table in stack.tables for name, value in table.optimizer.settings if value
-    )
-    slots = {
-        name: old[name].astype(jnp.float32) if like.ndim == 2 else old[name][:, None]
-        for name, like in stack.slots().items()
-    }
+    """Returns `n` stored rows after one optimizer step.
+
+    Args:
+      stack: this device's share.
+      old: the rows of its weights, scales and slots.
+      hyper: `[n, words]`, the hyperparameters of each row's table.
+      numbers: `[n]`, each row's number in its table's shard.
+      grads: `[n, dim]`.
+      columns: which of the rows' columns this device holds.
+    """
+    assert stack.rule.update is not None
+    shared, slots = hyperparams.unpack(hyper), _decoded_slots(stack, old)
     decoded = stack.format.decode(old, stack.dim)
     if stack.format.drifts:
         # It is compared below, and XLA could round a second copy of it differently.
         decoded = jax.lax.optimization_barrier(decoded)
-    assert stack.rule.update is not None
-    this_step = Step(h.rate, h.clock, columns, settings_in_use)
+
+    settings_in_use = frozenset(
+        name for table in stack.tables for name, value in table.optimizer.settings if value
+    )
+    this_step = Step(shared.rate, shared.clock, columns, settings_in_use)
     settings = hyperparams.unpack_settings(stack.rule, hyper)
     weights = stack.rule.update(this_step, settings, decoded, grads, slots)
 
-    def rounding(first_column: int) -> Rounding | None:
-        if not any(table.stochastic for table in stack.tables):
-            return None
-        ids = rows.astype(jnp.uint32)[:, None] * (h.last_shard + 1) + h.shard
-        random = RowRandom(h.seed0, h.seed1, ids)
-        return Rounding(random, h.stochastic != 0, first_column + columns.first)
-
-    new = stack.format.encode(weights, rounding(0), columns)
+    new = stack.format.encode(weights, _rounding(stack, shared, numbers, columns.first), columns)
     if stack.format.drifts:
-        changes = columns.sum((weights != decoded).astype(jnp.float32))
-        stays = (changes == 0) & (old["scale_bias"][:, :1] != 0)
-        new = {name: jnp.where(stays, old[name], array) for name, array in new.items()}
-    for i, (name, like) in enumerate(stack.slots().items()):
-        if like.ndim == 1:
+        new = _without_drift(old, new, columns.sum((weights != decoded).astype(jnp.float32)))
+    for position, (name, shape) in enumerate(stack.slots().items(), start=1):
+        if shape.ndim == 1:
             new[name] = slots[name][:, 0]
         else:
-            slot_rounding = rounding((i + 1) * abi.MAX_DIM)
-            new[name] = Format(like.dtype.name).encode(slots[name], slot_rounding)["weight"]
+            # Each slot draws its random numbers from past the columns of the one before it.
+            rounding = _rounding(stack, shared, numbers, position * abi.MAX_DIM + columns.first)
+            new[name] = Format(shape.dtype.name).encode(slots[name], rounding)["weight"]
     return new

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jtbe._src.base import abi
-from jtbe._src.optimizers.record import Slot
+from jtbe._src.optimizers.record import DECAY_SLOT, Slot
 
 if TYPE_CHECKING:
     from jtbe._src.layout.structure import Stack
@@ -126,7 +126,7 @@ def _slot_array(stack: "Stack", slot: Slot) -> StackArray:
         Role.SLOT,
         jnp.int32 if slot.kind == "count" else jnp.float32,
         initial=slot.initial,
-        is_read_by_lookup=stack.decays and slot.name == "prev_iter",
+        is_read_by_lookup=stack.decays and slot.name == DECAY_SLOT,
     )
 
 

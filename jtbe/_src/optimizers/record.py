@@ -31,6 +31,9 @@ Slots = dict[str, jax.Array]
 
 Settings = TypeVar("Settings", bound=tuple)
 
+# The slot from which `Rule.missed_decay` learns of the last step that changed each row.
+DECAY_SLOT = "prev_iter"
+
 # The root of the smallest normal float32. A gradient whose square underflows, or a zero one, would
 # otherwise be divided by zero.
 _MIN_EPS = 2.0**-63

@@ -16,6 +16,7 @@ from jtbe._src.layout import stacking
 from jtbe._src.layout.placements import MeshConfig, Sharding
 from jtbe._src.layout.stacking import Entry
 from jtbe._src.layout.structure import Layout
+from jtbe._src.optimizers.record import DECAY_SLOT
 from jtbe._src.optimizers.sgd import frozen
 from jtbe._src.quant import packed_table, serving
 from jtbe._src.quant.packed_table import EXPONENT_BIAS, EXPONENT_BITS
@@ -34,8 +35,8 @@ def _owed_decay(
     layout = tables.layout
     stack = layout.stacks[stack_key]
     hyper = hyperparams.current(layout, tables.step, tables.rates, tables.seed, None)
-    arrays = {name: tables.stacks[stack_key][name] for name in stack.with_cache(["prev_iter"])}
-    last_steps = table_rows.read_stored(layout, stack_key, arrays, span, ids)["prev_iter"]
+    arrays = {name: tables.stacks[stack_key][name] for name in stack.with_cache([DECAY_SLOT])}
+    last_steps = table_rows.read_stored(layout, stack_key, arrays, span, ids)[DECAY_SLOT]
     return hyperparams.missed_decay(stack.rule, hyper[None, table_index], last_steps)
 
 

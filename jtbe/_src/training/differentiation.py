@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from jtbe._src.base import ordering
 from jtbe._src.base.types import Token
@@ -66,7 +65,7 @@ def differentiate(
 
     # The update must wait for every read, or XLA would copy the tables to keep the old values.
     tokens = [grad.token for grad in perturbation_grads]
-    token = _token_after((dense_params((value, aux, dense_grads)), tokens))
+    token = ordering.token_of_results((dense_params((value, aux, dense_grads)), tokens))
 
     call_grads = []
     for i, call in enumerate(calls):
@@ -88,16 +87,3 @@ def _sum_of(call_grads: Sequence[_CallGrad], tables: Tables, token: Token) -> Sp
         id_batches += grad.id_batches
         cotangents += grad.cotangents
     return sparse_grad.make(tables.layout, csr.detached(id_batches), cotangents, token)
-
-
-@jax.jit
-def _token_after(tree: object) -> Token:
-    """Returns a scalar token that cannot be computed before the arrays of a pytree."""
-    corners = []
-    for array in jax.tree.leaves(tree):
-        if jnp.issubdtype(array.dtype, jax.dtypes.extended):
-            continue
-        # One element is enough, but an array whose type is sharded cannot be sliced.
-        is_sharded = any(jax.typeof(array).sharding.spec)
-        corners.append(array if is_sharded else array[(slice(1),) * array.ndim])
-    return ordering.token_of(corners).reshape(())
