@@ -4,7 +4,6 @@ A guard that stops matching does not fail by itself: it only stops guarding. So 
 pattern is held against an example here.
 """
 
-import contextlib
 import fnmatch
 
 import jax
@@ -20,18 +19,9 @@ from jax.interpreters import mlir
 from jtbe._src.base import jax_compat
 from jtbe._src.base.jax_compat import Op, hlo, operations
 from support import meshes
+from support.losses import remat3
 
 X = jax.ShapeDtypeStruct((2, 2), jnp.float32)
-
-
-@contextlib.contextmanager
-def remat3():
-    before = jax.config.jax_remat3
-    jax.config.update("jax_remat3", True)
-    try:
-        yield
-    finally:
-        jax.config.update("jax_remat3", before)
 
 
 def all_equations(program):

@@ -1,5 +1,7 @@
 """Losses that read the table "t" in many ways, and a train step that takes any of them."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -70,3 +72,14 @@ def train(loss, tables, tx=optax.sgd(1), edit=lambda grads: grads):  # noqa: B00
     """Returns the parameters after one step, whose gradients pass through `edit`."""
     _, grads = jtbe.value_and_grad(loss)(tables)
     return jtbe.apply_gradients(tx, tables, tx.init(jtbe.dense_params(tables)), edit(grads))[0]
+
+
+@contextlib.contextmanager
+def remat3():
+    """Makes `jax.checkpoint` and `checkpoint_name` use JAX's next implementation."""
+    before = jax.config.jax_remat3
+    jax.config.update("jax_remat3", True)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_remat3", before)

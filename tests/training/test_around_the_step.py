@@ -75,6 +75,7 @@ def clipped_sgd(rate):
     [
         (clipped_sgd(1), "clip_by_global_norm"),
         (optax.chain(optax.zero_nans(), optax.sgd(1)), "zero_nans"),
+        (optax.chain(optax.adaptive_grad_clip(1), optax.sgd(1)), "adaptive_grad_clip"),
         (optax.named_chain(("first", optax.clip(1)), ("second", optax.sgd(1))), "clip"),
         (optax.inject_hyperparams(clipped_sgd)(1.0), "clip_by_global_norm"),
         (optax.inject_hyperparams(lambda most: optax.chain(optax.clip(most)))(1.0), "clip"),

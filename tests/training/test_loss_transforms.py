@@ -1,7 +1,5 @@
 """What a loss does to its tables is applied as to a dense table, or raises and names the fix."""
 
-import contextlib
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -17,7 +15,7 @@ import jtbe
 from jtbe import optim
 from support import meshes
 from support.cases import constant_tables
-from support.losses import MODES, train
+from support.losses import MODES, remat3, train
 from support.ramp import IDS, Model, make, rows, total
 
 # A loss that is right must not warn.
@@ -224,16 +222,6 @@ def test_every_parameter_may_be_gathered_in_a_shard_map():
     assert rows(jax.jit(step)(params, IDS)["t"]) == [0, 4]
 
 
-@contextlib.contextmanager
-def remat3():
-    before = jax.config.jax_remat3
-    jax.config.update("jax_remat3", True)
-    try:
-        yield
-    finally:
-        jax.config.update("jax_remat3", before)
-
-
 @MODES
 @pytest.mark.parametrize(
     ("loss", "expected"),
@@ -273,6 +261,13 @@ def test_outer_tables_in_a_helper_raise(leaves):
     with pytest.raises(ValueError, match="not ones it closes over"):
         jax.jit(lambda t: train(lambda _: helper(t), t))(tables)
     assert jtbe.value_and_grad(lambda _: helper(stop_gradient(tables)))(tables)[0] == 10
+
+
+def test_an_outer_gradient_takes_no_step_on_stopped_tables():
+    def value(tables):
+        return jtbe.sparse_value_and_grad(lambda t: total(stop_gradient(t)))(tables)[0]
+
+    assert not any(leaf.any() for leaf in jax.tree.leaves(jax.grad(value)(make())))
 
 
 def test_tables_built_from_dense_parameters_raise():
