@@ -115,7 +115,8 @@ JTBE_INLINE Uint<V> EncodeSmall(V x, float largest, const Rounding& rounding, Ui
   const Int<V> normal = Max(BitCast<Int<V>>(size), Int<V>{} + (kLeast << 23));
   Uint<V> code;
   if (rounding.stochastic) {
-    // The sum lines up a subnormal's bits as a code has them, and only doubles a normal.
+    // For a subnormal, this sum lines up the bits as a code has them. For a normal it only adds 1
+    // to the exponent.
     const auto fixed = BitCast<Uint<V>>(size + BitCast<V>(normal)) - (kLeast << 23);
     code = rounding.AtRandom<23 - kFraction>(fixed, column);
   } else {

@@ -207,7 +207,7 @@ struct Block {
 inline constexpr int kBlockVectors = 8;
 inline constexpr int kBlockFloats = kBlockVectors * kLanes<Vec>;
 
-// A way to cover a row: full blocks, then one of N vectors V.
+// Covers a row with as many full blocks as it needs, and then a last block of N vectors V.
 template <class V, int N>
 struct Shape {
   template <class F>

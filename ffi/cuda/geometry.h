@@ -54,8 +54,8 @@ JTBE_INLINE bool NeedsGeneralStep(const Stack& stack) {
   return stack.weights.format != Format::kFloat32 || stack.bfloat16_slots || stack.tags;
 }
 
-// How a lookup divides a span. It needs no sum across threads, so a bag gets exactly as many as its
-// row has vectors.
+// How a lookup divides a span among a block's threads. It needs no sum across threads, so a bag
+// gets exactly one thread per vector of its row.
 struct PoolTiling {
   static constexpr int kShortBags = 4;
 

@@ -158,7 +158,8 @@ class Runner {
   void Read() const {
     int64_t data = 0;
     for (const IdBatch& id_batch : call_.id_batches) data += id_batch.data_size;
-    // A thread takes four columns of a bag or of a window, where there is room for any windows.
+    // The grid is sized for four columns per thread, of the bags and of all the windows that the
+    // workspace has room for.
     const int64_t window_tiles = work_.partial_floats / 2 / (4 * kThreads);
     const int64_t tiles = data / (4 * kThreads) + window_tiles + sizes_.segments;
     if (call_.op == Op::kWeightGrad && work_.num_tickets > 0) LaunchLengths(stream_, work_, tiles);

@@ -16,8 +16,8 @@ JTBE_DEVICE void Reject(const Work& work) {
 // The tiles and the scratch that one span needs.
 struct Demand {
   int64_t tiles;         // This includes the windows' tiles.
-  int64_t window_tiles;  // Only a read has these,
-  int64_t columns;       // and columns of windows.
+  int64_t window_tiles;  // This is zero in an update or a norm.
+  int64_t columns;       // The WindowColumns of a read.
   int32_t table;
   int32_t entries;  // Only an update or a norm has these.
 };

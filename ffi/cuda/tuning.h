@@ -31,7 +31,7 @@ struct Tuning {
   int32_t busy_threads = 1 << 16;
   // How many chunks of one row are added up before the edges kernel.
   int32_t stretch = 64;
-  // The entries ahead whose rows are on their way to L2. More would push each other out again.
+  // How many entries ahead an update prefetches rows into L2. More would push each other out again.
   int32_t lookahead = 2;
 };
 
