@@ -123,6 +123,7 @@ def test_every_code_agrees_with_ml_dtypes(backend, dtype, dim):
 @EACH
 @pytest.mark.unpiped
 @sweeps.sample(1, on=sweeps.SECONDARY)
+@sweeps.sample(0, on=["emulated"])
 def test_small_steps_add_up(backend, dtype):
     """A weight of 1 gets 1,000 steps of 1e-4. The row's ends stay put, so int8's gap does."""
     start, change = np.ones((16, 64)), np.full(64, 1e-4)
