@@ -20,7 +20,8 @@ from etils import epath
 
 from jtbe._src.checkpoint import all_hosts, drafts, folders, index_file, restoring, saving
 from jtbe._src.layout.structure import Layout
-from jtbe._src.tables.pytree import Tables, require_tables
+from jtbe._src.tables.pytree import Tables
+from jtbe._src.tables.validation import require_tables
 
 __all__ = ["Restore", "Save", "restore", "save"]
 

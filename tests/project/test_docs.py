@@ -43,3 +43,11 @@ def test_docstring_examples():
     ]
     assert sum(result.attempted for result in results) > 20
     assert sum(result.failed for result in results) == 0
+
+
+def test_the_architecture_page_names_files_that_exist():
+    text = (ROOT / "docs/architecture.md").read_text()
+    paths = re.findall(r"`([\w/]+/\w+\.(?:py|h|cc|cu|txt))`", text)
+    assert len(paths) > 50
+    roots = ROOT, ROOT / "jtbe/_src"
+    assert [path for path in paths if not any((root / path).exists() for root in roots)] == []

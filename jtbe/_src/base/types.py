@@ -1,7 +1,6 @@
 """The type aliases that several packages share."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
@@ -25,10 +24,3 @@ Mesh = jax.sharding.Mesh | jax.sharding.AbstractMesh
 
 # The names of some mesh axes.
 Axes = tuple[str, ...]
-
-
-class TreeDef(Protocol):
-    """Describes `jax.tree_util.PyTreeDef`, which mypy does not accept as a type."""
-
-    def unflatten(self, leaves: Iterable[object], /) -> Any:
-        """Returns the pytree of this structure that has these leaves."""

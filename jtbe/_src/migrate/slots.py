@@ -15,7 +15,8 @@ from jtbe._src.optimizers.record import RULES
 from jtbe._src.storage import value_checks
 from jtbe._src.storage.streaming import TableSource
 from jtbe._src.storage.table_rows import TableRows
-from jtbe._src.tables.pytree import Tables, require_tables
+from jtbe._src.tables.pytree import Tables
+from jtbe._src.tables.validation import require_tables
 
 # Under global decay, FBGEMM keeps its count of steps among a table's slots, by this name.
 _STEP_COUNT = "iter"

@@ -11,7 +11,8 @@ from jtbe._src.migrate.tensors import host_array
 from jtbe._src.storage import blocking, streaming, value_checks
 from jtbe._src.storage.streaming import TableSource
 from jtbe._src.storage.table_rows import TableRows
-from jtbe._src.tables.pytree import Tables, require_tables
+from jtbe._src.tables.pytree import Tables
+from jtbe._src.tables.validation import require_tables
 
 
 def overwritten(tables: Tables, source_of: Callable[[Table], TableSource | None]) -> Tables:

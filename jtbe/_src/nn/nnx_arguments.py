@@ -111,7 +111,7 @@ class _Graph:
         """Calls the loss on `copies`. Returns its result, and their variables before and after."""
         remaining = iter(copies[1:])
         later = [next(remaining) if _is_nnx(node) else node for node in self._later]
-        args, kwargs = self._later_tree.unflatten(later)
+        args, kwargs = jax.tree.unflatten(self._later_tree, later)
         before = _snapshot(copies)
         result = loss_fn(first, *args, **kwargs)
         return result, before, _snapshot(copies)

@@ -15,7 +15,8 @@ from jtbe._src.layout.structure import Layout
 from jtbe._src.nn import plain_leaves, sentinels
 from jtbe._src.optimizers.record import Optimizer
 from jtbe._src.tables import initialization
-from jtbe._src.tables.pytree import Tables, require_tables
+from jtbe._src.tables.pytree import Tables
+from jtbe._src.tables.validation import require_tables
 
 
 class TableState(nnx.Variable[Tables]):

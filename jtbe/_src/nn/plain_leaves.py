@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 import jax
 from flax import traverse_util
 
-from jtbe._src.tables.pytree import Tables, require_tables
+from jtbe._src.tables.pytree import Tables
+from jtbe._src.tables.validation import require_tables
 
 
 def _leaves_by_path(tree: Mapping[str, object]) -> dict[tuple[str, ...], Any]:

@@ -28,7 +28,8 @@ from jtbe._src.base.types import Array, Token
 from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.ops import backward_pass, dispatch
 from jtbe._src.ops.sparse_grad import STALE_GRADIENT
-from jtbe._src.tables.pytree import Tables, require_tables
+from jtbe._src.tables.pytree import Tables
+from jtbe._src.tables.validation import require_tables
 
 _are_steps_forbidden = contextvars.ContextVar("are_steps_forbidden", default=False)
 

@@ -13,7 +13,8 @@ from jtbe._src.layout.structure import Layout
 from jtbe._src.mesh import spmd
 from jtbe._src.ops import committing, dispatch, int8_output, placeholder, sparse_grad
 from jtbe._src.ops.sparse_grad import SparseGrad
-from jtbe._src.tables.pytree import Tables, is_stand_in, require_tables
+from jtbe._src.tables.pytree import Tables, is_stand_in
+from jtbe._src.tables.validation import require_tables
 
 # One array for a `Batch`, and a dict of arrays by feature for a dict.
 Output = jax.Array | dict[str, jax.Array]

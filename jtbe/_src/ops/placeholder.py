@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
+from jax.tree_util import PyTreeDef
 
-from jtbe._src.base.types import TreeDef
 from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.kernels import descriptors, kernel_primitive
 from jtbe._src.layout.structure import Layout
@@ -79,9 +79,9 @@ def _output_type(layout: Layout, id_batch: IdBatch) -> jax.core.ShapedArray:
 
 @lookup_call_p.def_abstract_eval
 def _output_types(
-    *operand_types: jax.core.ShapedArray, layout: Layout, tree: TreeDef, source: Source | None
+    *operand_types: jax.core.ShapedArray, layout: Layout, tree: PyTreeDef, source: Source | None
 ) -> list[jax.core.ShapedArray]:
-    operands = tree.unflatten(operand_types)
+    operands = jax.tree.unflatten(tree, operand_types)
     return [_output_type(layout, id_batch) for id_batch in operands.id_batches]
 
 
@@ -106,7 +106,7 @@ def _jvp(
     tangents: Sequence[jax.Array | ad.Zero],
     *,
     layout: Layout,
-    tree: TreeDef,
+    tree: PyTreeDef,
     source: Source | None,
 ) -> tuple[Sequence[jax.Array], list[Any]]:
     """Returns the outputs, and tangents that are zeros with the mark of `derivative_p`.
@@ -114,7 +114,9 @@ def _jvp(
     A loss may take a derivative by all its parameters, as long as it never uses the tables' part.
     The mark lets `training/loss_transforms.py` see whether it does.
     """
-    nonzero = tree.unflatten([None if isinstance(dot, ad.Zero) else dot for dot in tangents])
+    nonzero = jax.tree.unflatten(
+        tree, [None if isinstance(dot, ad.Zero) else dot for dot in tangents]
+    )
     if jax.tree.leaves(nonzero.id_batches):
         raise ValueError(
             "the loss of jtbe.value_and_grad cannot itself differentiate a lookup's per-id "

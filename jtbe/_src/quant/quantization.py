@@ -24,7 +24,8 @@ from jtbe._src.storage import blocking, table_rows
 from jtbe._src.storage.local_rows import TableSpan
 from jtbe._src.storage.table_rows import TableRows
 from jtbe._src.tables import initialization
-from jtbe._src.tables.pytree import Tables, require_tables
+from jtbe._src.tables.pytree import Tables
+from jtbe._src.tables.validation import require_tables
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -36,7 +37,7 @@ def _owed_decay(
     stack = layout.stacks[stack_key]
     hyper = hyperparams.current(layout, tables.step, tables.rates, tables.seed, None)
     arrays = {name: tables.stacks[stack_key][name] for name in stack.with_cache([DECAY_SLOT])}
-    last_steps = table_rows.read_stored(layout, stack_key, arrays, span, ids)[DECAY_SLOT]
+    last_steps = table_rows.gather_stored(layout, stack_key, arrays, span, ids)[DECAY_SLOT]
     return hyperparams.missed_decay(stack.rule, hyper[None, table_index], last_steps)
 
 

@@ -1,7 +1,7 @@
 """Reads and writes one table's rows by id, wherever they live. Every device sees those rows."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from jtbe._src.storage.streaming import TableSource, TableStream
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def read_stored(
+def gather_stored(
     layout: Layout, key: str, arrays: Arrays, span: TableSpan, numbers: Array
 ) -> Arrays:
     """Returns a table's stored rows `[n]` of these arrays, with zeros for any that it lacks."""
@@ -50,7 +50,7 @@ def _read_values(
     stack = layout.stacks[key]
     flat = jnp.ravel(spmd.typed(layout.mesh_config, jax.P(), ids))
     reads, numbers = stack.remapped(arrays, (flat >= 0) & (flat < stack.most_rows), flat)
-    stored = read_stored(layout, key, arrays, span, jnp.where(reads, numbers, -1))
+    stored = gather_stored(layout, key, arrays, span, jnp.where(reads, numbers, -1))
     return stack.format.decode(stored, stack.dim).reshape(*ids.shape, stack.dim)
 
 
@@ -72,28 +72,26 @@ def _write_distinct(
     return spmd.run_on_stack(layout, key, on_device, arrays, span, ids, new)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="resets")
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _write_ids(
     layout: Layout,
     key: str,
     arrays: Arrays,
     span: TableSpan,
     ids: Array,
-    values: Array,
-    *,
-    resets: tuple[str, ...],
+    values: jax.Array | None,
+    stored: Arrays,
 ) -> Arrays:
-    """Returns the arrays with these ids' values set, and their rows of `resets` made new."""
-    stack = layout.stacks[key]
-    ids, values = spmd.typed(layout.mesh_config, jax.P(), (ids, values))
+    """Returns the arrays after `TableRows.write`."""
+    ids, values, stored = spmd.typed(layout.mesh_config, jax.P(), (ids, values, stored))
     flat = jnp.ravel(ids)
     flat = jnp.where(group_by(flat, is_stable=True).is_last_of_group(), flat, -1)
-    arrays = _write_distinct(layout, key, arrays, span, flat, jnp.reshape(values, (-1, stack.dim)))
-    initial = {
-        array.name: jnp.full((flat.size, *array.row_shape), array.initial, array.dtype)
-        for array in map(stack.declared.__getitem__, resets)
-    }
-    return _write_distinct(layout, key, arrays, span, flat, initial) if initial else arrays
+    if values is not None:
+        values = values.reshape(-1, layout.stacks[key].dim)
+        arrays = _write_distinct(layout, key, arrays, span, flat, values)
+    if stored:
+        arrays = _write_distinct(layout, key, arrays, span, flat, stored)
+    return arrays
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
@@ -127,6 +125,15 @@ class TableRows:
             return _read_all_values(layout, key, arrays, self._span, self._table.rows)
         return _read_values(layout, key, arrays, self._span, ids)
 
+    def read_stored(self, names: Iterable[str], numbers: Array) -> Arrays:
+        """Returns stored rows `[n]` of some per-row arrays, with zeros for any outside the table.
+
+        A row's number is its id, unless the table is pruned.
+        """
+        return gather_stored(
+            self._layout, self._stack.key, self._to_read(names), self._span, numbers
+        )
+
     @transfers.explicit()
     def read_block(self, block: slice) -> np.ndarray:
         """Returns the float32 values of one of `blocking.blocks` on the host, `[n, dim]`."""
@@ -149,30 +156,38 @@ class TableRows:
         return result
 
     def _gather_on_host(self, names: list[str], rows: int) -> dict[str, np.ndarray]:
-        stack, arrays = self._stack, self._to_read(names)
+        stack = self._stack
         result = {
-            name: np.empty((rows, *stack.declared[name].row_shape), arrays[name].dtype)
+            name: np.empty((rows, *stack.declared[name].row_shape), stack.declared[name].dtype)
             for name in names
         }
         for block in blocking.blocks(rows, stack.dim):
-            numbers = blocking.padded_ids(stack, block)
-            stored = read_stored(self._layout, stack.key, arrays, self._span, numbers)
+            stored = self.read_stored(names, blocking.padded_ids(stack, block))
             for name, padded in stored.items():
                 result[name][block] = np.asarray(padded)[: block.stop - block.start]
         return result
 
-    def write(self, ids: Array, values: Array, *, reset: bool = False) -> Arrays:
+    def write(
+        self, ids: Array, *, values: Array | None = None, stored: Mapping[str, Array] | None = None
+    ) -> Arrays:
         """Sets some rows. A bad id is skipped, and the last of any repeats wins.
 
         Args:
           ids: int32, of any shape.
-          values: float32 `[*ids.shape, dim]`.
-          reset: also gives the rows' slots and other state their initial values.
+          values: their new weights, float32 `[*ids.shape, dim]`.
+          stored: their new rows of other per-row arrays by name, `[ids.size, ...]` in each's dtype.
         """
-        stack = self._stack
-        resets = tuple(stack.names(Role.SLOT, Role.ROW_STATE)) if reset else ()
-        arrays = self._to_write([*stack.weights(), *resets])
-        return _write_ids(self._layout, stack.key, arrays, self._span, ids, values, resets=resets)
+        stack, stored = self._stack, dict(stored or {})
+        arrays = self._to_write([*stored] if values is None else [*stack.weights(), *stored])
+        return _write_ids(self._layout, stack.key, arrays, self._span, ids, values, stored)
+
+    def reset(self, ids: Array, values: Array) -> Arrays:
+        """Writes new weights, and gives the rows' slots and other state their initial values."""
+        initial = {}
+        for name in self._stack.names(Role.SLOT, Role.ROW_STATE):
+            array = self._stack.declared[name]
+            initial[name] = jnp.full((ids.size, *array.row_shape), array.initial, array.dtype)
+        return self.write(ids, values=values, stored=initial)
 
     def write_all(self, values: Array) -> Arrays:
         """Sets every row, from float32 `[rows, dim]`."""

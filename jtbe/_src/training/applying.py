@@ -50,8 +50,8 @@ UpdatedTables.__qualname__ += " (pass grads as they are to jtbe.apply_gradients)
 
 def _tables_with_grads(params: object, grads: object) -> list[tuple[Tables, object]]:
     """Returns each `Tables` of `params`, with whatever `grads` holds in its place."""
-    nodes, tree = jax.tree.flatten(params, is_leaf=is_tables)
-    pairs = zip(nodes, tree.flatten_up_to(grads), strict=True)
+    pairs = []
+    jax.tree.map(lambda node, grad: pairs.append((node, grad)), params, grads, is_leaf=is_tables)
     return [(node, grad) for node, grad in pairs if is_tables(node)]
 
 

@@ -55,7 +55,7 @@ def differentiate(
         ]
         args = [*jax.tree.leaves(params), *traced.stand_in_leaves]
         replayed = replaying.replay(traced.program, args, bindings)
-        result = traced.result_tree.unflatten(replayed.outputs)
+        result = jax.tree.unflatten(traced.result_tree, replayed.outputs)
         return result.value, (result.aux, replayed.id_batches)
 
     gradient = jax.value_and_grad(perturbed_loss, argnums=(0, 1), has_aux=True)

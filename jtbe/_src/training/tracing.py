@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from jtbe._src.base import jax_compat
 from jtbe._src.base.jax_compat import Equation, Op, Program
-from jtbe._src.base.types import Array, TreeDef
+from jtbe._src.base.types import Array
 from jtbe._src.kernels import primitives
 from jtbe._src.tables import pytree
 from jtbe._src.tables.pytree import Tables
+from jtbe._src.tables.validation import require_tables
 from jtbe._src.training import lookup_calls, loss_transforms
 from jtbe._src.training.dataflow import Dataflow, Rewritten
 from jtbe._src.training.lookup_calls import LookupCall
@@ -36,7 +38,7 @@ class TracedLoss(NamedTuple):
     # It takes the leaves of the dense parameters and of the stand-ins, and returns a LossResult's.
     program: Program
     stand_in_leaves: list[jax.Array]
-    result_tree: TreeDef
+    result_tree: PyTreeDef
     calls: list[LookupCall]
     warnings: list[str]  # For the caller to issue.
 
@@ -89,7 +91,7 @@ def _require_trainable(collections: Sequence[Tables]) -> None:
             "tables at all, use jax.value_and_grad."
         )
     for tables in collections:
-        pytree.require_tables(tables)
+        require_tables(tables)
 
 
 def _require_unchanged(
