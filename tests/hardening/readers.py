@@ -1,8 +1,10 @@
 """Atheris's targets: `python readers.py packed|checkpoint [libFuzzer's options]`."""
 
+import importlib
 import inspect
 import json
 import pathlib
+import pkgutil
 import sys
 import tempfile
 import zlib
@@ -13,130 +15,158 @@ import numpy as np
 
 import jtbe
 from jtbe import quant
-from jtbe._src.base import checks
-from jtbe._src.checkpoint import array_files, index_file, restoring
-from jtbe._src.formats import packing
-from jtbe._src.inputs import host_arrays
-from jtbe._src.quant import packed_table, serving
-from jtbe._src.storage import state_dicts, value_checks
 
-# One by one, since Atheris's import hook misses an editable install.
-for module in (
-    checks,
-    packing,
-    host_arrays,
-    state_dicts,
-    value_checks,
-    restoring,
-    array_files,
-    index_file,
-    packed_table,
-    serving,
-):
-    for scope in (module, *filter(inspect.isclass, vars(module).values())):
+# The modules and packages of jtbe._src whose coverage guides the fuzzer.
+INSTRUMENTED = [
+    "base.checks",
+    "checkpoint",
+    "formats.packing",
+    "inputs.host_arrays",
+    "quant",
+    "storage.state_dicts",
+    "storage.value_checks",
+]
+BITS = {"fp32": 32, "fp16": 16, "fp8": 8, "int8": 8, "int4": 4, "int2": 2, "int8_training": 8}
+
+
+def instrument(name):
+    """Instruments a module's functions one by one: Atheris's hook misses an editable install."""
+    module = importlib.import_module(name)
+    for child in pkgutil.iter_modules(getattr(module, "__path__", [])):
+        instrument(f"{name}.{child.name}")
+    classes = filter(inspect.isclass, vars(module).values())
+    for scope in (module, *classes):
         for value in vars(scope).values():
             if inspect.isfunction(value) and value.__code__.co_filename == module.__file__:
                 atheris.instrument_func(value)
 
-BITS = {"fp32": 32, "fp16": 16, "fp8": 8, "int8": 8, "int4": 4, "int2": 2, "int8_training": 8}
 
-
-def decoded(data, name, dim):
-    """The values, and the size of the terms that make each."""
+def decode(data, name, dim):
+    """Returns packed rows' values, `[rows, dim]`, and the size of the terms that make each."""
     if name in ("fp32", "fp16"):
-        values = data[:, : dim * BITS[name] // 8].copy().view(f"f{BITS[name] // 8}").astype(float)
-    elif name == "fp8":
-        sign, exponent, fraction = data[:, :dim] >> 7, data[:, :dim] >> 3 & 15, data[:, :dim] & 7
+        dtype = np.float32 if name == "fp32" else np.float16
+        values = data[:, : dim * BITS[name] // 8].copy().view(dtype).astype(float)
+        return values, abs(values)
+    if name == "fp8":
+        codes = data[:, :dim]
+        sign, exponent, fraction = codes >> 7, (codes >> 3) & 15, codes & 7
         size = ((exponent > 0) + fraction / 8) * 2.0 ** (np.maximum(exponent, 1) - 7.0)
-        values = np.where(sign, -size, size)
+        return np.where(sign, -size, size), size
+    if name == "int8_training":
+        payload, affine = data, data[:, dim : dim + 8].copy().view(np.float32)
     else:
-        last = name == "int8_training"
-        affine = data[:, dim : dim + 8].copy().view("f4") if last else data[:, :4].copy().view("f2")
-        bits = np.unpackbits(data[:, 0 if last else 4 :], axis=1, bitorder="little")
-        codes = bits[:, : dim * BITS[name]].reshape(len(data), dim, -1) @ 2 ** np.arange(BITS[name])
-        scale, bias = np.hsplit(affine.astype(float), 2)
-        return codes * scale + bias, 255 * abs(scale) + abs(bias) + 0 * codes
-    return values, abs(values)
+        payload, affine = data[:, 4:], data[:, :4].copy().view(np.float16)
+    bits = np.unpackbits(payload, axis=1, bitorder="little")
+    codes = bits[:, : dim * BITS[name]].reshape(len(data), dim, -1) @ 2 ** np.arange(BITS[name])
+    scale, bias = np.hsplit(affine.astype(float), 2)
+    return codes * scale + bias, np.broadcast_to(255 * abs(scale) + abs(bias), codes.shape)
 
 
-def packed(raw):
-    """Any bytes are refused, or read as the format says. Few shapes, so that few are compiled."""
-    given = atheris.FuzzedDataProvider(raw)
-    name, dim = (
-        given.PickValueInList([*BITS, "int3"]),
-        given.PickValueInList([8, 8, 8, 0, -4, 2**21]),
-    )
-    remap = [given.ConsumeIntInRange(-2, 3) for _ in range(3)] if given.ConsumeBool() else None
-    width = given.ConsumeIntInRange(0, 40)
-    data = np.frombuffer(given.ConsumeBytes(3 * width).ljust(3 * width, b"<"), np.uint8)
+def remapped(rows, remap):
+    """Returns the row that each id reads. A pruned id, -1, reads zeros."""
+    if remap is None:
+        return rows
+    return np.vstack([rows, np.zeros_like(rows[:1])])[remap]
+
+
+def packed_target(raw):
+    """Checks that any bytes are refused, or read as the format says."""
+    choices = atheris.FuzzedDataProvider(raw)
+    # There are few shapes, so that few programs are compiled.
+    name = choices.PickValueInList([*BITS, "int3"])
+    dim = choices.PickValueInList([8, 8, 8, 0, -4, 2**21])
+    remap = [choices.ConsumeIntInRange(-2, 3) for _ in range(3)] if choices.ConsumeBool() else None
+    width = choices.ConsumeIntInRange(0, 40)
+    data = np.frombuffer(choices.ConsumeBytes(3 * width).ljust(3 * width, b"<"), np.uint8)
     try:
         table = quant.PackedTable(data.reshape(3, width), name, dim, remap)
     except (ValueError, TypeError):
         return
-    found = jtbe.lookup(quant.from_packed({"t": table}), {"t": np.arange(3)})["t"]
+    actual = jtbe.lookup(quant.from_packed({"t": table}), {"t": np.arange(3)})["t"]
     with np.errstate(all="ignore"):
-        rows = slice(None) if remap is None else remap
-        values, sizes = (
-            np.r_[x, np.zeros((1, dim))][: 3 + bool(remap)][rows]
-            for x in decoded(table.data, name, dim)
-        )
+        values, sizes = decode(table.data, name, dim)
+        values, sizes = remapped(values, remap), remapped(sizes, remap)
         # Beyond float32's range, or with a NaN for a scale, any result will do.
-        assert (abs(found - values) <= 1e-6 * sizes + 1e-35)[sizes < 1e38].all(), (found, values)
+        assert (abs(actual - values) <= 1e-6 * sizes + 1e-35)[sizes < 1e38].all(), (actual, values)
 
 
 ODD = [None, True, -1, 0, 1.5, 2**31, 2**70, float("nan"), "", "a", [], {}, [[1]], {"a": None}]
 
 
-def replace_a_value(node, given):
-    key = given.PickValueInList(list(node) if isinstance(node, dict) else list(range(len(node))))
-    if isinstance(node[key], dict | list) and node[key] and given.ConsumeIntInRange(0, 3):
-        replace_a_value(node[key], given)
-    elif given.ConsumeIntInRange(0, 4):
-        node[key] = given.PickValueInList(ODD)
+def replace_a_value(node, choices):
+    """Replaces or deletes one value somewhere in parsed JSON."""
+    key = choices.PickValueInList(list(node) if isinstance(node, dict) else list(range(len(node))))
+    if isinstance(node[key], dict | list) and node[key] and choices.ConsumeIntInRange(0, 3):
+        replace_a_value(node[key], choices)
+    elif choices.ConsumeIntInRange(0, 4):
+        node[key] = choices.PickValueInList(ODD)
     else:
         del node[key]
 
 
-def checkpoint_target(folder):
+def edited_index(data, choices):
+    """Returns an index with one odd value and a checksum to match, as from a faulty writer."""
+    index = json.loads(data)
+    replace_a_value(index, choices)
+    contents = json.dumps(index.get("contents"), sort_keys=True).encode()
+    return json.dumps(index | {"checksum": zlib.crc32(contents)}).encode()
+
+
+def damaged_file(data, all_files, choices):
+    """Returns a file with a few bytes changed, or now and then another of the checkpoint's."""
+    if choices.ConsumeIntInRange(0, 9) == 9:
+        return choices.PickValueInList(all_files)
+    start = choices.ConsumeIntInRange(0, len(data))
+    cut = choices.ConsumeIntInRange(0, 4)
+    patch = choices.ConsumeBytes(choices.ConsumeIntInRange(0, 4))
+    return data[:start] + patch + data[start + cut :]
+
+
+def make_checkpoint_target(folder):
+    """Saves a checkpoint, and returns a target that damages it and then restores it."""
     specs = {"a": jtbe.TableSpec(5, 4, dtype="int8"), "b": jtbe.TableSpec(3, 2)}
     tables = jtbe.init(0, specs, optimizer=jtbe.optim.counter_adagrad(1, 2))
-    jtbe.checkpoint.save(folder, tables := tables.with_learning_rate(0.5).with_step(7))
+    tables = tables.with_learning_rate(0.5).with_step(7)
+    jtbe.checkpoint.save(folder, tables)
     files = {path: path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
     saved = tables.state_dict()
 
-    def checkpoint(raw):
-        """A damaged one is refused, or gives what was saved."""
-        given = atheris.FuzzedDataProvider(raw)
-        edited = given.ConsumeBool()
-        path = folder / "jtbe.json" if edited else given.PickValueInList(list(files))
-        if edited:  # With a checksum to match, as from a faulty writer.
-            index = json.loads(files[path])
-            replace_a_value(index, given)
-            contents = json.dumps(index.get("contents"), sort_keys=True).encode()
-            path.write_text(json.dumps(index | {"checksum": zlib.crc32(contents)}))
-        elif given.ConsumeIntInRange(0, 9) == 9:
-            path.write_bytes(given.PickValueInList(list(files.values())))
+    def target(raw):
+        """Checks that a damaged checkpoint is refused, or gives what was saved."""
+        choices = atheris.FuzzedDataProvider(raw)
+        edits_index = choices.ConsumeBool()
+        if edits_index:
+            path = folder / "jtbe.json"
+            path.write_bytes(edited_index(files[path], choices))
         else:
-            start, cut = (given.ConsumeIntInRange(0, n) for n in (len(files[path]), 4))
-            patch = given.ConsumeBytes(given.ConsumeIntInRange(0, 4))
-            path.write_bytes(files[path][:start] + patch + files[path][start + cut :])
+            path = choices.PickValueInList(list(files))
+            path.write_bytes(damaged_file(files[path], list(files.values()), choices))
         try:
             state = jtbe.checkpoint.restore(folder, tables).state_dict()
         except ValueError as error:
             assert "checkpoint" in str(error), error  # noqa: PT017
         else:
-            ours, theirs = (s["tables"] if edited else s for s in (state, saved))
-            jax.tree.map(np.testing.assert_array_equal, ours, theirs)
+            if edits_index:  # It may now hold another step or learning rate.
+                jax.tree.map(np.testing.assert_array_equal, state["tables"], saved["tables"])
+            else:
+                jax.tree.map(np.testing.assert_array_equal, state, saved)
         finally:
             path.write_bytes(files[path])
 
-    return checkpoint
+    return target
+
+
+def main():
+    for name in INSTRUMENTED:
+        instrument(f"jtbe._src.{name}")
+    with tempfile.TemporaryDirectory() as folder:
+        if sys.argv.pop(1) == "packed":
+            target = packed_target
+        else:
+            target = make_checkpoint_target(pathlib.Path(folder, "saved"))
+        atheris.Setup(sys.argv, target)
+        atheris.Fuzz()
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        is_packed = sys.argv.pop(1) == "packed"
-        atheris.Setup(
-            sys.argv, packed if is_packed else checkpoint_target(pathlib.Path(folder, "saved"))
-        )
-        atheris.Fuzz()
+    main()

@@ -20,7 +20,7 @@ TIMES = float(os.environ.get("JTBE_FUZZ_TIMES", 1))
 
 
 def fuzz(command, runs, folder):
-    """Returns the coverage at the start and at the end."""
+    """Runs a fuzzer, and returns its coverage at the start and at the end."""
     options = [
         "-seed=1",
         f"-runs={round(runs * TIMES)}",
@@ -33,28 +33,41 @@ def fuzz(command, runs, folder):
     return first, last
 
 
+def train_once(tables, inputs):
+    """Calls the handlers of the lookup, the weights' gradient, the norm and the update."""
+
+    def total(inputs):
+        return sum(output.sum() for output in jtbe.lookup(tables, inputs).values())
+
+    out, pullback = jtbe.vjp(tables, inputs)
+    grads = jax.tree.leaves(jax.grad(total, allow_int=True)(inputs))
+    weight_grads = [grad for grad in grads if grad.dtype == np.float32]
+    return weight_grads, jtbe.global_norm(pullback(out)), jtbe.update(tables, pullback(out))
+
+
+def train_a_variant(index, optimizer):
+    """Trains a tiny table. Its dim, dtype, memory and inputs each cycle with `index`."""
+    dim = [3, 16, 20][index % 3]
+    dtype = ["float32", "bfloat16", "float16", "float8_e4m3fn", "int8"][index % 5]
+    is_cached = index % 4 == 0
+    spec = {"memory": "host", "cache": jtbe.Cache(1)} if is_cached else {}
+    features = {"p": ("t", "mean"), "u": ("t", None)}
+    case = Case(index, {"t": (5, dim, optimizer)}, features, "cpu", {"t": dtype}, spec=spec)
+    if index % 2 == 0:
+        jagged_feature, dense_feature, shards = "p", "u", None
+    else:
+        jagged_feature, dense_feature, shards = "u", "p", 2
+    arrays = case.ragged([jagged_feature], 2, 3, weighted=index % 3 == 0, shards=shards)[0]
+    inputs = {jagged_feature: jtbe.Jagged(*arrays), dense_feature: case.ids("p", (2, 2))}
+    tables = jtbe.prefetch(case.tables, inputs) if is_cached else case.tables
+    jax.block_until_ready(jax.jit(train_once)(tables.with_backend("asan"), inputs))
+
+
 def make_calls():
-    """Every handler, rule and format, on little data, so that most changes hit a descriptor."""
-    dtypes = ["float32", "bfloat16", "float16", "float8_e4m3fn", "int8"]
-    keys = {kind: key for key, (kind, _) in OPTIMIZERS.items()}
-    for i, key in enumerate([*keys.values(), "global"]):
-        spec = {"memory": "host", "cache": jtbe.Cache(1)} if i % 4 == 0 else {}
-        features = {"p": ("t", "mean"), "u": ("t", None)}
-        tables = {"t": (5, [3, 16, 20][i % 3], key)}
-        case = Case(i, tables, features, "cpu", {"t": dtypes[i % 5]}, spec=spec)
-        jagged = jtbe.Jagged(*case.ragged(["pu"[i % 2]], 2, 3, i % 3 == 0, [None, 2][i % 2])[0])
-        inputs = {"pu"[i % 2]: jagged, "up"[i % 2]: case.ids("p", (2, 2))}
-
-        @jax.jit
-        def calls(tables, inputs):
-            out, pullback = jtbe.vjp(tables, inputs)
-            total = lambda x: sum(y.sum() for y in jtbe.lookup(tables, x).values())  # noqa: E731
-            grads = jax.tree.leaves(jax.grad(total, allow_int=True)(inputs))
-            grads = [grad for grad in grads if grad.dtype == np.float32]
-            return grads, jtbe.global_norm(pullback(out)), jtbe.update(tables, pullback(out))
-
-        cached = jtbe.prefetch(case.tables, inputs) if spec else case.tables
-        jax.block_until_ready(calls(cached.with_backend("asan"), inputs))
+    """Calls every handler, rule and format, on so little data that most bytes are descriptors."""
+    key_by_rule = {rule: key for key, (rule, _) in OPTIMIZERS.items()}
+    for index, optimizer in enumerate([*key_by_rule.values(), "global"]):
+        train_a_variant(index, optimizer)
     for name in ("fp8", "int8", "int4", "int2"):
         packed = quant.PackedTable(quant.pack(np.eye(2, 8), name).data, name, 8, [1, -1, 0])
         served = quant.from_packed({"t": packed}, backend="asan")
@@ -64,7 +77,8 @@ def make_calls():
 
 
 def test_the_kernels(tmp_path, monkeypatch):
-    (corpus := tmp_path / "corpus").mkdir()
+    corpus = tmp_path / "corpus"
+    corpus.mkdir()
 
     def record(request):
         (corpus / hashlib.sha256(request).hexdigest()).write_bytes(request)

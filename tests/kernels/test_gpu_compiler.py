@@ -104,10 +104,11 @@ def test_a_donated_step_copies_no_table(gpu):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "int8"])
-def test_a_clipped_step_on_a_narrow_table_copies_nothing(gpu, dtype):
+def test_a_clipped_step_on_a_low_precision_table_copies_nothing(gpu, dtype):
     def step(tables, bags):
         out, pullback = jtbe.vjp(tables, {"item": bags})
-        norm = jtbe.global_norm(grad := pullback(out))
+        grad = pullback(out)
+        norm = jtbe.global_norm(grad)
         return jtbe.update(tables, grad / norm, skip=jnp.isnan(norm))
 
     specs, adam = {"item": jtbe.TableSpec(ROWS, DIM, dtype=dtype)}, jtbe.optim.adam(1)
@@ -118,7 +119,7 @@ def test_a_clipped_step_on_a_narrow_table_copies_nothing(gpu, dtype):
 
 
 def thunks(folder):
-    """What a program that was dumped there runs, a line each."""
+    """Returns a line for each thing that the program dumped in this folder runs."""
     (dump,) = folder.glob("*thunk_sequence_after_thunk_passes.txt")
     return dump.read_text().splitlines()
 
@@ -132,7 +133,7 @@ def thunks(folder):
     ],
 )
 def test_xla_adds_one_node_to_a_step_on_200_tables(gpu, dtype, optimizer, tmp_path):
-    """That one makes the step's settings. So 16-bit outputs and cotangents get no pass either."""
+    """That node makes the step's settings, so 16-bit outputs and cotangents take none."""
 
     def step(tables, batch, cotangent):
         out, pullback = jtbe.vjp(tables, batch)
@@ -164,7 +165,7 @@ def test_the_calls_enter_a_command_buffer_unless_they_wait(gpu, bounds, captured
     assert (sum("kCommandBuffer" in line for line in lines) == 1) == all(captured)
 
 
-@pytest.mark.parametrize("hosts", [1, 8])
+@pytest.mark.parametrize("hosts", [8, pytest.param(1, marks=pytest.mark.exhaustive)])
 @pytest.mark.slow
 def test_mlperf_dlrm_fits_hosts_of_eight(hosts):
     compiled, tables, plan = mlperf.compile_step(hosts)
@@ -175,16 +176,23 @@ def test_mlperf_dlrm_fits_hosts_of_eight(hosts):
     assert moved == pytest.approx(plan.traffic.max(), rel=0.25)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e4m3fn", "int8"])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        "float32",
+        "int8",
+        pytest.param("bfloat16", marks=pytest.mark.exhaustive),
+        pytest.param("float8_e4m3fn", marks=pytest.mark.exhaustive),
+    ],
+)
 @pytest.mark.slow
 def test_column_shards_step_in_place(dtype):
     mesh = jax.sharding.Mesh(h100s(2, 2), ["h", "x"])
     specs = {"item": jtbe.TableSpec(ROWS, DIM, dtype=dtype, sharding=jax.P("h", "x"))}
     tables = jax.eval_shape(lambda: jtbe.init(0, specs, optimizer=jtbe.optim.lamb(1), mesh=mesh))
     step = jax.jit(step_with, donate_argnums=0)
-    compiled = step.lower(
-        shaped_on(mesh, tables), {"item": np.zeros((1024, 8), np.int32)}
-    ).compile()
+    ids = {"item": np.zeros((1024, 8), np.int32)}
+    compiled = step.lower(shaped_on(mesh, tables), ids).compile()
     assert fresh_bytes(compiled) < TABLE_BYTES / 100
 
 
@@ -192,8 +200,10 @@ def test_column_shards_step_in_place(dtype):
 @pytest.mark.slow
 def test_a_200_gb_host_table_takes_only_its_cache_and_workspace(gpu, devices):
     rows, mesh = 400_000_000, jax.sharding.Mesh(h100s(1, devices)[0], ["x"])
-    where = {"memory": "host", "cache": jtbe.Cache(0.05, "lfu")}
-    spec = jtbe.TableSpec(rows, DIM, sharding=jax.P("x") if devices > 1 else None, **where)
+    sharding = jax.P("x") if devices > 1 else None
+    spec = jtbe.TableSpec(
+        rows, DIM, sharding=sharding, memory="host", cache=jtbe.Cache(0.05, "lfu")
+    )
 
     def make(seed):
         optimizer = jtbe.optim.counter_adagrad(0.1, halflife=9)
@@ -207,10 +217,10 @@ def test_a_200_gb_host_table_takes_only_its_cache_and_workspace(gpu, devices):
 
     tables = shaped_on(mesh, jax.eval_shape(make, 0))
     seed = jax.ShapeDtypeStruct((), np.int32, sharding=jax.NamedSharding(mesh, jax.P()))
-    born = jax.jit(make).lower(seed).compile()
+    initialized = jax.jit(make).lower(seed).compile()
     stepped = with_host_memory(step.lower(tables, BAGS, BAGS), rows).compile()
     cache = jtbe.summary(tables)["item"]["cache_bytes"]
-    for compiled in (born, stepped):
+    for compiled in (initialized, stepped):
         assert compiled.memory_analysis().host_output_size_in_bytes * devices > 200e9
         assert compiled.memory_analysis().host_temp_size_in_bytes == 0
         assert cache < device_bytes(compiled) < cache + 100e6

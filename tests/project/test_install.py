@@ -24,7 +24,7 @@ def test_the_self_check_passes():
 
 @pytest.mark.tools
 def test_the_self_check_runs_each_backend_and_can_fail(monkeypatch, capsys):
-    names = ["cpu"] + [emulator.load().name for _ in range(emulator.available())]
+    names = ["cpu", emulator.load().name] if emulator.available() else ["cpu"]
     monkeypatch.setattr(
         backend_registry, "BACKENDS", {name: backend_registry.BACKENDS[name] for name in names}
     )
