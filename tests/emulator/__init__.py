@@ -59,6 +59,7 @@ class Emulator:
         return result
 
     def _bytes(self, function, counts, *numbers):
+        """Calls one of the library's functions that size a workspace."""
         return function((ctypes.c_int64 * len(counts))(*counts), *map(ctypes.c_int64, numbers))
 
     def workspace_bytes(self, counts):

@@ -9,6 +9,7 @@ import pytest
 
 import emulator
 import jtbe
+from emulator.bugs import BUGS, load_planted
 from support import backends, scenarios
 from support.cases import Case, constant_tables, step_with
 
@@ -17,205 +18,34 @@ pytestmark = [
     pytest.mark.skipif(not emulator.available(), reason="needs Linux and g++"),
 ]
 
-# Each is a file, a piece of it, what that becomes, the report, and the suite's test that gives it
-# if a small random step does not. BUG is true for one at a time.
-BUGS = {
-    "a row past the end": (
-        "common/span.h",
-        "(id) < static_cast<uint32_t>(rows);",
-        "(id) < static_cast<uint32_t>(rows) + BUG;",
-        "outside every buffer in lookup",
-    ),
-    "a missing barrier": (
-        "cuda/scan.cuh",
-        "warp_totals[warp] = item;\n    __syncthreads();",
-        "warp_totals[warp] = item;\n    if (!BUG) __syncthreads();",
-        "(a race on|a read of unwritten) shared warp_totals in (prepare|tiling)",
-    ),
-    "a return before a barrier": (
-        "cuda/chunks.cuh",
-        "JTBE_SHARED(Term, terms,",
-        "if (BUG && threadIdx.x == 127) return;\n  JTBE_SHARED(Term, terms,",
-        "returned before a barrier in chunks",
-    ),
-    "a full mask in divergent groups": (
-        "cuda/device.cuh",
-        "__shfl_xor_sync(mask,",
-        "__shfl_xor_sync(BUG ? ~0u : mask,",
-        "names a lane that never comes",
-    ),
-    "an unshifted mask": (
-        "cuda/device.cuh",
-        "(threadIdx.x % kWarp - lane)",
-        "(BUG ? 0 : threadIdx.x % kWarp - lane)",
-        "leaves out its own lane",
-    ),
-    "a misaligned vector": (
-        "cuda/data.cuh",
-        "return (low_bits &",
-        "return BUG || (low_bits &",
-        "a misaligned access of 16 bytes",
-    ),
-    "a block over the limit": (
-        "cuda/prepare.cu",
-        '"prepare", grid, kThreads,',
-        '"prepare", grid, BUG ? 2048 : kThreads,',
-        "a block over the limit",
-    ),
-    "a grid over the limit": (
-        "cuda/prepare.cu",
-        "static_cast<unsigned>(rows)",
-        "static_cast<unsigned>(rows + BUG * 65535)",
-        "a grid over the limit",
-    ),
-    "an empty grid": (
-        "cuda/lookup.cu",
-        '"lookup", Blocks(',
-        '"lookup", BUG ? 0 : Blocks(',
-        "an empty grid",
-    ),
-    "a plain sum for an atomic": (
-        "cuda/expand.cu",
-        "atomicAdd(&work.lengths[first], change);",
-        "BUG ? work.lengths[first] += change : atomicAdd(&work.lengths[first], change);",
-        "a race on workspace in expand",
-    ),
-    "a write to an input": (
-        "cuda/expand.cu",
-        "work.order[entry] = entry;",
-        "work.order[entry] = entry; if (BUG) const_cast<int32_t*>(span.ids)[p] = 0;",
-        "a write to input",
-    ),
-    "an unwritten output": (
-        "cuda/lookup.cu",
-        "WriteBag(span, slice.bag, column, pooled);",
-        "if (!BUG || slice.bag > 0) WriteBag(span, slice.bag, column, pooled);",
-        "part of result 2 was left unwritten",
-    ),
-    "a shared array overrun": (
-        "cuda/chunks.cuh",
-        "terms[i + i / chunks.tiling.chunk]",
-        "terms[i + i / chunks.tiling.chunk + BUG * 640]",
-        "outside every buffer in chunks",
-    ),
-    "reliance on lockstep": (
-        "cuda/rule_row.cuh",
-        "return BitCast<T>(group_.FromFirst(",
-        "if (BUG) return BitCast<T>(*Scalar(i));\n    return BitCast<T>(group_.FromFirst(",
-        "a race on aliased operand",
-    ),
-    "too few bits in the sort": (
-        "cuda/handlers.cc",
-        "BitWidth(work_.max_key)",
-        "BitWidth(work_.max_key) - BUG",
-        "outside every buffer|a race|unwritten workspace|Not equal",
-    ),
-    "scratch that is not zeroed": (
-        "cuda/prepare.cu",
-        "work.lengths[i] = 0;",
-        "if (!BUG) work.lengths[i] = 0;",
-        "a read of unwritten workspace in expand",
-    ),
-    "the host reading device memory": (
-        "cuda/handlers.cc",
-        "WordsToUpload(), call_.id_batches);",
-        "WordsToUpload(), call_.id_batches); if (BUG && work_.status->malformed) return;",
-        "the host touched workspace",
-    ),
-    "no barrier between a block's tiles": (
-        "cuda/chunks.cuh",
-        "__syncthreads();  // The last tile must",
-        "if (!BUG) __syncthreads();  // The last tile must",
-        "a race on shared terms in chunks",
-        lambda backend: scenarios.large_skewed_batch(backend, 4, 0.6),
-    ),
-    "no barrier between a block's tables": (
-        "cuda/chunks.cuh",
-        "__syncthreads();  // The last table's",
-        "if (!BUG) __syncthreads();  // The last table's",
-        "a race on shared context",
-    ),
-    "a collapse that looks one chunk too far": (
-        "cuda/chunks.cuh",
-        "chunks.FirstRow(first + stretch - 1)",
-        "chunks.FirstRow(first + stretch - 1 + BUG)",
-        "-256.0 != -300",
-        scenarios.row_that_ends_with_a_stretch_of_chunks,
-    ),
-    "a later upload over the first": (
-        "cuda/prepare.cu",
-        "(some, target + i)",
-        "(some, target + (BUG ? 0 : i))",
-        "unwritten|outside every buffer",
-        scenarios.dict_of_many_features,
-    ),
-    "padding that sorts among the next table's rows": (
-        "cuda/expand.cu",
-        "work.keys[entry] = table.first_key + (span.Holds(id) ? id : span.rows);",
-        "work.keys[entry] = table.first_key + (span.Holds(id) ? id : span.rows + BUG);",
-        r"\[\[-4",
-        scenarios.padding_next_to_the_following_table,
-    ),
-    "no fence before an arrival": (
-        "cuda/partials.cuh",
-        "__threadfence();  // Publishes",
-        "if (!BUG) __threadfence();  // Publishes",
-        "a race on workspace in lookup",
-    ),
-    "no fence after the last arrival": (
-        "cuda/partials.cuh",
-        "__threadfence();  // Keeps",
-        "if (!BUG) __threadfence();  // Keeps",
-        "a race on workspace in lookup",
-    ),
-    "a kernel that is loaded late": (
-        "cuda/count.cu",
-        'Launch<CountKernel>("count",',
-        'if (BUG) LaunchKernel("late", +[] {}, 1, 1, stream);\n  Launch<CountKernel>("count",',
-        "late was not loaded beforehand",
-    ),
-}
-
 
 @pytest.fixture(scope="module")
 def planted():
-    edits = tuple(
-        emulator.Edit(name, old, new.replace("BUG", f"emulator::Planted({index})"))
-        for index, (name, old, new, *_) in enumerate(BUGS.values())
-    )
-    # The tests' tables are float32, so the bugs in the update's headers need only that update.
-    return emulator.load("planted", edits, also_recompiled=("cuda/update.cu",))
+    return load_planted()
 
 
-def random_step(backend):
-    tables = {"a": (40, 3, "rowwise"), "b": (40, 8, "rowwise")}
-    case = Case(0, tables, {"a": ("a", "mean"), "b": ("b", "sum")}, backend)
-    case.check_batch(["a", "b"], 300, 8, weighted=True, odd=0.3)
-
-
-def run_with(planted, bug, test):
+def run_with(planted, bug_index, trigger):
     planted.seed(0)
-    planted.plant(bug)
+    planted.plant(bug_index)
     with jax.default_device(jax.devices("cpu")[0]):
-        test("planted")
+        trigger("planted")
 
 
 def test_no_bug_no_report(planted):
-    for test in [random_step, *(test for bug in BUGS.values() for test in bug[4:])]:
-        run_with(planted, -1, test)
+    for trigger in dict.fromkeys(bug.trigger for bug in BUGS.values()):
+        run_with(planted, -1, trigger)
     assert any(line.startswith("edges") for line in planted.take_log())
 
 
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_caught(planted, name):
-    report, test, *_ = *BUGS[name][3:], random_step
-    with pytest.raises(Exception, match=report):
-        run_with(planted, list(BUGS).index(name), test)
+    with pytest.raises(Exception, match=BUGS[name].report):
+        run_with(planted, list(BUGS).index(name), BUGS[name].trigger)
 
 
 @contextlib.contextmanager
 def as_on_a_gpu(**changes):
-    """The emulator with a GPU's launch parameters, in place of its own small ones."""
+    """Yields the emulator with a GPU's launch parameters, in place of its own small ones."""
     module = emulator.load()
     with backends.using("emulated"), module.backend.tuned(**module.gpu_tuning | changes):
         yield module
@@ -223,7 +53,7 @@ def as_on_a_gpu(**changes):
 
 @pytest.fixture
 def launches():
-    """Returns what the handlers do in one step."""
+    """A function that takes a step, and returns the launches and waits of its handlers."""
 
     def run(tables, inputs):
         jax.block_until_ready(tables)
@@ -252,10 +82,10 @@ def test_a_step_on_200_tables_is_at_most_20_graph_nodes(launches):
     specs = {f"t{i}": jtbe.TableSpec(2, 1) for i in range(200)}
     tables = jtbe.init(0, specs, optimizer=jtbe.optim.rowwise_adagrad(1), backend="emulated")
     batch = jtbe.Batch(np.zeros(409_600, np.int32), np.zeros(200 * 512 + 1, np.int32))
-    own = [line for line in launches(tables, batch) if not line.startswith("sort")]
+    ours = [line for line in launches(tables, batch) if not line.startswith("sort")]
     # CUB zeroes two arrays, counts and scans, and then has a memset and a kernel for each 8 bits.
     sort = 4 + 2 * math.ceil((200 * 50_000).bit_length() / 8)
-    assert len(own) + sort + 1 <= 20
+    assert len(ours) + sort + 1 <= 20
 
 
 def test_the_sort_takes_one_key_more_than_the_rows(launches):
@@ -298,10 +128,8 @@ def test_kernels_move_little_more_than_they_must(dim, length, dtype):
     # Row-wise Adagrad's sum takes a 32-byte sector each way.
     least = np.array([rows, 2 * (rows + 32 * ids.size)]) + bags + 4 * ids.size
     with as_on_a_gpu():
-        specs, optimizer = (
-            {"t": jtbe.TableSpec(20_000, dim, dtype=dtype)},
-            jtbe.optim.rowwise_adagrad(1),
-        )
+        specs = {"t": jtbe.TableSpec(20_000, dim, dtype=dtype)}
+        optimizer = jtbe.optim.rowwise_adagrad(1)
         tables = jax.block_until_ready(jtbe.init(0, specs, optimizer=optimizer, backend="emulated"))
         emulator.load().take_traffic()
         out, pullback = jax.block_until_ready(jtbe.vjp(tables, {"t": ids}))
@@ -309,14 +137,14 @@ def test_kernels_move_little_more_than_they_must(dim, length, dtype):
         jax.block_until_ready(jtbe.update(tables, pullback(out)))
         moved.append(emulator.load().take_traffic())
     lookup, update = moved / least
-    print(f"{dtype}, dim {dim}, {length} a bag: lookup {lookup:.2f}, update {update:.2f}")
+    print(f"{dtype}, dim {dim}, {length} per bag: lookup {lookup:.2f}, update {update:.2f}")
     assert 1 <= lookup < 1.05
     # Going by rows, an update reads a bag's cotangent again for each of its other ids.
     assert least[1] <= moved[1] < 1.2 * (least[1] + bags * (length - 1))
 
 
 def most_loads(lengths, weighted=False):
-    """By kernel, the most loads of one thread in a step on bags of these lengths."""
+    """Returns the most loads of one thread in each kernel, for a step on bags of these lengths."""
     rng = np.random.default_rng(0)
     tables = constant_tables(np.zeros((5000, 8)), jtbe.optim.sgd(1), "emulated", "mean")
     offsets = np.cumsum([0, *lengths], dtype=np.int32)
@@ -345,7 +173,7 @@ def test_one_long_bag_holds_up_no_thread():
 
 
 def step_on_a_million_ids():
-    """Unpooled ids, short bags, bags of 100 and one giant bag, all skewed. Their sums are exact."""
+    """Checks a step on unpooled ids, short bags, bags of 100 and one giant bag, all skewed."""
     rng, rows, dim = np.random.default_rng(0), 20_000, 4
     lengths = {"short": rng.integers(0, 4, 100_000), "even": [100] * 3000, "giant": [1, 300_000, 2]}
     features = {name: jtbe.FeatureSpec("t") for name in lengths}
@@ -353,13 +181,13 @@ def step_on_a_million_ids():
     specs = {name: jtbe.TableSpec(rows, dim, initializer=jax.nn.initializers.ones) for name in "tu"}
     tables = jtbe.init(0, specs, features, optimizer=jtbe.optim.sgd(1), backend="emulated")
     inputs = {"rows": (rng.zipf(1.05, 250_000) % rows).astype(np.int32)}
-    for name, own in lengths.items():
-        offsets = np.cumsum([0, *own], dtype=np.int32)
+    for name, bag_lengths in lengths.items():
+        offsets = np.cumsum([0, *bag_lengths], dtype=np.int32)
         inputs[name] = jtbe.Jagged((rng.zipf(1.3, offsets[-1]) % rows).astype(np.int32), offsets)
     out, pullback = jtbe.vjp(tables, inputs)
     stepped = jtbe.update(tables, pullback(jax.tree.map(np.ones_like, out)))
-    for name, own in lengths.items():
-        np.testing.assert_array_equal(out[name].T, [own] * dim)
+    for name, bag_lengths in lengths.items():
+        np.testing.assert_array_equal(out[name].T, [bag_lengths] * dim)
     pooled = np.concatenate([inputs[name].values for name in lengths])
     for name, ids in {"t": pooled, "u": inputs["rows"]}.items():
         counts = np.bincount(ids, minlength=rows)
@@ -382,8 +210,9 @@ def test_small_tests_reach_all_that_a_million_ids_do():
     assert not large - small
 
 
-def check_random_launch_parameters(seed):
-    """A step on small whole numbers, whose sums are exact in any order."""
+@pytest.mark.parametrize("seed", range(8))
+def test_any_launch_parameters_give_the_same_step(seed):
+    """The values are small whole numbers, whose sums are exact in any order."""
     rng = np.random.default_rng(seed)
     choices = {
         "max_blocks": [1, 2, 7, 8192],
@@ -409,7 +238,7 @@ def check_random_launch_parameters(seed):
         bags[feature] = [rng.integers(-padding, len(weights[table]), n) for n in lengths]
         cotangents[feature] = rng.integers(-3, 4, (len(lengths), dims[table])).astype(np.float32)
 
-    with as_on_a_gpu(**{name: int(rng.choice(own)) for name, own in choices.items()}):
+    with as_on_a_gpu(**{name: int(rng.choice(values)) for name, values in choices.items()}):
         specs = {name: jtbe.TableSpec(*weight.shape) for name, weight in weights.items()}
         tables = jtbe.init(0, specs, features, optimizer=jtbe.optim.sgd(1), backend="emulated")
         state = tables.state_dict()
@@ -417,8 +246,8 @@ def check_random_launch_parameters(seed):
             state["tables"][name]["weight"] = weight.astype(np.float32)
         tables = tables.with_state_dict(state)
         inputs = {
-            name: jtbe.Jagged(np.concatenate(own), np.cumsum([0, *map(len, own)]))
-            for name, own in bags.items()
+            name: jtbe.Jagged(np.concatenate(ids), np.cumsum([0, *map(len, ids)]))
+            for name, ids in bags.items()
         }
         out, pullback = jtbe.vjp(tables, inputs)
         stepped = jtbe.update(tables, pullback(cotangents)).state_dict()["tables"]
@@ -432,11 +261,6 @@ def check_random_launch_parameters(seed):
             np.subtract.at(expected[table], bag[bag >= 0], cotangent)
     for name, weight in expected.items():
         np.testing.assert_array_equal(stepped[name]["weight"], weight)
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_any_launch_parameters_give_the_same_step(seed):
-    check_random_launch_parameters(seed)
 
 
 def test_a_device_is_initialized_once_and_an_old_driver_is_refused():
