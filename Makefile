@@ -6,11 +6,13 @@ VENV ?= .venv
 PIP_ARGS ?=
 # Further arguments for the demo, the tests or the benchmark.
 ARGS ?=
+# If set, the tests include those that are marked exhaustive.
+EXHAUSTIVE ?=
 
 BIN := $(VENV)/bin
 NATIVE := $(shell find ffi tests benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
-PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
-# uv fetches the packages while jtbe compiles, and unpacks them ten times as fast as pip.
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(if $(EXHAUSTIVE),--exhaustive)
+# Unlike pip, uv fetches the packages while jtbe compiles, and can install an extra without jtbe.
 INSTALL := $(BIN)/uv pip install -q --system-certs --python $(BIN)/python
 # uv compiles no bytecode, so Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE

@@ -16,6 +16,8 @@ PYTHON = sys.executable
 # How many of each module's tests the spread step keeps.
 _SPREAD = 6
 _MOST_WORKERS = 12
+# Test modules that need the test extra's packages. They test no backend, or have a step of theirs.
+_NEED_EXTRAS = "benchmark", "columns", "example", "export", "hashing", "loss_differential", "savers"
 
 
 @dataclass(frozen=True)
@@ -75,9 +77,7 @@ class Steps:
     def _backend_tests(self, *options: str) -> list[Action]:
         """Returns a run of every test module that this Python has the packages for."""
         workers = ["-n", "auto", f"--maxprocesses={_MOST_WORKERS}"] if find_spec("xdist") else []
-        # These need the test extra's packages, and have no test of a backend or a step of theirs.
-        names = "columns", "example", "export", "hashing", "loss_differential", "savers"
-        ignored = [f"--ignore-glob={ROOT}/tests/*/test_{name}.py" for name in names]
+        ignored = [f"--ignore-glob={ROOT}/tests/*/test_{name}.py" for name in _NEED_EXTRAS]
         skips = _absent("safetensors")
         if skips:
             ignored.append(f"--ignore={ROOT}/tests/migrate/test_migrate.py")
@@ -127,7 +127,7 @@ class Steps:
         return self._backend_tests("-m", "backend and not slow", f"--spread={_SPREAD}")
 
     def suite(self) -> list[Action]:
-        return self._backend_tests("-m", "backend")
+        return self._backend_tests("-m", "backend", "--exhaustive")
 
     def _sanitizer(self, tool: str) -> list[Action]:
         # Without XLA's pool, each buffer has bounds of its own.
