@@ -16,6 +16,7 @@ namespace nb = nanobind;
 
 NB_MODULE(_cuda, m) {
   using namespace jtbe::cuda;
+  using jtbe::CallSizes;
   m.attr("cuda_version") = CUDART_VERSION;
   m.def("handlers", [] {
     nb::dict handlers;
