@@ -208,3 +208,19 @@ def test_misuse_raises():
         sparse * np.ones(2)
     with pytest.raises(ValueError, match="unknown table 'again'"):
         sparse.merged("again")
+
+
+def test_negating_every_float_leaf_negates_the_gradient():
+    """The token is such a leaf. On the xla backend, an output of zeros makes it nonzero."""
+    specs = {name: jtbe.TableSpec(10, 4) for name in "ab"}
+    tables = jtbe.init(0, specs, optimizer=optim.sgd(1.0), backend="xla")
+
+    @jax.jit
+    def step(tables, ids):
+        out, pullback = jtbe.vjp(tables, {"a": ids, "b": ids})
+        grad = jax.tree.map(lambda x: -x if x.dtype == jnp.float32 else x, pullback(out))
+        return jtbe.update(tables, grad)
+
+    expected = np.array(tables.weight("a"))
+    expected[[3, 7]] *= 2
+    assert_close(step(tables, np.int32([3, 7, -1])).weight("a"), expected)

@@ -1,15 +1,18 @@
 """Small array operations that several packages need."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from jtbe._src.base.types import Array
 
+# A count on the host, or an array of counts.
+Count = TypeVar("Count", int, jax.Array)
 
-def ceil_div(dividend: int, divisor: int) -> int:
+
+def ceil_div(dividend: Count, divisor: int) -> Count:
     return -(-dividend // divisor)
 
 

@@ -49,7 +49,9 @@ def after(token: Array, value: Array) -> jax.Array:
     """Returns `value`, which now cannot be computed before `token`.
 
     Args:
-      token: a token, or any other array with no negative element. XLA cannot tell that it has none.
+      token: a token, or any other array. It may hold anything: users scale a gradient's leaves.
       value: a small array that the later operation needs, such as its ids.
     """
-    return jnp.where((token < 0).any(), jnp.zeros_like(value), value)
+    # No number is both, but XLA does not work that out.
+    never = ((token < 0) & (token > 0)).any()
+    return jnp.where(never, jnp.zeros_like(value), value)

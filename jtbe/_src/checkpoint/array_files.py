@@ -12,6 +12,7 @@ import numpy as np
 import tensorstore
 import xxhash
 
+from jtbe._src.base.arrays import ceil_div
 from jtbe._src.checkpoint.folders import Folder
 from jtbe._src.layout.structure import Table
 
@@ -123,7 +124,7 @@ class Reader:
 
     def _chunks(self, span: slice) -> range:
         """Returns the indices of the chunks that hold these rows."""
-        return range(span.start // self._chunk_rows, -(-span.stop // self._chunk_rows))
+        return range(span.start // self._chunk_rows, ceil_div(span.stop, self._chunk_rows))
 
     def start(self, span: slice) -> tensorstore.Future:
         """Starts to read the whole chunks that hold these rows."""

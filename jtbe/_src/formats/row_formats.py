@@ -131,6 +131,16 @@ class Format:
             return _encode_int8(values, rounding, columns)
         return {"weight": _round_to(jnp.dtype(self.name), values, rounding)}
 
+    def without_drift(self, old: Arrays, new: Arrays, changes: jax.Array) -> dict[str, jax.Array]:
+        """Returns the new rows of a format that `drifts`, but the old where no value changes.
+
+        Args:
+          old, new: `n` stored rows, before and after a step.
+          changes: `[n, 1]`, how many of each row's decoded values the step has changed.
+        """
+        stays = (changes == 0) & (old["scale_bias"][:, :1] != 0)
+        return {name: jnp.where(stays, old[name], array) for name, array in new.items()}
+
 
 FLOAT32 = Format("float32")
 

@@ -33,15 +33,6 @@ def _rounding(
     return Rounding(random, shared.stochastic != 0, first_column)
 
 
-def _without_drift(old: Arrays, new: Arrays, changes: jax.Array) -> dict[str, jax.Array]:
-    """Returns the new int8 rows, but the old ones where the number of `changes` `[n, 1]` is zero.
-
-    Encoding such a row again could move its values.
-    """
-    stays = (changes == 0) & (old["scale_bias"][:, :1] != 0)
-    return {name: jnp.where(stays, old[name], array) for name, array in new.items()}
-
-
 def step(
     stack: Stack,
     old: Arrays,
@@ -76,7 +67,9 @@ def step(
 
     new = stack.format.encode(weights, _rounding(stack, shared, numbers, columns.first), columns)
     if stack.format.drifts:
-        new = _without_drift(old, new, columns.sum((weights != decoded).astype(jnp.float32)))
+        new = stack.format.without_drift(
+            old, new, columns.sum((weights != decoded).astype(jnp.float32))
+        )
     for position, (name, shape) in enumerate(stack.slots().items(), start=1):
         if shape.ndim == 1:
             new[name] = slots[name][:, 0]

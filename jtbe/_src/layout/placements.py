@@ -3,17 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jtbe._src.base import checks
+from jtbe._src.base.arrays import Count, ceil_div
 from jtbe._src.base.types import Axes, Mesh
-
-# Row counts, or ids: one on the host, or an array of them.
-_Count = TypeVar("_Count", int, jax.Array)
 
 
 def _axes(names: object, what: str) -> Axes:
@@ -114,9 +111,9 @@ class Placement:
     def local_shards(self) -> int:
         return self.owners * self.row_shards
 
-    def local_rows(self, rows: _Count) -> _Count:
+    def local_rows(self, rows: Count) -> Count:
         """Returns the room that a table of so many rows takes in each of its row shards."""
-        return -(-rows // self.row_shards)
+        return ceil_div(rows, self.row_shards)
 
     def locate(
         self, owner: int | jax.Array, first_row: int | jax.Array, ids: jax.Array

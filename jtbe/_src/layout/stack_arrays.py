@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 # The lines in each set of a cache.
 WAYS = abi.WAYS
 
-WEIGHT = "weight"
 REMAP = "remap"
 USES = "uses"
 TAGS = "cache_tags"
@@ -97,7 +96,7 @@ def _format_arrays(stack: "Stack") -> Iterator[StackArray]:
     """Yields the weight, and any array of scales that the stack's format has."""
     (_, weight), *scales = stack.format.arrays(1, stack.dim).items()
     yield StackArray(
-        WEIGHT,
+        "weight",
         Role.WEIGHT,
         weight.dtype,
         weight.shape[1:],

@@ -277,6 +277,28 @@ class Layout:
         """Returns whether a stack's arrays are ordinary ones, with no mesh and no host memory."""
         return self.mesh_config is None and stack.memory == "device"
 
+    def for_storage(self, stack: Stack) -> tuple["Layout", str]:
+        """Returns a layout and a key that serve to read and write a stack's rows outside a step.
+
+        For a stack in one memory, they leave out its tables' names and settings and all the other
+        stacks. Collections that differ only in those then share their compiled programs.
+        """
+        if not self.is_in_one_memory(stack):
+            return self, stack.key
+        key, _, _fingerprint = stack.key.rpartition("_")
+        optimizer = Optimizer(stack.kind, 0.0, (), stack.has_bfloat16_slots)
+        table = Table("rows", 0, stack.id_count, stack.dim, optimizer, key, 0, stochastic=False)
+        layout = Layout(
+            tables={table.name: table},
+            stacks={key: dataclasses.replace(stack, key=key, tables=(table,))},
+            features={},
+            bounds="ignore",
+            backend=self.backend,
+            output_dtype=jnp.dtype(jnp.float32),
+            read_only=False,
+        )
+        return layout, key
+
     @property
     def lookup_dtype(self) -> np.dtype:
         """The type that the lookup's kernel writes. A uint8 output is made from float32."""

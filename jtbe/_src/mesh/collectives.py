@@ -42,8 +42,8 @@ class AllToAll:
     takes what is meant for it from its own copy, and nothing is sent.
 
     Args:
-      mesh_config: the collection's.
-      placement: the stack's.
+      mesh_config: the mesh that both lie on.
+      placement: how the stack is spread over it.
       split_axes: the mesh axes over which the inputs are split.
       to_replicas: whether what is sent reaches every replica of the stack, as a gradient must.
 

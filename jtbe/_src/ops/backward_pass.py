@@ -47,7 +47,7 @@ def id_batch_grads(
       id_batches: its inputs.
       learned: from `learned_weights`.
       cotangents: from `none_for_unused`.
-      token: the lookup's.
+      token: the one that the lookup returned.
 
     Returns:
       The gradient, or None if it is all zeros, and a token that follows every read of the tables.

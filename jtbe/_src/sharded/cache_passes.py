@@ -70,7 +70,7 @@ def _passes_on_mesh(
     """Makes a pass of each round of the exchange."""
     queue, entries = exchange.queue, jnp.concatenate(exchange.entries)
     per_sender = max(ids_per_pass // exchange.all_to_all.senders, 1)
-    queue.capacity = queue.capacity._replace(per_round=min(queue.capacity.per_round, per_sender))
+    queue.limit_rounds(per_sender)
     ids_by_entry = jax.ops.segment_sum(jnp.ones_like(entries), entries, queue.size)
 
     def take_round(sent: jax.Array | int, state: _State) -> _State:

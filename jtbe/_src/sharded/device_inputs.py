@@ -52,7 +52,7 @@ class DeviceInputs:
     """The id batches of a call, as one device of the mesh has them.
 
     Args:
-      layout: the collection's.
+      layout: that of the whole collection.
       hyper: the hyperparameters of all its tables.
       id_batches: this device's share of each.
       split_axes: for each, the mesh axes over which its examples were divided.
@@ -107,12 +107,12 @@ class DeviceInputs:
         ]
         return total
 
-    def _stacks_read(self, index: int) -> list[str]:
+    def _stack_keys(self, index: int) -> list[str]:
         return descriptors.stacks_read(self.layout, [self.id_batches[index]])
 
     def needs_no_exchange(self, index: int) -> bool:
         """Returns whether every device has all the stacks that an id batch reads."""
-        return not any(self.layout.stacks[key].placement.axes for key in self._stacks_read(index))
+        return not any(self.layout.stacks[key].placement.axes for key in self._stack_keys(index))
 
     def _requests(
         self, stack: Stack, indices: Iterable[int], to_replicas: bool
@@ -120,7 +120,7 @@ class DeviceInputs:
         """Groups these id batches' features of a stack by their split and kind of exchange."""
         groups: dict[tuple[Axes, type[Exchange]], list[Request]] = {}
         for index in indices:
-            if stack.key not in self._stacks_read(index) or self.coo(index).is_empty:
+            if stack.key not in self._stack_keys(index) or self.coo(index).is_empty:
                 continue
             coo = self.coo(index)
             kinds = [

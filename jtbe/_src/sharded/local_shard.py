@@ -42,7 +42,7 @@ class LocalShard:
     """Runs the kernels on this device's share of a stack, as if that were a collection.
 
     Args:
-      layout: the collection's.
+      layout: that of the whole collection.
       stack: the whole stack.
       hyper: the hyperparameters of all the collection's tables.
     """

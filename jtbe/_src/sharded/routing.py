@@ -129,6 +129,10 @@ class Queue:
         edges = jnp.searchsorted(local_shards, all_shards, method="scan_unrolled").astype(jnp.int32)
         self._starts, self._counts = edges[:-1], jnp.diff(edges)
 
+    def limit_rounds(self, entries: int) -> None:
+        """Makes a round carry at most so many entries to each local shard."""
+        self.capacity = self.capacity._replace(per_round=min(self.capacity.per_round, entries))
+
     @property
     def needs_one_round(self) -> bool:
         return self.capacity.per_round >= self.capacity.total

@@ -4,6 +4,7 @@ Once a stack has its first values, every change that is not a step goes through 
 weights, resetting rows, initializers, restores and imports.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -43,7 +44,7 @@ class TableSpan(NamedTuple):
 
 def encoded(layout: Layout, stack: Stack, new: NewRows) -> Arrays:
     """Returns whole rows in their stored form. Values are rounded to nearest."""
-    if not isinstance(new, jax.Array):
+    if isinstance(new, Mapping):
         return new
     if stack.format == row_formats.FLOAT32:
         return {"weight": new}
@@ -67,7 +68,7 @@ def write(
     if TAGS in arrays:
         arrays = residency.evict(layout, stack.local, arrays, rows)
     result = dict(arrays)
-    if isinstance(new, jax.Array):
+    if not isinstance(new, Mapping):
         if stack.format != row_formats.FLOAT32:
             weights = {name: arrays[name] for name in stack.weights()}
             return result | primitives.assign(layout, weights, rows, new, row_format=stack.format)
@@ -78,7 +79,7 @@ def write(
         # XLA's scatter can be differentiated and exported. But it would fetch a whole array from
         # host memory, and make a float32 copy of one in low precision.
         if layout.is_in_one_memory(stack) and new_rows.dtype.itemsize == 4:
-            result[name] = arrays[name].at[rows].set(new_rows, mode="drop")
+            result[name] = arrays[name].at[rows].set(new_rows, mode="drop", unique_indices=True)
         else:
             by_kernel[name] = new_rows
     if by_kernel:

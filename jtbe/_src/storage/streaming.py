@@ -127,7 +127,11 @@ def _power_of_two_from(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def _padded(shape: jax.ShapeDtypeStruct, rows: np.ndarray | None) -> np.ndarray:
+def _power_of_two_up_to(count: int) -> int:
+    return 1 << (count.bit_length() - 1)
+
+
+def _full_block(shape: jax.ShapeDtypeStruct, rows: np.ndarray | None) -> np.ndarray:
     """Returns a block of this shape, with zeros after any rows that are given."""
     if rows is not None and (rows.shape, rows.dtype) == (shape.shape, shape.dtype):
         return rows
@@ -141,7 +145,8 @@ class TableStream:
     """Streams one table in rounds. In a round, each device that shares it moves `size` rows."""
 
     def __init__(self, layout: Layout, table: Table, block_elements: int | None = None) -> None:
-        self._layout, self._stack = layout, layout.stacks[table.stack]
+        self._stack = layout.stacks[table.stack]
+        self._layout, self._key = layout.for_storage(self._stack)
         self._span, self._rows = TableSpan.of(self._stack, table), self._stack.stored_rows(table)
         placement = self._stack.placement
         replica_axes = tuple(axis for axis in _all_axes(layout) if axis not in placement.axes)
@@ -161,7 +166,7 @@ class TableStream:
         stack, row_shards = self._stack, self._stack.placement.row_shards
         devices = int(self._is_owner.sum())
         # These count the rows that a block takes from each row shard.
-        full = _power_of_two_from(elements // (stack.dim * row_shards) // 2 + 1)
+        full = _power_of_two_up_to(max(elements // (stack.dim * row_shards), 1))
         needed = min(ceil_div(self._rows, row_shards * devices), full)
         sizes = [full // divisor for divisor in blocking.SIZE_DIVISORS]
         smallest_fit = min(size for size in sizes if size >= needed)
@@ -183,7 +188,7 @@ class TableStream:
         for first in range(0, self._rows, self._round_rows * replicas):
             firsts = np.minimum(first + self._replica * self._round_rows, self._rows)
             firsts = firsts.astype(np.int32)
-            blocks = _gather_blocks(self._layout, stack.key, self.size, arrays, self._span, firsts)
+            blocks = _gather_blocks(self._layout, self._key, self.size, arrays, self._span, firsts)
             by_device: dict[int, dict[str, jax.Array]] = {}
             for name, array in blocks.items():
                 for shard in array.addressable_shards:
@@ -208,9 +213,7 @@ class TableStream:
         is_traced = any(isinstance(array, jax.core.Tracer) for array in arrays.values())
         for first in range(0, self._rows, self._round_rows):
             blocks = self._round_from(source, first, is_traced)
-            arrays = _scatter_blocks(
-                self._layout, self._stack.key, arrays, self._span, first, blocks
-            )
+            arrays = _scatter_blocks(self._layout, self._key, arrays, self._span, first, blocks)
             # Waiting keeps blocks from piling up behind the writes.
             jax.block_until_ready(arrays)
         return dict(arrays)
@@ -233,6 +236,10 @@ class TableStream:
             blocks = self._read_round(source, first, devices)
             if len(blocks) == 1:
                 return blocks[0]
+            if spmd.is_manual(mesh_config):
+                # In the user's shard_map, nothing will split a global array.
+                device = spmd.index(_all_axes(self._layout))
+                return jax.tree.map(lambda *rows: jnp.stack(rows)[device], *blocks)
             return jax.tree.map(lambda *rows: np.concatenate(rows), *blocks)
 
         sharding = jax.NamedSharding(mesh_config.mesh, _by_device(self._layout))
@@ -257,8 +264,8 @@ class TableStream:
             if start in starts or source.is_collective:
                 rows = source.read_block(slice(start, min(start + self.size, self._rows)))
                 if start in starts:
-                    by_start[start] = jax.tree.map(_padded, shapes, rows)
-        zeros = jax.tree.map(lambda shape: _padded(shape, None), shapes)
+                    by_start[start] = jax.tree.map(_full_block, shapes, rows)
+        zeros = jax.tree.map(lambda shape: _full_block(shape, None), shapes)
         return [zeros if block is None else by_start[block.start] for block in blocks]
 
 

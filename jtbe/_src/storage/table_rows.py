@@ -94,20 +94,25 @@ def _write_ids(
     return arrays
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def write_consecutive(
+def _write_consecutive(
     layout: Layout, key: str, arrays: Arrays, span: TableSpan, first_id: int, values: Array
 ) -> Arrays:
-    """Returns the arrays with values `[n, dim]` set from `first_id` on. It uses up the arrays."""
+    """Returns the arrays with values `[n, dim]` set from `first_id` on."""
     ids = first_id + jnp.arange(values.shape[0], dtype=jnp.int32)
     return _write_distinct(layout, key, arrays, span, ids, jnp.asarray(values))
+
+
+_write_to_copy = jax.jit(_write_consecutive, static_argnums=(0, 1))
+# This one uses up the arrays.
+write_in_place = jax.jit(_write_consecutive, static_argnums=(0, 1), donate_argnums=2)
 
 
 class TableRows:
     """One table's rows, in the arrays of its stack. A write returns the arrays that it changed."""
 
     def __init__(self, layout: Layout, table: Table, stacks: Stacks) -> None:
-        self._layout, self._table, self._stack = layout, table, layout.stacks[table.stack]
+        self._collection, self._table, self._stack = layout, table, layout.stacks[table.stack]
+        self._layout, self._key = layout.for_storage(self._stack)
         self._arrays = stacks[table.stack]
         self._span = TableSpan.of(self._stack, table)
 
@@ -120,7 +125,7 @@ class TableRows:
 
     def read(self, ids: Array | None) -> jax.Array:
         """Returns float32 values `[*ids.shape, dim]`, or `[rows, dim]` if `ids` is None."""
-        layout, key, arrays = self._layout, self._stack.key, self._to_read(self._stack.weights())
+        layout, key, arrays = self._layout, self._key, self._to_read(self._stack.weights())
         if ids is None:
             return _read_all_values(layout, key, arrays, self._span, self._table.rows)
         return _read_values(layout, key, arrays, self._span, ids)
@@ -130,9 +135,7 @@ class TableRows:
 
         A row's number is its id, unless the table is pruned.
         """
-        return gather_stored(
-            self._layout, self._stack.key, self._to_read(names), self._span, numbers
-        )
+        return gather_stored(self._layout, self._key, self._to_read(names), self._span, numbers)
 
     @transfers.explicit()
     def read_block(self, block: slice) -> np.ndarray:
@@ -179,7 +182,7 @@ class TableRows:
         """
         stack, stored = self._stack, dict(stored or {})
         arrays = self._to_write([*stored] if values is None else [*stack.weights(), *stored])
-        return _write_ids(self._layout, stack.key, arrays, self._span, ids, values, stored)
+        return _write_ids(self._layout, self._key, arrays, self._span, ids, values, stored)
 
     def reset(self, ids: Array, values: Array) -> Arrays:
         """Writes new weights, and gives the rows' slots and other state their initial values."""
@@ -191,18 +194,20 @@ class TableRows:
 
     def write_all(self, values: Array) -> Arrays:
         """Sets every row, from float32 `[rows, dim]`."""
-        layout, stack, table = self._layout, self._stack, self._table
-        arrays = jax.tree.map(jnp.copy, self._to_write(stack.weights()))
+        layout, key, span, table = self._layout, self._key, self._span, self._table
+        arrays = self._to_write(self._stack.weights())
         is_traced = any(isinstance(array, jax.core.Tracer) for array in arrays.values())
-        if isinstance(values, np.ndarray) and not is_traced:
-            return TableStream(layout, table).write(arrays, TableSource.of_values(values))
-        if layout.is_in_one_memory(stack):
-            return write_consecutive(layout, stack.key, arrays, self._span, 0, values)
+        is_streamed = isinstance(values, np.ndarray) and not is_traced
+        if layout.is_in_one_memory(self._stack) and not is_streamed:
+            return _write_to_copy(layout, key, arrays, span, 0, values)
+
+        arrays = jax.tree.map(jnp.copy, arrays)
+        if is_streamed:
+            source = TableSource.of_values(np.asarray(values))
+            return TableStream(self._collection, table).write(arrays, source)
         # Every device gets every row that is written, so they go a block at a time.
         values = spmd.typed(layout.mesh_config, jax.P(), values)
         for block in blocking.blocks(table.rows, table.dim):
-            arrays = write_consecutive(
-                layout, stack.key, arrays, self._span, block.start, values[block]
-            )
+            arrays = write_in_place(layout, key, arrays, span, block.start, values[block])
             jax.block_until_ready(arrays)
         return arrays

@@ -53,7 +53,7 @@ def _initialized(
         # It has been traced on the whole table, which thus counts as its first block.
         evaluate = jax.jit(functools.partial(jax.core.eval_jaxpr, calls.jaxpr))
         (values,) = evaluate(calls.consts, jax.random.fold_in(key, 0))
-        weights = table_rows.write_consecutive(layout, stack.key, weights, span, 0, values)
+        weights = table_rows.write_in_place(layout, stack.key, weights, span, 0, values)
     return {**arrays, **weights}
 
 

@@ -117,7 +117,7 @@ class Tables:
         since its last update, so it can be many times what `jtbe.lookup` gives, which applies that.
 
         Args:
-          name: the table's.
+          name: the name of a table.
           ids: integers of any shape. The default is every row.
 
         Returns:
@@ -144,7 +144,7 @@ class Tables:
         repeats wins.
 
         Args:
-          name: the table's.
+          name: the name of a table.
           array: the values, `[*ids.shape, dim]`, or `[rows, dim]` without `ids`. They are rounded
             to the nearest that the table's dtype holds.
           ids: distinct integers of any shape. The default is every row.
@@ -182,7 +182,7 @@ class Tables:
         It copies as `with_weight` does.
 
         Args:
-          name: the table's.
+          name: the name of a table.
           ids: integers of any shape. Id -1 is skipped, so a list of fixed length compiles once.
           weight: the rows' new values, `[*ids.shape, dim]`. The default is zeros.
 
