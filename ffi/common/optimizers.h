@@ -16,7 +16,11 @@
 //   cell.weight()      reads the weights; cell.set_weight(x) writes them
 //   cell.slot(i)       reads slot i, of kind kElement; cell.set_slot(i, x) writes it, after which
 //                      it must not be read, since it may have been rounded
+//   row.dim()          gives the number of weights in the row
 //   Row::Sqrt(x)       takes the root of a float or of a cell's vector
+//
+// Step's `hyper` (hyper.h) has the learning rate and the step's number. The functions before the
+// first rule, such as SquaredGradNorm and Descend, do what several rules need.
 #pragma once
 
 #include <tuple>

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jtbe
 from jtbe import TableSpec, optim
+from jtbe._src.ops import stored_names
 
 SPECS = {
     "a": TableSpec(6, 4, optimizer=optim.lars(0.1, trust_coefficient=0.5, moment_dtype="bfloat16")),
@@ -57,3 +58,11 @@ def test_tables_take_the_step_that_they_took_then(old):
     tables = pickle.loads(pickle.dumps(old["tables"])).with_backend("auto")
     state = step(tables, old["batch"]).state_dict()
     jax.tree.map(lambda a, b: assert_allclose(a * 1.0, b * 1.0, rtol=1e-5), state, old["stepped"])
+
+
+def test_a_field_that_was_not_stored_takes_its_default(old):
+    """So a new field of the layout leaves old pickles and exported programs whole."""
+    stack = next(iter(old["tables"].layout.stacks.values()))
+    stored = stored_names.to_stored(stack)
+    del stored["memory"], stored["sets"]
+    assert type(stack)(**stored_names.from_stored(type(stack), stored)) == stack

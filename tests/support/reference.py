@@ -11,6 +11,9 @@ from numpy.linalg import norm
 
 Bag = collections.namedtuple("Bag", "ids weights")
 
+# The value of each slot that does not start at zero, by (optimizer, slot).
+INITIAL_SLOTS = {}
+
 
 def sgd(w, g, slots, t, lr):
     return w - lr * g
@@ -180,10 +183,11 @@ class Table:
         self.grads = {}
 
     def slot(self, name, shape):
-        """Returns one optimizer slot of all rows, with zeros for those that never trained."""
-        result = np.zeros(shape)
+        """Returns one optimizer slot of all rows, with its initial value where none is set."""
+        initial = INITIAL_SLOTS.get((self.optimizer, name), 0)
+        result = np.full(shape, initial, np.float64)
         for i, slots in self.slots.items():
-            result[i] = slots.get(name, 0)
+            result[i] = slots.get(name, initial)
         return result
 
 

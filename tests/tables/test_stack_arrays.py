@@ -43,6 +43,7 @@ def saved(tables):
 @pytest.mark.parametrize("place", PLACES)
 def test_it_is_made_carried_saved_and_reset(place, tmp_path):
     tables = make(place)
+    assert jtbe.summary(tables)["declared"]["slot_bytes"] == ROWS * (4 + 2 * 4)
     assert list(saved(tables)) == ["weight", "mark"]
     assert_array_equal(saved(tables)["mark"], np.full(ROWS, -7))
 

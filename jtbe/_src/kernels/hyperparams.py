@@ -62,8 +62,14 @@ def _groups(layout: Layout) -> list[_Group]:
         group = groups[key]
         group.is_member[table.index] = True
         for name, value in table.optimizer.settings:
-            if name != "max_gradient":
-                group.constants[name][table.index] = value
+            if name == "max_gradient":
+                continue
+            if name not in struct.names:
+                raise ValueError(
+                    f"optimizer {rule.name!r} has the setting {name!r}, but its rule has only "
+                    f"{struct.names}. If the C++ rule has changed, build jtbe again."
+                )
+            group.constants[name][table.index] = value
     return list(groups.values())
 
 

@@ -154,7 +154,10 @@ def _step(
     token: Token,
     skip: jax.Array | None,
 ) -> Tables:
-    """Returns tables that hold only the arrays and counters that changed. It would copy others."""
+    """Returns tables that hold only the arrays and counters that the step changed.
+
+    A jitted function copies any array that it passes through, so `step` puts the others back.
+    """
     is_taken: jax.Array | bool = True
     if skip is not None:
         skip = _is_true_on_any_device(tables.layout, skip)

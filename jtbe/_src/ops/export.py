@@ -3,6 +3,7 @@
 JAX stores the arrays' types itself. The static part of each pytree is written here, as JSON.
 """
 
+import contextlib
 import json
 from collections.abc import Mapping
 from typing import NoReturn
@@ -73,12 +74,13 @@ def _decode(stored: object) -> object:
     if kind == "dict":
         return items
     cls = _CLASSES.get(kind)
-    if cls is None or items.keys() != set(stored_names.stored_names(cls).values()):
-        raise ValueError(
-            "this program takes or returns tables as another version of jtbe describes them. Load "
-            "it with that version, or export it again."
-        )
-    return cls(**stored_names.from_stored(cls, items))
+    if cls is not None and items.keys() <= set(stored_names.stored_names(cls).values()):
+        with contextlib.suppress(KeyError):
+            return cls(**stored_names.from_stored(cls, items))
+    raise ValueError(
+        "this program takes or returns tables as another version of jtbe describes them. Load it "
+        "with that version, or export it again."
+    )
 
 
 def _refuse_gradient(static: object) -> NoReturn:

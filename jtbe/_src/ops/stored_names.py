@@ -1,7 +1,8 @@
 """The names under which the fields of jtbe's static dataclasses are stored.
 
 Exported programs hold these dataclasses as JSON, and users' pickles hold them too.
-A field that is renamed in the code keeps its old name there, and gets a line here.
+A field that is renamed in the code keeps its old name there, and gets a line here. A new field
+needs a default, which it takes in whatever was stored without it.
 """
 
 import dataclasses
@@ -47,8 +48,17 @@ def to_stored(value: object) -> dict[str, object]:
 
 
 def from_stored(cls: type, stored: Mapping[str, object]) -> dict[str, object]:
-    """Returns the fields of a `cls` by their names in the code, and drops all else in `stored`."""
-    fields = {name: stored[stored_name] for name, stored_name in stored_names(cls).items()}
+    """Returns the fields of a `cls` by their names in the code, and drops all else in `stored`.
+
+    Raises:
+      KeyError: if `stored` lacks a field that has no default.
+    """
+    names, fields = stored_names(cls), {}
+    for field in dataclasses.fields(cls):
+        if names[field.name] not in stored and field.default is not dataclasses.MISSING:
+            fields[field.name] = field.default
+        else:
+            fields[field.name] = stored[names[field.name]]
     if cls is Optimizer:
         return _with_settings_renamed(fields, to_stored=False)
     return fields

@@ -112,6 +112,7 @@ _ADAGRAD = record.register(
         update=_adagrad,
         is_elementwise=True,
         matches_dense_torch=True,
+        matches_torchrec=True,
     )
 )
 _ROWWISE_ADAGRAD = record.register(
@@ -121,6 +122,7 @@ _ROWWISE_ADAGRAD = record.register(
         settings=_RowwiseSettings,
         update=_rowwise_adagrad,
         matches_dense_torch=True,
+        matches_torchrec=True,
     )
 )
 _GLOBAL_DECAY_ADAGRAD = record.register(
@@ -132,6 +134,7 @@ _GLOBAL_DECAY_ADAGRAD = record.register(
         step_settings=_log_keep,
         missed_decay=_missed_decay,
         uses_step_count=True,
+        matches_torchrec=True,
     )
 )
 

@@ -80,6 +80,7 @@ def _variant(name: str, *, is_rowwise: bool, is_lamb: bool) -> Rule[_AdamSetting
         is_elementwise=not is_rowwise and not is_lamb,
         uses_step_count=True,
         matches_dense_torch=not is_lamb,
+        matches_torchrec=True,
     )
 
 

@@ -116,6 +116,7 @@ _COUNTER_ADAGRAD = record.register(
         step_settings=_max_counter,
         uses_step_count=True,
         max_counter_slot="row_counter",
+        matches_torchrec=True,
     )
 )
 _COWCLIP = record.register(
@@ -125,6 +126,7 @@ _COWCLIP = record.register(
         settings=_CowclipSettings,
         update=_cowclip,
         uses_step_count=True,
+        matches_torchrec=True,
     )
 )
 

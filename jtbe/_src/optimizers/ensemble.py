@@ -79,7 +79,6 @@ _ENSEMBLE = record.register(
         update=_ensemble,
         step_settings=_phases,
         uses_step_count=True,
-        matches_torchrec=False,
     )
 )
 

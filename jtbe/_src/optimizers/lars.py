@@ -35,7 +35,13 @@ def _lars(
 
 
 _LARS = record.register(
-    Rule(name="lars", slots=(Slot("momentum"),), settings=_LarsSettings, update=_lars)
+    Rule(
+        name="lars",
+        slots=(Slot("momentum"),),
+        settings=_LarsSettings,
+        update=_lars,
+        matches_torchrec=True,
+    )
 )
 
 

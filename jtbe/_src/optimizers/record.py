@@ -119,7 +119,8 @@ class Rule(Generic[Settings]):
         communicate.
       uses_step_count: whether its step depends on the count of updates.
       max_counter_slot: the slot of which `Tables.max_counter` tracks the largest value, if any.
-      matches_torchrec: whether TorchRec's fused optimizer has the same slots.
+      matches_torchrec: whether TorchRec's fused optimizer has the same slots, so that
+        `jtbe.migrate` may move them.
       matches_dense_torch: whether torch.optim or torchrec.optim keeps its slots too, under the same
         names.
     """
@@ -133,7 +134,7 @@ class Rule(Generic[Settings]):
     is_elementwise: bool = False
     uses_step_count: bool = False
     max_counter_slot: str | None = None
-    matches_torchrec: bool = True
+    matches_torchrec: bool = False
     matches_dense_torch: bool = False
 
     @property

@@ -20,9 +20,18 @@ def _assign(
 
 
 _SGD = record.register(
-    Rule(name="sgd", slots=(), settings=NoSettings, update=_sgd, is_elementwise=True)
+    Rule(
+        name="sgd",
+        slots=(),
+        settings=NoSettings,
+        update=_sgd,
+        is_elementwise=True,
+        matches_torchrec=True,
+    )
 )
-_FROZEN = record.register(Rule(name="frozen", slots=(), settings=NoSettings, update=None))
+_FROZEN = record.register(
+    Rule(name="frozen", slots=(), settings=NoSettings, update=None, matches_torchrec=True)
+)
 record.register(
     Rule(name="assign", slots=(), settings=NoSettings, update=_assign, is_elementwise=True)
 )

@@ -156,6 +156,8 @@ class LocalShard:
         stack, column_axes = self._stack, self._whole.placement.column_axes
         all_rows = jnp.concatenate([message.rows.ravel() for message in received])
         groups = group_by(all_rows, is_stable=False)
+        # There can be this many distinct rows. A chunk has room for as many as are likely, so that
+        # the usual step takes one, and no buffer is sized for the worst case.
         bound = min(len(all_rows), stack.rows)
         chunk = min(bound, sum(message.likely for message in received))
         distinct = groups.distinct(bound + chunk, fill=stack.rows)

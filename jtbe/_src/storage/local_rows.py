@@ -61,7 +61,8 @@ def write(
 
     Args:
       stack: the whole stack.
-      arrays: those that are written. Unless the cache is empty, all the others too.
+      arrays: all of the stack's, since evicting a row moves all its entries. If the stack has no
+        cache, or an empty one, those that are written are enough.
       rows: `[n]` distinct rows of this device's. Any past the end are skipped.
       new: this device's columns of the stored rows. A stack in one memory also takes values.
     """

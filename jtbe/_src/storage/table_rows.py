@@ -173,7 +173,9 @@ class TableRows:
     def write(
         self, ids: Array, *, values: Array | None = None, stored: Mapping[str, Array] | None = None
     ) -> Arrays:
-        """Sets some rows. A bad id is skipped, and the last of any repeats wins.
+        """Sets some rows, and evicts them from any cache.
+
+        A bad id is skipped, and the last of any repeats wins.
 
         Args:
           ids: int32, of any shape.

@@ -187,7 +187,7 @@ class Tables:
           weight: the rows' new values, `[*ids.shape, dim]`. The default is zeros.
 
         Returns:
-          New `Tables`, in which those rows' slots are zero.
+          New `Tables`, in which those rows' slots are as `jtbe.init` made them.
 
         Raises:
           ValueError: if an id is outside the table, or the shapes do not fit.

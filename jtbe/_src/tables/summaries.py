@@ -9,6 +9,7 @@ from jtbe._src.base.logs import logger
 from jtbe._src.base.text_table import render
 from jtbe._src.inputs import host_check
 from jtbe._src.inputs.csr import Inputs
+from jtbe._src.layout.stack_arrays import Role
 from jtbe._src.layout.structure import Layout, Table, layout_of, total_bytes
 
 # The figures that have a total.
@@ -38,7 +39,7 @@ def _size_figures(layout: Layout, table: Table) -> dict[str, Any]:
         "dtype": str(stack.format),
         "optimizer": "optax" if layout.has_dense_gradients else stack.kind,
         "weight_bytes": total_bytes(alone.weights().values()),
-        "slot_bytes": total_bytes(alone.slots().values()),
+        "slot_bytes": total_bytes(map(alone.whole_shape, alone.names(Role.SLOT, Role.ROW_STATE))),
     }
     if any(other.memory != "device" for other in layout.stacks.values()):
         share_of_cache = table.rows / sum(other.rows for other in stack.tables)

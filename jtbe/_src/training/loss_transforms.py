@@ -55,6 +55,11 @@ class _StandInFlow(ParameterFlow):
         return isinstance(fact, Uniform)
 
     def results(self, eqn: Equation, facts: list[Fact | None]) -> list[Fact | None]:
+        """Returns the facts of an equation's outputs, which `parameter_flow.py` defines.
+
+        Beyond the general rules, it notes the conditions that are the same over a whole table, and
+        the results that would need a table's real shape or derivative.
+        """
         kind = jax_compat.op_kind(eqn)
         if kind is Op.BROADCAST and facts[0] is None:
             rank = len(jax_compat.shape_of(eqn.outvars[0]))
