@@ -1,6 +1,6 @@
 """Compiles a step of MLPerf's DLRM-DCNv2 for H100s, and prints its memory and its traffic.
 
-It runs nothing, and needs JAX's CUDA plugin but no GPU.
+It runs nothing, and needs JAX's CUDA plugin but no GPU. Without a GPU, set JAX_PLATFORMS=cpu.
 """
 
 import jax
