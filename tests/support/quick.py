@@ -41,8 +41,9 @@ def configure():
 def _share_compiled_programs():
     """Lets pytest's workers compile each program only once between them.
 
-    Loading a program costs a tenth of compiling it. The folder lasts for one run, since a program
-    is found by its operations alone, and keeps the names that it was first compiled with.
+    Loading a program costs a tenth of compiling it. The folder lasts for one run of pytest or of
+    CI, since a program is found by its operations alone, and keeps the names that it was first
+    compiled with.
     """
     if "JTBE_TEST_PROGRAMS" not in os.environ:
         folder = tempfile.mkdtemp(prefix="jtbe-programs-")
