@@ -1,7 +1,7 @@
 """The interface through which a library is checked and timed. jtbe implements it too."""
 
 from abc import ABC, abstractmethod
-from typing import Generic
+from typing import Generic, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from common.workloads import Inputs, Workload, distinct_rows, split_like
 # Each class is named and not imported, since no one Python has all of these libraries.
 BASELINES = {
     "jtbe": "against_peers.jax_baselines:Jtbe",
+    "jtbe-dict": "against_peers.jax_baselines:JtbeDict",
     "fbgemm": "against_peers.torch_baselines:Fbgemm",
     "torch": "against_peers.torch_baselines:PlainTorch",
     "jax": "against_peers.jax_baselines:PlainJax",
@@ -19,6 +20,14 @@ BASELINES = {
 }
 PEERS = {"fbgemm", "torch"}  # These run in the peers' Python.
 OPERATIONS = ("lookup", "step")  # The methods that are timed.
+
+
+class Rank(NamedTuple):
+    """One of the two processes of a sharded baseline."""
+
+    index: int
+    coordinator: str  # The host and port at which they meet.
+    placement: str  # That of every table: "table-wise", "rows" or "columns".
 
 
 class Unsupported(Exception):

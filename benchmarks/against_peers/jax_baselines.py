@@ -97,6 +97,28 @@ class Jtbe(JaxBaseline):
         self.tables = dataclasses.replace(self.tables, stacks={self._stack_key: arrays})
 
 
+class JtbeDict(Jtbe):
+    """The same on a dict of arrays, whose output and cotangent have an array for each table."""
+
+    def __init__(self, workload: Workload, inputs: Inputs, device: str) -> None:
+        super().__init__(workload, inputs, device)
+        self._axis = 1 if workload.pooled else 0
+
+        def by_name(arrays: list[np.ndarray]) -> State:
+            return jax.device_put(dict(zip(workload.table_names, arrays, strict=True)))
+
+        shape = (workload.batch, -1) if workload.pooled else (-1,)
+        self.batches = [
+            by_name([of_table.reshape(shape) for of_table in workload.split_by_table(ids)])
+            for ids in inputs.ids
+        ]
+        cuts = len(workload.rows) if workload.pooled else workload.bounds[1:-1]
+        self.cotangent = by_name(np.split(inputs.cotangent, cuts, self._axis))
+
+    def to_numpy(self, output: State) -> np.ndarray:
+        return np.concatenate(list(output.values()), self._axis)
+
+
 class PlainJax(JaxBaseline):
     """All tables in one donated array, and a gradient summed per distinct row by sorting.
 

@@ -16,6 +16,9 @@ from pathlib import Path
 _HERE = Path(__file__).resolve().parent
 _BENCHMARKS = _HERE.parent
 
+# It is installed without its dependencies, among which is the build of FBGEMM for GPUs.
+_TORCHREC = "torchrec==1.8.0"
+
 Message = dict[str, object]
 
 
@@ -26,7 +29,9 @@ class Failure(Exception):
 class Process:
     """A script of this folder, confined to some cores, that answers requests."""
 
-    def __init__(self, python: str, script: str, device: str, cores: int, is_peer: bool) -> None:
+    def __init__(
+        self, python: str, script: str, device: str, cores: int, is_peer: bool, first_core: int = 0
+    ) -> None:
         paths = [str(_BENCHMARKS), os.environ.get("PYTHONPATH")]
         env = os.environ | {
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
@@ -39,7 +44,7 @@ class Process:
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         # The child inherits its cores from the start: libraries size their pools as they load.
         allowed = os.sched_getaffinity(0)
-        os.sched_setaffinity(0, sorted(allowed)[:cores])
+        os.sched_setaffinity(0, sorted(allowed)[first_core : first_core + cores])
         try:
             self._process = subprocess.Popen(
                 [python, _HERE / script],
@@ -77,9 +82,12 @@ class Process:
         errors = [line for line in log.splitlines() if "Error" in line.partition(":")[0]]
         return (errors or log.splitlines())[-1]
 
+    def kill(self) -> None:
+        self._process.kill()
+
     def close(self) -> None:
         """Ends the process, and closes its pipes and its log."""
-        self._process.kill()
+        self.kill()
         with suppress(BrokenPipeError), self._log, self._process:
             pass
 
@@ -105,10 +113,11 @@ def install_peers() -> str:
             subprocess.run([sys.executable, "-m", "venv", folder], check=True, stdout=sys.stderr)
             pip = [python, "-m", "pip", "install", "--quiet", "-r", wanted]
             subprocess.run(pip, check=True, stdout=sys.stderr)
+            subprocess.run([*pip[:-2], "--no-deps", _TORCHREC], check=True, stdout=sys.stderr)
         except subprocess.CalledProcessError:
             sys.exit(
                 f"error: could not install {wanted}. Pass --peers with a Python that has those "
-                "packages, or go without them: --baselines jtbe jax"
+                "packages, or go without them: see --help."
             )
         installed.write_text(wanted.read_text())
     return str(python)

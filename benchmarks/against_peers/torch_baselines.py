@@ -87,7 +87,10 @@ class Fbgemm(TorchBaseline):
 
 
 class PlainTorch(TorchBaseline):
-    """An `embedding_bag` per table, with sparse gradients and the optimizer written by hand."""
+    """An `embedding_bag` per table, with sparse gradients and the optimizer written by hand.
+
+    Its output and its cotangent are an array for each table, since joining those takes a copy.
+    """
 
     def __init__(self, workload: Workload, inputs: Inputs, device: str) -> None:
         super().__init__(workload, inputs, device)
@@ -98,29 +101,37 @@ class PlainTorch(TorchBaseline):
             self.offsets = [torch.arange(workload.batch) * length for length in workload.lengths]
             self.weights = [torch.ones(n, workload.dim, requires_grad=True) for n in workload.rows]
             self.slots = [self._make_slots(weight) for weight in self.weights]
+        if workload.pooled:
+            by_table = self.cotangent.split(workload.dim, dim=1)
+        else:
+            by_table = self.cotangent.tensor_split(workload.bounds[1:-1])
+        self.cotangents = [cotangent.contiguous() for cotangent in by_table]
+
+    def to_numpy(self, output: torch.Tensor | list[torch.Tensor]) -> np.ndarray:
+        if isinstance(output, list):
+            output = torch.cat(output, dim=1 if self.workload.pooled else 0)
+        return super().to_numpy(output)
 
     def _make_slots(self, weight: torch.Tensor) -> list[torch.Tensor]:
         shapes = {"sgd": [], "rowwise_adagrad": [len(weight)], "adam": [weight.shape] * 2}
         return [torch.zeros(shape) for shape in shapes[self.workload.optimizer]]
 
-    def _forward(self, batch: int) -> torch.Tensor:
+    def _forward(self, batch: int) -> list[torch.Tensor]:
         tables = zip(self.table_ids[batch], self.weights, self.offsets, strict=True)
         if not self.workload.pooled:
-            rows = [functional.embedding(ids, weight, sparse=True) for ids, weight, _ in tables]
-            return torch.vstack(rows)
-        bags = [
+            return [functional.embedding(ids, weight, sparse=True) for ids, weight, _ in tables]
+        return [
             functional.embedding_bag(ids, weight, offsets, mode="sum", sparse=True)
             for ids, weight, offsets in tables
         ]
-        return torch.hstack(bags)
 
     @torch.no_grad()
-    def lookup(self, batch: int) -> torch.Tensor:
+    def lookup(self, batch: int) -> list[torch.Tensor]:
         return self._forward(batch)
 
-    def step(self, batch: int) -> torch.Tensor:
+    def step(self, batch: int) -> list[torch.Tensor]:
         output = self._forward(batch)
-        grads = torch.autograd.grad(output, self.weights, self.cotangent)
+        grads = torch.autograd.grad(output, self.weights, self.cotangents)
         self.steps += 1
         for weight, slots, grad in zip(self.weights, self.slots, grads, strict=True):
             self._update(weight, slots, grad)

@@ -23,8 +23,11 @@ class Results(NamedTuple):
     lookup_output: np.ndarray
 
 
-def expected_results(workload: Workload, inputs: Inputs) -> Results:
-    """Computes the results in NumPy, so that a disagreement shows which library is wrong."""
+def expected_results(workload: Workload, inputs: Inputs, column_shards: int = 1) -> Results:
+    """Computes the results in NumPy, so that a disagreement shows which library is wrong.
+
+    The optimizer takes each of the `column_shards` for a table of its own.
+    """
     # Imported here because the peers' Python, which has no SciPy, needs the rest of this file.
     from scipy import sparse
 
@@ -41,7 +44,8 @@ def expected_results(workload: Workload, inputs: Inputs) -> Results:
         columns = np.unique_inverse(ids).inverse_indices
         bag_starts = np.arange(0, len(ids) + 1, len(ids) // len(cotangent))
         pooling = sparse.csr_array((np.ones(len(ids)), columns, bag_starts))
-        direction = _total_direction(workload.optimizer, pooling.T @ cotangent)
+        grads = np.hsplit(pooling.T @ cotangent, column_shards)
+        direction = np.hstack([_total_direction(workload.optimizer, grad) for grad in grads])
         before.append((pooling @ weight).astype(np.float32))
         updated.append((weight - LEARNING_RATE * direction).astype(np.float32))
         after.append((pooling @ updated[-1]).astype(np.float32))

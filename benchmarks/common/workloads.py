@@ -83,6 +83,14 @@ class Workload:
         """The size of all the tables with their optimizer slots."""
         return sum(self.rows) * self.row_bytes
 
+    def balanced_owners(self, owners: int) -> list[int]:
+        """Returns each table's owner, so that they have like shares of the ids and bags."""
+        result, loads = [0] * len(self.rows), [0] * owners
+        for table in np.argsort(self.lengths, kind="stable")[::-1]:
+            result[table] = loads.index(min(loads))
+            loads[result[table]] += self.lengths[table] + 1
+        return result
+
     def split_by_table(self, ids: np.ndarray) -> list[np.ndarray]:
         """Splits one batch's ids, `[num_ids]`, into those of each table."""
         return np.split(ids, self.bounds[1:-1])

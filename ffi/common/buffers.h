@@ -2,6 +2,7 @@
 #pragma once
 
 #include <exception>
+#include <span>
 #include <stdexcept>
 #include <string>
 
@@ -58,12 +59,34 @@ class Buffers {
     count = static_cast<int32_t>(shape[0]);
     return static_cast<const T*>(buffer.untyped_data());
   }
+  // These two return the next buffer as a flat array. If it is empty, its data is null.
+  template <class T>
+  std::span<const T> Args(ffi::DataType type, const char* what) {
+    return Flat<const T>(Arg(type, what));
+  }
+  template <class T>
+  std::span<T> Results(ffi::DataType type, const char* what) {
+    return Flat<T>(Result(type, what));
+  }
+  // Returns the next result as scratch memory.
+  std::span<char> Workspace() {
+    const ffi::AnyBuffer buffer = Result(ffi::U8, "the workspace must be uint8");
+    return {static_cast<char*>(buffer.untyped_data()), buffer.element_count()};
+  }
+  bool HasArgs() const { return next_arg_ < args_.size(); }
+  bool HasResults() const { return next_result_ < results_.size(); }
   // Checks that every buffer has been handed out.
   void Finish() const {
     Require(next_arg_ == args_.size() && next_result_ == results_.size(), "too many buffers");
   }
 
  private:
+  template <class T>
+  static std::span<T> Flat(ffi::AnyBuffer buffer) {
+    const size_t size = buffer.element_count();
+    Require(size <= INT32_MAX, "an array is too long");
+    return {size > 0 ? static_cast<T*>(buffer.untyped_data()) : nullptr, size};
+  }
   static ffi::AnyBuffer Typed(ffi::AnyBuffer buffer, ffi::DataType type, const char* what) {
     Require(buffer.element_type() == type, what);
     return buffer;
@@ -101,6 +124,16 @@ inline ffi::DataType TypeOf(Format format) {
     default:
       return ffi::U8;  // Packed rows are bytes.
   }
+}
+
+// Returns the format of an output, a cotangent or a message.
+inline Format FloatFormat(const ffi::AnyBuffer& buffer) {
+  Format format = Format::kFloat32;
+  if (buffer.element_type() == ffi::BF16) format = Format::kBfloat16;
+  if (buffer.element_type() == ffi::F16) format = Format::kFloat16;
+  Require(buffer.element_type() == TypeOf(format),
+          "an output or a cotangent must be float32, bfloat16 or float16");
+  return format;
 }
 
 }  // namespace jtbe

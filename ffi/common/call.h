@@ -5,12 +5,19 @@
 //   weight_grad  segments, tables, hyper, stacks, id batches        -> token, workspace, gradients
 //   update       segments, tables, hyper, token, stacks, id batches -> errors, workspace, stacks
 //   norm         segments, tables, hyper, id batches                -> squares, workspace
+//   route        segments, tables, remap, id batches
+//                  -> rows, workspace, shards, positions, weights, offsets, scales
+//
+// A column_update is one pass of column_shard.h. It is an update with the known sums and range
+// after its token, and the new ones after its workspace. Those, and the route's remap and optional
+// results, are empty where they are not needed.
 //
 // A stack is its weights, then the scales and remap that it has, then the slots that the call
 // needs. Under a cache, the same arrays of its lines follow, and then its tags. An id batch is its
 // ids, then the offsets, weights and cotangent that its flags announce. A call's outputs or
 // cotangents are all float32, all bfloat16 or all float16. An update's errors are its counts of bad
-// ids and offsets. The norm's result is any array whose sum is the gradient's squared norm.
+// ids and offsets. The norm's result sums to the gradient's squared norm. If it has a number for
+// each id, then each row's is at the entry that column_shard.h describes.
 #pragma once
 
 #include <algorithm>
@@ -21,13 +28,15 @@
 
 #include "common/bounds_errors.h"
 #include "common/buffers.h"
+#include "common/column_shard.h"
 #include "common/optimizers.h"
+#include "common/route.h"
 #include "common/span.h"
 
 namespace jtbe {
 
 struct Attributes {
-  ffi::Span<const int32_t> stacks;  // Rows of StackSpec.
+  ffi::Span<const int32_t> stacks;  // Rows of StackSpec, or for a route one RouteSpec.
   ffi::Span<const int32_t> flags;   // One set of IdBatchFlag bits per id batch.
   Bounds bounds;
   std::string_view labels;  // See bounds_errors.h.
@@ -36,15 +45,25 @@ struct Attributes {
 // One call's buffers. The constructor throws if their types or shapes do not fit each other.
 class Call {
  public:
-  Call(Op op, Buffers buffers, const Attributes& attributes)
-      : op(op), bounds(attributes.bounds), labels(attributes.labels) {
+  Call(Op asked, Buffers buffers, const Attributes& attributes)
+      : op(asked == Op::kColumnUpdate ? Op::kUpdate : asked),
+        is_column_shard(asked == Op::kColumnUpdate),
+        bounds(attributes.bounds),
+        labels(attributes.labels) {
     Require(bounds >= Bounds::kIgnore && bounds <= Bounds::kError, "unknown bounds mode");
     in.num_labels = CountLabels(labels);
     ReadDescriptors(buffers);
-    ReadFirstResults(buffers);
-    ReadStacks(buffers, attributes.stacks);
+    if (op == Op::kRoute) {
+      ReadRoute(buffers, attributes.stacks);
+    } else {
+      ReadFirstResults(buffers);
+      if (is_column_shard) ReadColumnPass(buffers);
+      ReadStacks(buffers, attributes.stacks);
+    }
     for (int32_t flags : attributes.flags) ReadIdBatch(buffers, flags);
     buffers.Finish();
+    Require(op != Op::kRoute || route.size == num_ids, "a queue must have room for every id");
+    Require(!is_column_shard || columns.entries == num_entries, "each id must have an entry");
     in.stacks = stacks.data();
     in.id_batches = id_batches.data();
     in.num_stacks = static_cast<int32_t>(stacks.size());
@@ -60,6 +79,7 @@ class Call {
   std::span<const Stack> TableStacks() const { return {stacks.data(), num_table_stacks_}; }
 
   const Op op;
+  const bool is_column_shard;
   const Bounds bounds;
   const std::string_view labels;
   Operands in{};
@@ -67,19 +87,22 @@ class Call {
   std::vector<IdBatch> id_batches;
   int64_t num_ids = 0;
   int64_t num_offsets = 0;
+  int64_t num_entries = 0;  // See CallSizes::entries.
+  Route route{};
+  ColumnPass columns{};
   const Hyper* hyper = nullptr;
   int32_t* error_counts = nullptr;  // An update's result, [tables, kBoundsErrorKinds].
   float* squares = nullptr;         // A norm's result.
   int64_t num_squares = 0;
   // A read's result, whose value means nothing. The update takes it, and so waits for the read.
   float* token = nullptr;
-  char* workspace = nullptr;
-  int64_t workspace_size = 0;
+  std::span<char> workspace;
 
  private:
   void ReadDescriptors(Buffers& buffers) {
     in.segments = buffers.Rows<Segment>(ffi::S32, "segments must be int32 rows", in.num_segments);
     in.tables = buffers.Rows<Table>(ffi::S32, "tables must be int32 rows", in.num_tables);
+    if (op == Op::kRoute) return;
     int32_t hyper_rows = 0;
     hyper = buffers.Rows<Hyper>(ffi::U32, "hyper must be uint32 rows", hyper_rows);
     Require(hyper_rows == in.num_tables, "hyper must have one row per table");
@@ -102,9 +125,67 @@ class Call {
       Require(Size(result) == 1, "the token must be one number");
       token = Data<float>(result);
     }
-    const ffi::AnyBuffer scratch = buffers.Result(ffi::U8, "the workspace must be uint8");
-    workspace = Data<char>(scratch);
-    workspace_size = Size(scratch);
+    workspace = buffers.Workspace();
+  }
+
+  void ReadRoute(Buffers& buffers, ffi::Span<const int32_t> words) {
+    Require(words.size() * sizeof(int32_t) == sizeof(RouteSpec), "a route takes one RouteSpec");
+    memcpy(&route.spec, &words[0], sizeof route.spec);
+    const auto remap = buffers.Args<int32_t>(ffi::S32, "a remap must be int32");
+    const int64_t local_shards = int64_t{route.spec.owners} * route.spec.row_shards;
+    Require(route.spec.owners >= 1 && route.spec.row_shards >= 1 && local_shards <= kMaxDim &&
+                remap.empty() == (route.spec.kept_rows < 0),
+            "a route's placement is out of range");
+    route.remap = remap.data();
+    route.remap_length = static_cast<int32_t>(remap.size());
+
+    const auto rows = buffers.Results<int32_t>(ffi::S32, "rows must be int32");
+    route.rows = rows.data();
+    route.size = static_cast<int32_t>(rows.size());
+    workspace = buffers.Workspace();
+    const auto optional = [&](auto array, size_t size) {
+      Require(array.empty() || array.size() == size, "a route's results do not fit each other");
+      return array.data();
+    };
+    for (int32_t** array : {&route.shards, &route.positions}) {
+      *array = optional(buffers.Results<int32_t>(ffi::S32, "a queue must be int32"), rows.size());
+    }
+    route.weights =
+        optional(buffers.Results<float>(ffi::F32, "weights must be float32"), rows.size());
+
+    const ffi::AnyBuffer offsets = buffers.Result(ffi::S32, "offsets must be int32");
+    const auto shape = offsets.dimensions();
+    Require(shape.size() == 2 && (shape[0] == 1 || shape[0] == local_shards) && shape[1] >= 1 &&
+                Size(offsets) <= kMaxIds,
+            "offsets must be [partitions, slots + 1]");
+    route.offsets = Data<int32_t>(offsets);
+    route.partitions = static_cast<int32_t>(shape[0]);
+    route.slots = static_cast<int32_t>(shape[1] - 1);
+    route.scales = optional(buffers.Results<float>(ffi::F32, "scales must be float32"),
+                            int64_t{route.SlotGroups()} * route.slots);
+  }
+
+  void ReadColumnPass(Buffers& buffers) {
+    constexpr const char* kWhat = "a pass's totals must be float32 [count, entries]";
+    const ffi::AnyBuffer arrays[] = {buffers.Arg(ffi::F32, kWhat), buffers.Result(ffi::F32, kWhat),
+                                     buffers.Arg(ffi::F32, kWhat), buffers.Result(ffi::F32, kWhat)};
+    for (const ffi::AnyBuffer& array : arrays) {
+      const auto shape = array.dimensions();
+      Require(shape.size() == 2 && shape[0] <= kMaxDim && shape[1] >= 1 && shape[1] <= kMaxIds &&
+                  shape[1] == arrays[0].dimensions()[1],
+              kWhat);
+    }
+    const auto count = [&](int i) { return static_cast<int32_t>(arrays[i].dimensions()[0]); };
+    const auto data = [&](int i) { return count(i) > 0 ? Data<float>(arrays[i]) : nullptr; };
+    Require((!data(2) || count(2) == kRangeFields) && (!data(3) || count(3) == kRangeFields),
+            kWhat);
+    columns = {.sums = data(0),
+               .new_sums = data(1),
+               .range = data(2),
+               .new_range = data(3),
+               .known = count(0),
+               .measured = count(1),
+               .entries = static_cast<int32_t>(arrays[0].dimensions()[1])};
   }
 
   void ReadStacks(Buffers& buffers, ffi::Span<const int32_t> specs) {
@@ -133,6 +214,8 @@ class Call {
     if (op == Op::kNorm) return stack;
 
     stack.weights = ReadWeights(buffers, spec);
+    Require(!is_column_shard || !columns.IsLast() || !stack.weights.scales || columns.range,
+            "rows with a scale need their range");
     if (spec.remap_length > 0) {
       stack.ids = spec.remap_length;
       stack.remap = static_cast<int32_t*>(ReadArray(buffers, ffi::S32, int64_t{stack.ids} * 4));
@@ -226,10 +309,12 @@ class Call {
     Require(SumsRows(op) || has_cotangent == (op == Op::kWeightGrad), "wrong flags");
     if (op == Op::kLookup || has_cotangent) {
       const ffi::AnyBuffer data = has_cotangent ? buffers.AnyArg() : buffers.AnyResult();
-      SetDataFormat(data.element_type());
+      SetDataFormat(FloatFormat(data));
       id_batch.data = Data<char>(data);
       id_batch.data_size = Size(data);
     }
+    id_batch.first_position = static_cast<int32_t>(num_ids - Size(ids));
+    if (op == Op::kRoute || (SumsRows(op) && id_batch.data_size > 0)) num_entries += Size(ids);
     if (op == Op::kWeightGrad) {
       const ffi::AnyBuffer grads = buffers.Result(ffi::F32, "a gradient must be float32");
       Require(Size(grads) == Size(ids), "there must be one gradient per id");
@@ -264,12 +349,7 @@ class Call {
   }
 
   // Records the type of an output or a cotangent, which must be that of all the others.
-  void SetDataFormat(ffi::DataType type) {
-    Format format = Format::kFloat32;
-    if (type == ffi::BF16) format = Format::kBfloat16;
-    if (type == ffi::F16) format = Format::kFloat16;
-    Require(type == TypeOf(format),
-            "an output or a cotangent must be float32, bfloat16 or float16");
+  void SetDataFormat(Format format) {
     Require(!has_data_ || format == in.data_format, "outputs or cotangents must have one type");
     in.data_format = format;
     has_data_ = true;

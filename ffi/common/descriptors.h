@@ -51,8 +51,9 @@ struct Table {
   int32_t stack;  // Negative if the call does not hold the table, whose ids are then only checked.
   int32_t first_row;
   int32_t rows;
+  int32_t owner;  // Only a route reads this.
 
-  JTBE_FIELDS(stack, first_row, rows)
+  JTBE_FIELDS(stack, first_row, rows, owner)
 };
 
 // One row of the `segments` operand: consecutive bags of one id batch that read one table.
@@ -82,7 +83,7 @@ struct CallSizes {
   int64_t stacks;  // A cache's lines count as one more stack.
   int64_t id_batches;
   int64_t offsets;
-  int64_t entries;     // In an update or a norm, the ids of the batches that have a cotangent.
+  int64_t entries;     // The ids of a route, or of the id batches whose cotangents are summed.
   int64_t widest_dim;  // The largest dim of the call's stacks.
 
   JTBE_FIELDS(segments, tables, stacks, id_batches, offsets, entries, widest_dim)

@@ -20,9 +20,13 @@ struct Hyper {
   // Row i of the table belongs to shard i % (last_shard + 1), and the call holds `shard`.
   uint32_t shard;
   uint32_t last_shard;
+  // A column shard holds the columns from this one on, of rows that have `whole_dim` in all.
+  int32_t first_column;
+  int32_t whole_dim;
   uint32_t settings[kSettingsWords];  // The `Settings` of the table's rule. See SettingsOf.
 
-  JTBE_FIELDS(rate, step, wrapped_step, seed, max_gradient, stochastic, shard, last_shard, settings)
+  JTBE_FIELDS(rate, step, wrapped_step, seed, max_gradient, stochastic, shard, last_shard,
+              first_column, whole_dim, settings)
 };
 
 // Returns the settings that `hyper` holds for a table of this rule.
@@ -43,7 +47,8 @@ JTBE_INLINE decltype(auto) SettingsOf(const Hyper& hyper) {
 
 // Returns how a row is rounded in this step. `row` counts from the start of its table's shard.
 JTBE_INLINE Rounding RoundingOf(const Hyper& hyper, int32_t row) {
-  return {RowRandom(hyper.seed, row * (hyper.last_shard + 1) + hyper.shard), hyper.stochastic != 0};
+  const RowRandom random(hyper.seed, row * (hyper.last_shard + 1) + hyper.shard);
+  return {random.From(hyper.first_column), hyper.stochastic != 0};
 }
 
 // Returns the column at which a slot's random numbers start, past those of the widest row.

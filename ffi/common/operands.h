@@ -7,7 +7,11 @@
 
 namespace jtbe {
 
-enum class Op { kLookup, kWeightGrad, kUpdate, kNorm };
+// A Call turns kColumnUpdate into kUpdate with a ColumnPass, so no kernel sees it.
+enum class Op { kLookup, kWeightGrad, kUpdate, kColumnUpdate, kNorm, kRoute };
+
+// Returns whether the operation reads the row of each id.
+JTBE_INLINE bool ReadsRows(Op op) { return op == Op::kLookup || op == Op::kWeightGrad; }
 
 // Returns whether the operation sums the gradient of each row.
 JTBE_INLINE bool SumsRows(Op op) { return op == Op::kUpdate || op == Op::kNorm; }
@@ -44,6 +48,7 @@ struct IdBatch {
   int32_t shards;
   int32_t capacity;
   int32_t bags;
+  int32_t first_position;  // The ids of the id batches before it.
 };
 
 struct Operands {

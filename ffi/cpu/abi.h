@@ -12,8 +12,12 @@
 #include <type_traits>
 #include <vector>
 
+#include "common/admission.h"
+#include "common/blocks.h"
+#include "common/column_shard.h"
 #include "common/fill.h"
 #include "common/optimizers.h"
+#include "common/route.h"
 
 namespace jtbe::python_abi {
 
@@ -51,6 +55,7 @@ constexpr int CountValues() {
   return count;
 }
 static_assert(CountValues<BoundsErrorKind>() == kBoundsErrorKinds);
+static_assert(CountValues<CacheCounter>() == kCacheCounters);
 
 // Returns the names of an enum's values, each at the index that is its value.
 template <class Enum>
@@ -137,24 +142,30 @@ inline nb::dict Describe() {
   nb::dict enums;
   enums["Bounds"] = DescribeEnum<Bounds>();
   enums["BoundsErrorKind"] = DescribeEnum<BoundsErrorKind>();
+  enums["CacheCounter"] = DescribeEnum<CacheCounter>();
   enums["Format"] = DescribeEnum<Format>();
   enums["IdBatchFlag"] = DescribeEnum<IdBatchFlag>();
   enums["Pooling"] = DescribeEnum<Pooling>();
   enums["RateMode"] = DescribeEnum<RateMode>();
 
   nb::dict structs;
+  structs["BlockCopy"] = DescribeStruct<BlockCopy>();
   structs["CallSizes"] = DescribeStruct<CallSizes>();
   structs["Fill"] = DescribeStruct<Fill>();
   structs["Hyper"] = DescribeStruct<Hyper>();
+  structs["RouteSpec"] = DescribeStruct<RouteSpec>();
   structs["Segment"] = DescribeStruct<Segment>();
   structs["StackSpec"] = DescribeStruct<StackSpec>();
   structs["Table"] = DescribeStruct<Table>();
+  structs["Window"] = DescribeStruct<Window>();
 
   nb::dict constants;
+  constants["kBufferBytes"] = sizeof(FloatBuffer);
   constants["kCounterDigits"] = kCounterDigits;
   constants["kLargestScaled"] = kLargestScaled;
   constants["kMaxDim"] = kMaxDim;
   constants["kMaxIds"] = kMaxIds;
+  constants["kRangeFields"] = kRangeFields;
   constants["kWays"] = kWays;
 
   nb::dict description;

@@ -5,6 +5,7 @@
 
 #include "common/array_calls.h"
 #include "common/call.h"
+#include "cpu/exchange.h"
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
 #include "cpu/read.h"
@@ -52,6 +53,7 @@ void Run(ffi::ThreadPool pool, Call& call) {
   const WorkList work(call, pool);
   const Threads threads(pool, work.cost());
   CheckInput(call, work, threads);
+  if (call.op == Op::kRoute) return RouteIds(call, work, threads);
   if (SumsRows(call.op)) {
     Update(call, work, kernels, threads);
     return;
@@ -82,38 +84,81 @@ ffi::Error HandleFill(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remain
   });
 }
 
+// Copies the rows of some of a move's entries, of which there are at most kMoveTaskRows.
+constexpr int64_t kMoveTaskRows = 1024;
+void MoveRows(const Move move, int64_t first, int64_t end) {
+  // Often most entries move nothing, so the others are listed first, and fetched well ahead.
+  int64_t entries[kMoveTaskRows], count = 0;
+  for (int64_t i = first; i < end; ++i) {
+    entries[count] = i;
+    count += move.IsWithin(i) ? 1 : 0;
+  }
+  const int64_t fetched_bytes = Min<int64_t>(move.row_bytes, 1024);
+  const int64_t ahead = Clamp<int64_t>(4096 / fetched_bytes, 4, 32);
+  for (int64_t at = -ahead; at < count; ++at) {
+    for (int64_t byte = 0; at + ahead < count && byte < fetched_bytes; byte += 64) {
+      Fetch(move.To(entries[at + ahead]) + byte);
+      Fetch(move.From(entries[at + ahead]) + byte);
+    }
+    if (at >= 0) memcpy(move.To(entries[at]), move.From(entries[at]), move.row_bytes);
+  }
+}
+
 ffi::Error HandleMove(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results) {
   return Guarded([&] {
-    constexpr int64_t kTaskRows = 1024;
     for (const Move& move : ReadMoves(args, results)) {
       // A row costs a cache line or two, however short it is.
       const Threads threads(pool, move.count * (move.row_bytes / 4 + 32));
-      threads.For(CeilDiv(move.count, kTaskRows), [&](int64_t task) {
-        for (int64_t i = task * kTaskRows; i < Min((task + 1) * kTaskRows, move.count); ++i) {
-          const int64_t next = Min(i + 32, move.count - 1);
-          if (move.IsWithin(next)) {
-            Fetch(move.To(next));
-            Fetch(move.From(next));
-          }
-          if (move.IsWithin(i)) memcpy(move.To(i), move.From(i), move.row_bytes);
-        }
+      threads.For(CeilDiv(move.count, kMoveTaskRows), [&](int64_t task) {
+        MoveRows(move, task * kMoveTaskRows, Min((task + 1) * kMoveTaskRows, move.count));
       });
     }
   });
 }
 
+void RunCopyBlocks(ffi::ThreadPool pool, const CopyBlocksCall& call) {
+  CopyBlocks(pool, call, selected_kernels.load()->read);
+}
+
+template <class Decoded, auto kRun>
+constexpr auto kHandleWithSettings = HandleWithSettings<Decoded, ffi::ThreadPool, kRun>;
+constexpr auto kHandleDeduplicate = kHandleWithSettings<DeduplicateCall, Deduplicate>;
+constexpr auto kHandleCopyBlocks = kHandleWithSettings<CopyBlocksCall, RunCopyBlocks>;
+constexpr auto kHandleAdmit = kHandleWithSettings<AdmitCall, Admit>;
 template <Op kOp>
 constexpr auto kHandle = HandleCall<kOp, ffi::ThreadPool, Run>;
 auto Bind() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
 
+XLA_FFI_DEFINE_HANDLER(kLookup, kHandle<Op::kLookup>, BindCall(Bind()));
+XLA_FFI_DEFINE_HANDLER(kWeightGrad, kHandle<Op::kWeightGrad>, BindCall(Bind()));
+XLA_FFI_DEFINE_HANDLER(kUpdate, kHandle<Op::kUpdate>, BindCall(Bind()));
+XLA_FFI_DEFINE_HANDLER(kColumnUpdate, kHandle<Op::kColumnUpdate>, BindCall(Bind()));
+XLA_FFI_DEFINE_HANDLER(kNorm, kHandle<Op::kNorm>, BindCall(Bind()));
+XLA_FFI_DEFINE_HANDLER(kRoute, kHandle<Op::kRoute>, BindCall(Bind()));
+XLA_FFI_DEFINE_HANDLER(kFill, HandleFill, Bind().RemainingArgs().RemainingRets());
+XLA_FFI_DEFINE_HANDLER(kMove, HandleMove, Bind().RemainingArgs().RemainingRets());
+XLA_FFI_DEFINE_HANDLER(kDeduplicate, kHandleDeduplicate, BindWithSettings(Bind()));
+XLA_FFI_DEFINE_HANDLER(kCopyBlocks, kHandleCopyBlocks, BindWithSettings(Bind()));
+XLA_FFI_DEFINE_HANDLER(kAdmit, kHandleAdmit, BindWithSettings(Bind()));
+
 }  // namespace
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JtbeCpuLookup, kHandle<Op::kLookup>, BindCall(Bind()));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JtbeCpuWeightGrad, kHandle<Op::kWeightGrad>, BindCall(Bind()));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JtbeCpuUpdate, kHandle<Op::kUpdate>, BindCall(Bind()));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JtbeCpuNorm, kHandle<Op::kNorm>, BindCall(Bind()));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JtbeCpuFill, HandleFill, Bind().RemainingArgs().RemainingRets());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JtbeCpuMove, HandleMove, Bind().RemainingArgs().RemainingRets());
+const std::map<std::string_view, XLA_FFI_Handler*>& Handlers() {
+  static const std::map<std::string_view, XLA_FFI_Handler*> handlers = {
+      {"lookup", kLookup},
+      {"weight_grad", kWeightGrad},
+      {"update", kUpdate},
+      {"column_update", kColumnUpdate},
+      {"norm", kNorm},
+      {"route", kRoute},
+      {"fill", kFill},
+      {"move", kMove},
+      {"deduplicate", kDeduplicate},
+      {"copy_blocks", kCopyBlocks},
+      {"admit", kAdmit},
+  };
+  return handlers;
+}
 
 std::vector<std::string> InstructionSets() {
   std::vector<std::string> names;

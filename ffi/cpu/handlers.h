@@ -1,19 +1,18 @@
-// The CPU's XLA FFI handlers. common/call.h and common/array_calls.h give their operands.
+// The CPU's XLA FFI handlers. call.h, array_calls.h and exchange_calls.h in common/ give their
+// operands.
 #pragma once
 
+#include <map>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "xla/ffi/api/ffi.h"
 
 namespace jtbe::cpu {
 
-XLA_FFI_DECLARE_HANDLER_SYMBOL(JtbeCpuLookup);
-XLA_FFI_DECLARE_HANDLER_SYMBOL(JtbeCpuWeightGrad);
-XLA_FFI_DECLARE_HANDLER_SYMBOL(JtbeCpuUpdate);
-XLA_FFI_DECLARE_HANDLER_SYMBOL(JtbeCpuNorm);
-XLA_FFI_DECLARE_HANDLER_SYMBOL(JtbeCpuFill);
-XLA_FFI_DECLARE_HANDLER_SYMBOL(JtbeCpuMove);
+// Returns the handlers by the names of their operations.
+const std::map<std::string_view, XLA_FFI_Handler*>& Handlers();
 
 // Returns the instruction sets that this processor runs, best first. The first is used unless
 // another is selected.

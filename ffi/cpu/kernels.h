@@ -4,10 +4,11 @@
 // it among the instruction sets.
 #pragma once
 
+#include "common/blocks.h"
+#include "common/column_shard.h"
 #include "common/fill.h"
 #include "common/optimizers.h"
 #include "common/span.h"
-#include "cpu/exact_sum.h"
 
 namespace jtbe::cpu {
 
@@ -30,11 +31,17 @@ struct Runs {
   const int32_t* starts;
   int32_t count;
   const Source* sources;
+  // Under a cache, the index of each run's row in the arrays at hand, or -1 if it is in the others.
+  const int32_t* places = nullptr;
+  // On a column shard, the pass to make, and the entry of the first run. The others' follow it.
+  const ColumnPass* pass = nullptr;
+  int32_t first_entry = 0;
 };
 
-// The kernels that do not change a table. They ignore a span's remap, cache and decay, which
-// Prepared in read.cc folds into its ids and weights. `lookup` and `weight_grad` take float32 data
-// only, and `store` and `load` convert a few bags at a time for them.
+// The kernels that do not change a table. They ignore a span's remap, tags and decay, which
+// Prepared in read.cc folds into its ids and weights: under a cache, each id is a place. `lookup`
+// and `weight_grad` take float32 data only, and `store` and `load` convert a few bags at a time for
+// them.
 struct ReadKernels {
   // Writes the pooled rows of some bags to the span's data.
   void (*lookup)(const Span& span, Range bags);
@@ -46,6 +53,8 @@ struct ReadKernels {
   void (*load)(const Span& span, Range bags, float* floats);
   // Gives some rows of a new table their random weights.
   void (*fill)(const Fill* fills, int32_t num_fills, const FillTarget& target, Range rows);
+  // Writes some rows of a block. `sums` is room for one row.
+  void (*copy_block)(const BlockCopies& work, const BlockCopy& block, Range rows, float* sums);
 };
 
 // An update fetches this many rows at a time, and may sum their gradients at once.
@@ -60,8 +69,8 @@ struct StepKernels {
                float* scratch);
   // Writes the gradient of the first run, with each cotangent clamped to a positive limit.
   void (*sum)(int32_t dim, const Runs& runs, float limit, float* grad);
-  // Adds the squared norm of each row's gradient to `total`.
-  void (*measure)(int32_t dim, const Runs& runs, float* scratch, ExactSum& total);
+  // Writes the squared norm of each run's gradient to `squares`.
+  void (*measure)(int32_t dim, const Runs& runs, float* scratch, float* squares);
 };
 
 // The kernels of one instruction set.

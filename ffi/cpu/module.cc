@@ -50,12 +50,9 @@ NB_MODULE(_cpu, m) {
   using namespace jtbe::cpu;
   m.def("handlers", [] {
     nb::dict handlers;
-    handlers["lookup"] = Capsule(JtbeCpuLookup);
-    handlers["weight_grad"] = Capsule(JtbeCpuWeightGrad);
-    handlers["update"] = Capsule(JtbeCpuUpdate);
-    handlers["norm"] = Capsule(JtbeCpuNorm);
-    handlers["fill"] = Capsule(JtbeCpuFill);
-    handlers["move"] = Capsule(JtbeCpuMove);
+    for (const auto& [name, handler] : Handlers()) {
+      handlers[nb::str(name.data(), name.size())] = Capsule(handler);
+    }
     return handlers;
   });
   m.def("describe_abi", jtbe::python_abi::Describe);

@@ -1,42 +1,27 @@
 #include "cpu/read.h"
 
-#include <cstring>
 #include <vector>
 
+#include "cpu/cache_lines.h"
 #include "cpu/memory.h"
 
 namespace jtbe::cpu {
 namespace {
 
-// Copies each position's row from its table or its cache line into scratch, and points the span at
-// the copies. A CPU has one memory, so its caches are there to test programs, and get no kernels of
-// their own.
-void GatherCachedRows(Span& span) {
-  thread_local Scratch<char> data_scratch, scale_scratch;
-  thread_local Scratch<int32_t> id_scratch, step_scratch;
+// Replaces the span's ids with their places, of which the cache's lines are the last.
+void ApplyCache(Span& span) {
+  thread_local Scratch<int32_t> scratch;
   const int32_t count = span.live.size();
-  const int64_t row_bytes = span.table.row_bytes, scale_bytes = ScaleBytes(span.table.format);
-  Storage rows = span.table;
-  rows.data = data_scratch.Reserve(count * row_bytes);
-  rows.scales = scale_scratch.Reserve(count * scale_bytes);
-  int32_t* ids = id_scratch.Reserve(count);
-  int32_t* prev_iter = span.prev_iter ? step_scratch.Reserve(count) : nullptr;
+  const int32_t* ids = span.ids + span.live.begin;
+  int32_t* places = scratch.Reserve(count);
+  FindLines(span.tags, span.sets, count, places,
+            [&](int32_t i) { return span.Holds(ids[i]) ? span.first_row + ids[i] : -1; });
   for (int32_t i = 0; i < count; ++i) {
-    const int32_t id = span.ids[span.live.begin + i];
-    if (!span.Holds(id)) {
-      ids[i] = id == kPadding ? kPadding : kPruned;
-      continue;
-    }
-    ids[i] = i;
-    const int32_t place = span.PlaceOf(id);
-    memcpy(rows.Row(i), span.At(place).data, row_bytes);
-    if (scale_bytes > 0) memcpy(rows.From(i).scales, span.At(place).scales, scale_bytes);
-    if (prev_iter) prev_iter[i] = *span.PrevIter(place);
+    const int32_t uncached = span.IsBad(ids[i]) ? kPruned : ids[i];
+    places[i] = places[i] >= 0 ? span.stored_rows + places[i] : uncached;
   }
-  span.ids = ids - span.live.begin;
-  span.table = rows;
-  span.prev_iter = prev_iter;
-  span.rows = count;
+  span.ids = places - span.live.begin;
+  span.rows = span.stored_rows + span.sets * kWays;
 }
 
 // Replaces the span's ids with their stored rows.
@@ -56,7 +41,7 @@ void ApplyMissedDecay(Span& span, const Hyper hyper) {
   float* weights = scratch.Reserve(positions.size()) - positions.begin;
   // The stamps are gathered in a loop of their own, so that many loads are in flight.
   for (int32_t p = positions.begin; p < positions.end; ++p) {
-    weights[p] = BitCast<float>(span.Holds(span.ids[p]) ? span.prev_iter[span.ids[p]] : 0);
+    weights[p] = BitCast<float>(span.Holds(span.ids[p]) ? *span.PrevIter(span.ids[p]) : 0);
   }
   for (int32_t p = positions.begin; p < positions.end; ++p) {
     const float missed = MissedDecay(hyper, BitCast<int32_t>(weights[p]));
@@ -72,7 +57,7 @@ Span Prepared(const Call& call, const Piece& piece) {
   if (call.op == Op::kWeightGrad) span.weights = nullptr;
   if (!span.remap && !span.prev_iter && !span.tags) return span;
   span.live = piece.positions();
-  if (span.tags) GatherCachedRows(span);
+  if (span.tags) ApplyCache(span);
   if (span.remap) ApplyRemap(span);
   if (span.prev_iter) ApplyMissedDecay(span, call.hyper[span.table_index]);
   return span;

@@ -5,28 +5,47 @@
 namespace jtbe::cpu::JTBE_ISA {
 namespace {
 
-// Returns how many ids ahead a lookup prefetches: up to 32 KiB of rows. Under skew most rows are
-// cached already, so it takes this distance to keep enough of the others in flight.
-JTBE_INLINE int32_t IdsAhead(int32_t row_bytes) { return Clamp(32768 / row_bytes, 4, 64); }
+// How a lookup prefetches is tuned on a Zen 4 for AVX-512, and on a Zen 3 for the other sets.
+constexpr bool kIsAvx512 = kLanes<Vec> == 16;
 
-template <class Codec>
-JTBE_INLINE void PrefetchScale(const Storage& table, int32_t id) {
-  if constexpr (Codec::kScaled && Codec::kHeader == 0) {
-    Fetch(table.scales + int64_t{id} * ScaleBytes(Codec::kFormat));
-  }
+// Returns how many ids ahead a lookup prefetches. Under skew most rows are cached already, so it
+// takes this distance to keep enough of the others in flight.
+JTBE_INLINE constexpr int32_t IdsAhead(int32_t row_bytes) {
+  return Clamp((kIsAvx512 ? 32768 : 12288) / row_bytes, 4, 64);
 }
 
-// Writes the pooled rows of some bags. Without kWeighted, there are no per-id weights and no
-// scales.
-template <class Codec, class Shape, bool kWeighted>
+// Returns the storage whose first row is the one that an id reads. Only with kMayBeCached can that
+// be a cache's line.
+template <class Codec, bool kMayBeCached>
+JTBE_INLINE Storage StoredRow(const Span& span, int32_t id) {
+  const bool is_line =
+      kMayBeCached && Codec::kFormat < Format::kPackedFp8 && id >= span.stored_rows;
+  const int64_t index = is_line ? id - span.stored_rows : id;
+  Storage row = span.table;
+  row.data = (is_line ? span.line_data : row.data) + index * row.row_bytes;
+  if constexpr (Codec::kScaled && Codec::kHeader == 0) {
+    row.scales = (is_line ? span.line_scales : row.scales) + index * ScaleBytes(Codec::kFormat);
+  }
+  return row;
+}
+
+template <class Codec>
+JTBE_INLINE void PrefetchScale(const Storage& row) {
+  if constexpr (Codec::kScaled && Codec::kHeader == 0) Fetch(row.scales);
+}
+
+// Writes the pooled rows of some bags. Without kGeneral, there are no per-id weights, no scales and
+// no cache.
+template <class Codec, class Shape, bool kGeneral>
 void Pool(const Span& shared, Range bags) {
   const Span span = shared;  // A local copy stays in registers across the stores.
   const Storage& table = span.table;
   const int32_t ahead = IdsAhead(table.row_bytes), bags_ahead = IdsAhead(4 * span.dim) / 2;
   const int32_t last = span.live.end - 1;
+  const auto stored = [&](int32_t id) JTBE_LAMBDA { return StoredRow<Codec, kGeneral>(span, id); };
   int32_t end = span.Start(bags.begin);
   for (int32_t p = end; p < Min(end + ahead, span.live.end); ++p) {
-    if (span.Holds(span.ids[p])) Prefetch(table.Row(span.ids[p]), table.row_bytes);
+    if (span.Holds(span.ids[p])) Prefetch(stored(span.ids[p]).data, table.row_bytes);
   }
   for (int32_t bag = bags.begin; bag < bags.end; ++bag) {
     const int32_t begin = end;
@@ -40,21 +59,21 @@ void Pool(const Span& shared, Range bags) {
       for (int32_t p = begin; p < end; ++p) {
         const int32_t next = span.ids[Min(p + ahead, last)];
         if (span.Holds(next)) {
-          block.template Prefetch<Codec::kBits, Codec::kHeader>(table.Row(next), table.row_bytes);
-          PrefetchScale<Codec>(table, next);
+          block.template Prefetch<Codec::kBits, Codec::kHeader>(stored(next).data, table.row_bytes);
+          PrefetchScale<Codec>(stored(next));
         }
         const int32_t id = span.ids[p];
         if (!span.Holds(id)) continue;
-        const char* row = table.Row(id);
-        float weight = kWeighted && span.weights ? span.weights[p] : 1.0f;
+        const Storage row = stored(id);
+        float weight = kGeneral && span.weights ? span.weights[p] : 1.0f;
         if constexpr (Codec::kScaled) {
-          const Affine affine = AffineOf<Codec>(table, id);
+          const Affine affine = AffineOf<Codec>(row, 0);
           if (Codec::kBiased) bias += weight * affine.bias;
           weight *= affine.scale;
         }
         block.Add([&](int32_t column) JTBE_LAMBDA {
-          const V x = Decode<Codec, V>(table, row, column);
-          return kWeighted ? weight * x : x;
+          const V x = Decode<Codec, V>(table, row.data, column);
+          return kGeneral ? weight * x : x;
         });
       }
       if (Codec::kBiased) block.Add([&](int32_t) JTBE_LAMBDA { return V{} + bias; });
@@ -63,11 +82,55 @@ void Pool(const Span& shared, Range bags) {
   }
 }
 
+// Does what Pool does for unweighted float32 rows of a common dim, in one pass over each bag. With
+// constant offsets an id takes so few instructions that many more loads are in flight.
+template <int kDim>
+__attribute__((noinline)) void PoolCommonDim(const Span& shared, Range bags) {
+  constexpr int32_t kBytes = 4 * kDim, kAhead = IdsAhead(kBytes), kVectors = kDim / kLanes<Vec>;
+  // The hardware's own prefetcher brings the second half of a long row sooner than we could.
+  constexpr int32_t kFetched = !kIsAvx512 && kBytes >= 256 ? kBytes / 2 : kBytes;
+  const Span span = shared;
+  const auto row_of = [&](int32_t id)
+                          JTBE_LAMBDA { return span.table.data + int64_t{id} * kBytes; };
+  const auto fetch = [&](int32_t p) JTBE_LAMBDA {
+    if (span.Holds(span.ids[p])) Prefetch(row_of(span.ids[p]), kFetched);
+  };
+  int32_t end = span.Start(bags.begin);
+  for (int32_t p = end; p < Min(end + kAhead, span.live.end); ++p) fetch(p);
+  for (int32_t bag = bags.begin; bag < bags.end; ++bag) {
+    const int32_t begin = end;
+    end = span.Start(bag + 1);
+    const float scale = BagScale(span, {begin, end});
+    const float* later = span.Floats(bag + Min(kAhead / 2, bags.end - 1 - bag));
+    if (span.stride > kDim) Prefetch(reinterpret_cast<const char*>(later), kBytes);
+    Vec sums[kVectors] = {};
+    for (int32_t p = begin; p < end; ++p) {
+      fetch(Min(p + kAhead, span.live.end - 1));
+      if (!span.Holds(span.ids[p])) continue;
+      const auto* row = reinterpret_cast<const float*>(row_of(span.ids[p]));
+#pragma GCC unroll 16
+      for (int i = 0; i < kVectors; ++i) sums[i] += Load<Vec>(row + i * kLanes<Vec>);
+    }
+    float* output = span.Floats(bag);
+#pragma GCC unroll 16
+    for (int i = 0; i < kVectors; ++i) Store(output + i * kLanes<Vec>, scale * sums[i]);
+  }
+}
+
 void Lookup(const Span& span, Range bags) {
+  bool is_done = false;
+  VisitCommonDim(span.dim, [&]<int kDim>(Dim<kDim>) {
+    // The sums must fit the registers.
+    if constexpr (kDim > 0 && kDim <= 16 * kLanes<Vec>) {
+      is_done = span.table.format == Format::kFloat32 && !span.weights && !span.tags;
+      if (is_done) PoolCommonDim<kDim>(span, bags);
+    }
+  });
+  if (is_done) return;
   VisitFormat(span.table.format, [&]<class Codec>(Codec) {
     VisitShape(span.dim, [&]<class Shape>(Shape) {
       if constexpr (Codec::kFormat == Format::kFloat32) {
-        if (!span.weights) return Pool<Codec, Shape, false>(span, bags);
+        if (!span.weights && !span.tags) return Pool<Codec, Shape, false>(span, bags);
       }
       Pool<Codec, Shape, true>(span, bags);
     });
@@ -86,14 +149,16 @@ void Dots(const Span& span, Range bags, float limit, float piece_scale) {
     for (int32_t p = range.begin; p < range.end; ++p) {
       const int32_t next = span.ids[Min(p + ahead, span.live.end - 1)];
       if (span.Holds(next)) {
-        Prefetch(table.Row(next), table.row_bytes);
-        PrefetchScale<Codec>(table, next);
+        const Storage later = StoredRow<Codec, true>(span, next);
+        Prefetch(later.data, table.row_bytes);
+        PrefetchScale<Codec>(later);
       }
       const int32_t id = span.ids[p];
       if (!span.Holds(id)) continue;
-      const Affine affine = AffineOf<Codec>(table, id);
+      const Storage row = StoredRow<Codec, true>(span, id);
+      const Affine affine = AffineOf<Codec>(row, 0);
       const float dot = TileSum(span.dim, [&]<class V>(V, int32_t column) {
-        return Apply<Codec>(affine, Decode<Codec, V>(table, table.Row(id), column)) *
+        return Apply<Codec>(affine, Decode<Codec, V>(table, row.data, column)) *
                LoadClipped<V>(cotangent + column, limit);
       });
       span.weight_grads[p] = (span.weights ? scale * span.weights[p] : scale) * dot;
@@ -106,10 +171,18 @@ void WeightGrad(const Span& span, Range bags, float limit, float scale) {
               [&]<class Codec>(Codec) { Dots<Codec>(span, bags, limit, scale); });
 }
 
+// Calls f(codec) with the codec of an output, a cotangent or a message.
+template <class F>
+JTBE_INLINE void VisitFloats(Format format, F f) {
+  if (format == Format::kBfloat16) return f(Bfloat16{});
+  if (format == Format::kFloat16) return f(Float16{});
+  f(Float32{});
+}
+
 // Calls f(codec, a bag's data, its offset among packed float32 rows) for each of these bags.
 template <class F>
 JTBE_INLINE void ForBagData(const Span& span, Range bags, F f) {
-  const auto each = [&](auto codec) JTBE_LAMBDA {
+  VisitFloats(span.data_format, [&](auto codec) JTBE_LAMBDA {
     constexpr int32_t kBagsAhead = 16, kMostBytesAhead = 1024;
     const int32_t bytes = Min(span.dim * span.element_bytes, kMostBytesAhead);
     for (int32_t bag = bags.begin; bag < bags.end; ++bag) {
@@ -118,10 +191,7 @@ JTBE_INLINE void ForBagData(const Span& span, Range bags, F f) {
       if (span.stride > span.dim) Prefetch(span.Data(Min(bag + kBagsAhead, span.bags - 1)), bytes);
       f(codec, span.Data(bag), int64_t{bag - bags.begin} * span.dim);
     }
-  };
-  if (span.data_format == Format::kBfloat16) return each(Bfloat16{});
-  if (span.data_format == Format::kFloat16) return each(Float16{});
-  each(Float32{});
+  });
 }
 
 __attribute__((flatten)) void StoreBags(const Span& shared, Range bags, const float* floats) {
@@ -142,6 +212,49 @@ __attribute__((flatten)) void LoadBags(const Span& shared, Range bags, float* fl
   });
 }
 
+// Starts to load a later row of a window whose rows lie apart, where no hardware prefetcher
+// follows.
+JTBE_INLINE void PrefetchLaterRow(const Rows& window, int32_t row, Range rows, int32_t columns) {
+  constexpr int32_t kRowsAhead = 8, kMostBytesAhead = 1024;
+  const int32_t bytes = columns * ElementBytes(window.format);
+  if (window.stride_bytes == bytes) return;
+  Prefetch(window.Row(row + Min(kRowsAhead, rows.end - 1 - row)), Min(bytes, kMostBytesAhead));
+}
+
+__attribute__((flatten)) void CopyBlock(const BlockCopies& work, const BlockCopy& shared,
+                                        Range rows, float* sums) {
+  const BlockCopy block = shared;
+  const Rows target = work.Target(block);
+  if (block.terms == 0) __builtin_memset(sums, 0, block.columns * sizeof(float));
+  for (int32_t row = rows.begin; row < rows.end; ++row) {
+    const float* values = sums;
+    for (int32_t i = 0; i < block.terms; ++i) {
+      const Rows term = work.Term(block, i);
+      PrefetchLaterRow(term, row, rows, block.columns);
+      if (i == 0 && term.format == Format::kFloat32) {
+        values = reinterpret_cast<const float*>(term.Row(row));
+        continue;
+      }
+      VisitFloats(term.format, [&]<class Codec>(Codec) {
+        Tile(block.columns, [&]<class V>(V, int32_t column) {
+          const V x = Decode<Codec, V>({}, term.Row(row), column);
+          Store(sums + column, i == 0 ? x : Load<V>(values + column) + x);
+        });
+      });
+      values = sums;
+    }
+    const float scale =
+        block.is_scaled ? *reinterpret_cast<const float*>(work.Scales(block).Row(row)) : 1.0f;
+    PrefetchLaterRow(target, row, rows, block.columns);
+    VisitFloats(target.format, [&]<class Codec>(Codec) {
+      Tile(block.columns, [&]<class V>(V, int32_t column) {
+        const V x = scale * LoadClipped<V>(values + column, block.limit);
+        StoreOutput<Codec>(target.Row(row), column, x);
+      });
+    });
+  }
+}
+
 void FillRows(const Fill* fills, int32_t num_fills, const FillTarget& target, Range rows) {
   for (int32_t row = rows.begin; row < rows.end; ++row) {
     FillRow(FindFill(fills, num_fills, row), row, target.dim, 0, 1,
@@ -151,6 +264,6 @@ void FillRows(const Fill* fills, int32_t num_fills, const FillTarget& target, Ra
 
 }  // namespace
 
-const ReadKernels kRead = {Lookup, WeightGrad, StoreBags, LoadBags, FillRows};
+const ReadKernels kRead = {Lookup, WeightGrad, StoreBags, LoadBags, FillRows, CopyBlock};
 
 }  // namespace jtbe::cpu::JTBE_ISA

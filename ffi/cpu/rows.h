@@ -276,6 +276,18 @@ JTBE_INLINE bool Holds(const Storage& storage, int64_t row, int32_t dim, const f
   return affine.scale != 0.0f;
 }
 
+// Stores float32 values as a row, with the scale and bias that were fitted to them.
+template <class Codec, int kDim>
+JTBE_INLINE void EncodeFitted(const Storage storage, int64_t row, int32_t dim, const float* values,
+                              const Fitted fitted, const Rounding rounding) {
+  Codec::SetAffine(storage, row, fitted.affine);
+  Tile<kDim>(dim, [&]<class V>(V, int32_t column) {
+    const V x = Load<V>(values + column);
+    StoreCodes<V, Codec::kBits>(storage.Row(row), column,
+                                Codec::Encode(x, fitted, rounding, Columns<V>(column)));
+  });
+}
+
 // Stores float32 values as a row, with its scale and bias if the format has them.
 template <class Codec, int kDim>
 JTBE_INLINE void EncodeRow(const Storage storage, int64_t row, int32_t dim, const float* values,
@@ -283,13 +295,7 @@ JTBE_INLINE void EncodeRow(const Storage storage, int64_t row, int32_t dim, cons
   if constexpr (Codec::kDrifts) {
     if (Holds<Codec>(storage, row, dim, values)) return;
   }
-  const Fitted fitted = FitRow<Codec, kDim>(values, dim);
-  Codec::SetAffine(storage, row, fitted.affine);
-  Tile<kDim>(dim, [&]<class V>(V, int32_t column) {
-    const V x = Load<V>(values + column);
-    StoreCodes<V, Codec::kBits>(storage.Row(row), column,
-                                Codec::Encode(x, fitted, rounding, Columns<V>(column)));
-  });
+  EncodeFitted<Codec, kDim>(storage, row, dim, values, FitRow<Codec, kDim>(values, dim), rounding);
 }
 
 }  // namespace jtbe::cpu::JTBE_ISA

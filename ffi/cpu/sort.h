@@ -10,11 +10,13 @@ namespace jtbe::cpu {
 
 // Radix-sorts by row, stably, on only the bits that `rows` needs. Returns whichever buffer holds
 // the result.
-inline Key* SortByRow(Key* keys, Key* spare, int32_t count, int32_t rows) {
+inline Key* SortByRow(Key* keys, Key* spare, int32_t count, int64_t rows) {
   constexpr int kMaxDigitBits = 11;
   if (count < 48) {
-    // Sources rise with the position, so this order is the stable one.
-    std::sort(keys, keys + count);
+    for (Key* key = keys; key != keys + count; ++key) {
+      const auto is_before = [](Key a, Key b) { return a >> 32 < b >> 32; };
+      std::rotate(std::upper_bound(keys, key, *key, is_before), key, key + 1);
+    }
     return keys;
   }
   const int row_bits = BitWidth(rows - 1);
@@ -22,7 +24,7 @@ inline Key* SortByRow(Key* keys, Key* spare, int32_t count, int32_t rows) {
   const int passes = CeilDiv(row_bits, Min(kMaxDigitBits, BitWidth(count)));
   const int bits = CeilDiv(row_bits, Max(passes, 1));
   const auto digit = [bits](Key key, int pass) {
-    return RowOf(key) >> pass * bits & ((1 << bits) - 1);
+    return static_cast<uint32_t>(RowOf(key)) >> pass * bits & ((1u << bits) - 1);
   };
   // Each pass counts the next one's digits as it goes.
   uint32_t histograms[2][1 << kMaxDigitBits];

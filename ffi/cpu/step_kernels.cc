@@ -87,6 +87,45 @@ struct Row {
   }
 };
 
+// Some columns of a row, on a column shard. `width` counts those that are not padding.
+struct ShardRow : Row<0> {
+  const ColumnPass* pass;
+  int32_t entry;
+  int32_t whole_dim;
+  int32_t sums_taken;
+
+  JTBE_INLINE int32_t dim() const { return whole_dim; }
+  template <class F>
+  JTBE_INLINE float Sum(F&& f) {
+    const float part = sums_taken < pass->known ? 0.0f : Row<0>::Sum(f);
+    return pass->Total(entry, sums_taken++, part, /*records=*/true);
+  }
+};
+
+// Records this shard's part of the range of a row's new weights, of which `columns` are real.
+__attribute__((flatten, noinline)) void MeasureRange(const Storage& storage, int64_t row,
+                                                     int32_t columns, const float* values,
+                                                     const ColumnPass& pass, int32_t entry) {
+  RowRange range;
+  for (int32_t column = 0; column < columns; ++column) range.Include(values[column]);
+  VisitTrainable(storage.format, [&]<class Codec>(Codec) {
+    if (!Codec::kDrifts || !Holds<Codec>(storage, row, columns, values)) range.changes = 1.0f;
+  });
+  pass.SetRange(entry, range);
+}
+
+// Stores this shard's columns of a row whose scale is fitted to the range of the whole row.
+__attribute__((flatten, noinline)) void EncodeInRange(const Storage& storage, int64_t row,
+                                                      int32_t dim, const float* values,
+                                                      RowRange range, Rounding rounding) {
+  if (range.changes == 0.0f) return;
+  VisitTrainable(storage.format, [&]<class Codec>(Codec) {
+    if constexpr (Codec::kScaled) {
+      EncodeFitted<Codec, 0>(storage, row, dim, values, range.Fit<Codec>(), rounding);
+    }
+  });
+}
+
 // Low-precision weights and slots take their step in float32 scratch. Decoding and encoding are not
 // inlined, so that all the rules share one copy of each.
 template <int kDim>
@@ -107,8 +146,8 @@ __attribute__((flatten, noinline)) void EncodeFromScratch(const Storage& storage
 
 // Takes one step on the row of each run. With a nonzero kDim, the loops unroll and the gradient
 // stays in registers. That leaves so few instructions per row that the processor overlaps one row's
-// square root with the next row's loads.
-template <class Rule, int kDim>
+// square root with the next row's loads. With kShard, it makes a pass of common/column_shard.h.
+template <class Rule, int kDim, bool kShard>
 __attribute__((flatten, noinline)) void StepRows(const Stack& stack, int32_t first_row,
                                                  const Hyper hyper, const Runs runs,
                                                  float* scratch) {
@@ -118,6 +157,8 @@ __attribute__((flatten, noinline)) void StepRows(const Stack& stack, int32_t fir
   const auto settings = SettingsOf<Rule>(hyper);
   const bool encoded_weights = weights.format != Format::kFloat32;
   const bool bfloat16_slots = stack.bfloat16_slots;
+  // A pass that only measures takes its step on a copy of the row.
+  const bool only_measures = kShard && !runs.pass->IsLast();
   Storage slots[kMaxSlots] = {};
   // This calls f(index, whether it has one value per element) for each of the rule's slots.
   const auto for_slots = [&](auto f) {
@@ -128,6 +169,7 @@ __attribute__((flatten, noinline)) void StepRows(const Stack& stack, int32_t fir
   };
   for_slots([&](int i, bool) { slots[i] = SlotStorage(stack, i, kSlots.kind[i]).From(first_row); });
   const auto row_of = [&](int32_t run) { return RowOf(runs.keys[runs.starts[run]]); };
+  const auto index_of = [&](int32_t run) { return runs.places ? runs.places[run] : row_of(run); };
   // The size of a float32 row is often a constant, which unrolls its prefetches.
   const auto prefetch = [&](const Storage& storage, int32_t row, bool is_encoded) {
     if (is_encoded) {
@@ -146,7 +188,8 @@ __attribute__((flatten, noinline)) void StepRows(const Stack& stack, int32_t fir
     // Several rows are fetched at once, so that their walks of the page table overlap.
     const int32_t wanted = Min(run / kGroupRows * kGroupRows + kGroupRows + ahead, runs.count);
     for (; fetched < wanted; ++fetched) {
-      const int32_t next = row_of(fetched);
+      const int32_t next = index_of(fetched);
+      if (next < 0) continue;
       prefetch(weights, next, encoded_weights);
       if (weights.scales) Fetch(weights.From(next).scales);
       for_slots([&](int i, bool per_element) {
@@ -158,33 +201,51 @@ __attribute__((flatten, noinline)) void StepRows(const Stack& stack, int32_t fir
       });
     }
 
-    const int32_t index = row_of(run);
-    float local[kDim ? kDim : 1];
-    const int32_t place = run & (summed_together - 1);
+    const int32_t index = index_of(run), place = run & (summed_together - 1);
+    if (!kDim && place == 0) {
+      sum_runs(runs, {run, Min(run + summed_together, runs.count)}, dim, hyper.max_gradient, grads);
+    }
+    if (index < 0) continue;
+    float local[kDim ? kDim : 1], scalars[kMaxSlots];
     Row<kDim> row{
         kDim ? local : grads + place * dim, reinterpret_cast<float*>(weights.Row(index)), {}, dim};
-    if (encoded_weights) {
+    if (encoded_weights || only_measures) {
       row.weights = scratch;
       DecodeToScratch<kDim>(weights, index, dim, row.weights);
     }
     for_slots([&](int i, bool per_element) {
       row.slots[i] = reinterpret_cast<float*>(slots[i].Row(index));
-      if (per_element && bfloat16_slots) {
+      if (per_element && (bfloat16_slots || only_measures)) {
         row.slots[i] = scratch + (1 + i) * dim;
         DecodeToScratch<kDim>(slots[i], index, dim, row.slots[i]);
+      } else if (only_measures) {
+        row.slots[i] = static_cast<float*>(memcpy(scalars + i, row.slots[i], sizeof(float)));
       }
     });
     if constexpr (kDim) {
       SumRun<Shape<Vec, Min(kDim, kBlockFloats) / kLanes<Vec>>>(runs, run, dim, hyper.max_gradient,
                                                                 row.grads);
-    } else if (place == 0) {
-      sum_runs(runs, {run, Min(run + summed_together, runs.count)}, dim, hyper.max_gradient, grads);
     }
-    Rule::Step(hyper, settings, row);
-    if (!encoded_weights && !bfloat16_slots) continue;
-    const auto [random, stochastic] = RoundingOf(hyper, index);
+    const int32_t entry = runs.first_entry + run;
+    if constexpr (kShard) {
+      row.width = RealColumns(hyper, dim);
+      ShardRow shard_row{row, runs.pass, entry, hyper.whole_dim, 0};
+      Rule::Step(hyper, settings, shard_row);
+      if (runs.pass->new_range) {
+        MeasureRange(weights, index, row.width, row.weights, *runs.pass, entry);
+      }
+    } else {
+      Rule::Step(hyper, settings, row);
+    }
+    if (only_measures || (!encoded_weights && !bfloat16_slots)) continue;
+    const auto [random, stochastic] = RoundingOf(hyper, row_of(run));
     const auto encode = stochastic ? EncodeFromScratch<kDim, true> : EncodeFromScratch<0, false>;
-    if (encoded_weights) encode(weights, index, dim, row.weights, random);
+    if (kShard && weights.scales) {
+      EncodeInRange(weights, index, dim, row.weights, runs.pass->Range(entry),
+                    {random, stochastic});
+    } else if (encoded_weights) {
+      encode(weights, index, dim, row.weights, random);
+    }
     for_slots([&](int i, bool per_element) {
       if (per_element && bfloat16_slots) {
         encode(slots[i], index, dim, row.slots[i], random.From(SlotColumn(i)));
@@ -196,8 +257,9 @@ __attribute__((flatten, noinline)) void StepRows(const Stack& stack, int32_t fir
 void Step(const Stack& stack, int32_t first_row, const Hyper& hyper, const Runs& runs,
           float* scratch) {
   VisitRule(stack.rule, [&]<class Rule>(Rule) {
+    if (runs.pass) return StepRows<Rule, 0, true>(stack, first_row, hyper, runs, scratch);
     VisitCommonDim(stack.dim, [&](auto dim) {
-      StepRows<Rule, dim.value>(stack, first_row, hyper, runs, scratch);
+      StepRows<Rule, dim.value, false>(stack, first_row, hyper, runs, scratch);
     });
   });
 }
@@ -206,13 +268,17 @@ void Sum(int32_t dim, const Runs& runs, float limit, float* grad) {
   SumRunsFor(dim)(runs, {0, 1}, dim, limit, grad);
 }
 
-void Measure(int32_t dim, const Runs& runs, float* grad, ExactSum& total) {
+void Measure(int32_t dim, const Runs& runs, float* grads, float* squares) {
   const auto sum_runs = SumRunsFor(dim);
-  for (int32_t run = 0; run < runs.count; ++run) {
-    sum_runs(runs, {run, run + 1}, dim, 0.0f, grad);
-    total.Add(TileSum(dim, [&]<class V>(V, int32_t column) {
-      return Load<V>(grad + column) * Load<V>(grad + column);
-    }));
+  for (int32_t first = 0; first < runs.count; first += kGroupRows) {
+    const Range group{first, Min(first + kGroupRows, runs.count)};
+    sum_runs(runs, group, dim, 0.0f, grads);
+    for (int32_t run = group.begin; run < group.end; ++run) {
+      const float* grad = grads + (run - first) * dim;
+      squares[run] = TileSum(dim, [&]<class V>(V, int32_t column) {
+        return Load<V>(grad + column) * Load<V>(grad + column);
+      });
+    }
   }
 }
 

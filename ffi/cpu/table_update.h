@@ -6,6 +6,9 @@
 // A small table is one task, which stays in one core's cache from keys to step. A large one goes in
 // two rounds: its pieces partition their keys into buckets by row, then each bucket is a task. A
 // row that has many of the keys gets a bucket to itself, which needs no sort.
+//
+// On a column shard each row needs an entry (see common/column_shard.h). Every task has as many
+// entries as keys, and its rows take the first of them in rising order.
 #pragma once
 
 #include <algorithm>
@@ -13,6 +16,8 @@
 #include <numeric>
 #include <vector>
 
+#include "cpu/cache_lines.h"
+#include "cpu/exact_sum.h"
 #include "cpu/row_buckets.h"
 #include "cpu/sort.h"
 #include "cpu/update_scratch.h"
@@ -20,18 +25,25 @@
 
 namespace jtbe::cpu {
 
-// The result of a norm, which tasks add to.
+// The result of a norm that is one number, which tasks add to.
 struct Squares {
   std::mutex mutex;
   ExactSum sum;
 };
 
+// Returns whether the call gives or takes something for each row, at that row's entry.
+inline bool HasEntries(const Call& call) {
+  return call.is_column_shard || (call.op == Op::kNorm && call.num_squares != 1);
+}
+
 class TableUpdate {
  public:
-  // `squares` is null for an update. With it, the rows' gradients are measured and not applied.
+  // In a norm, the rows' gradients are measured and not applied.
   TableUpdate(const Call& call, const Kernels& kernels, const Threads& threads, int32_t index,
-              Squares* squares)
-      : kernels_(kernels.step),
+              Squares& squares)
+      : call_(call),
+        index_(index),
+        kernels_(kernels.step),
         load_(kernels.read.load),
         threads_(threads),
         squares_(squares),
@@ -49,6 +61,9 @@ class TableUpdate {
     cost_ += piece.cost();
   }
 
+  void set_first_entry(int32_t entry) { first_entry_ = entry; }
+
+  int32_t index() const { return index_; }
   const Extent& size() const { return size_; }
   int64_t cost() const { return cost_; }
   int64_t cost_per_key() const { return cost_ / size_.keys; }
@@ -61,7 +76,7 @@ class TableUpdate {
     const Arrays arrays = Worker().arrays.Reserve(size_);
     Key* end = arrays.keys;
     for (const auto& piece : pieces_) end = Expand(piece, arrays, end);
-    SortAndStep(arrays.keys, static_cast<int32_t>(end - arrays.keys), arrays.sources);
+    SortAndStep(arrays.keys, static_cast<int32_t>(end - arrays.keys), arrays.sources, first_entry_);
   }
 
   // Prepares the two rounds of a large table, whose tasks share `arrays`.
@@ -69,7 +84,8 @@ class TableUpdate {
     buckets_ = RowBuckets(table_.rows, Max(size_.keys / kBucketKeys, min_classes));
     shared_ = arrays;
     edges_.resize(pieces_.size() * (num_buckets() + 1));
-    if (size_.keys >= kBucketKeys) FindHotRows();
+    // A sample depends on the order of the ids, which entries must not.
+    if (size_.keys >= kBucketKeys && !HasEntries(call_)) FindHotRows();
   }
 
   // The first round: leaves one piece's keys in the shared array, ordered by bucket.
@@ -100,7 +116,8 @@ class TableUpdate {
   }
 
   // The second round: gathers one bucket's keys from all the pieces, and steps its rows.
-  void RunBucket(int32_t bucket) const {
+  // `keys_before` counts the keys of the buckets before it.
+  void RunBucket(int32_t bucket, int32_t keys_before) const {
     const auto edge = [&](size_t piece) { return &edges_[piece * (num_buckets() + 1) + bucket]; };
     // before[i] counts the bucket's keys in the pieces that come before piece i.
     int32_t* before = Worker().before.Reserve(pieces_.size() + 1);
@@ -118,10 +135,10 @@ class TableUpdate {
     };
     const int32_t count = before[pieces_.size()];
     if (RowBuckets::IsHot(bucket) && count > kChunkTerms) {
-      StepInChunks(count, shared_.sources, gather);
+      StepInChunks(count, shared_.sources, first_entry_ + keys_before, gather);
     } else {
       Key* keys = gather({0, count}, Worker().arrays.keys.Reserve(count));
-      SortAndStep(keys, count, shared_.sources);
+      SortAndStep(keys, count, shared_.sources, first_entry_ + keys_before);
     }
   }
 
@@ -190,7 +207,7 @@ class TableUpdate {
   }
 
   // Sorts some keys, among which are all those of their rows, and steps those rows.
-  void SortAndStep(Key* keys, int32_t count, const Source* sources) const {
+  void SortAndStep(Key* keys, int32_t count, const Source* sources, int32_t first_entry) const {
     if (count == 0) return;
     keys = SortByRow(keys, Worker().spare_keys.Reserve(count), count, table_.rows);
     int32_t* starts = Worker().starts.Reserve(int64_t{count} + 1);
@@ -201,18 +218,18 @@ class TableUpdate {
     for (int32_t run = 0; run < runs && may_have_long_runs; ++run) {
       const int32_t terms = starts[run + 1] - starts[run];
       if (terms <= kChunkTerms) continue;
-      Step({keys, starts + first, run - first, sources}, hyper_);
-      StepInChunks(terms, sources,
+      Step({keys, starts + first, run - first, sources}, first_entry + first, hyper_);
+      StepInChunks(terms, sources, first_entry + run,
                    [&](Range range, Key*) { return keys + starts[run] + range.begin; });
       first = run + 1;
     }
-    Step({keys, starts + first, runs - first, sources}, hyper_);
+    Step({keys, starts + first, runs - first, sources}, first_entry + first, hyper_);
   }
 
   // Steps one row that has `count` terms. It sums them in chunks, whose sums become the row's
   // terms. keys_in(range, buffer) returns some of the row's keys, and may put them in the buffer.
   template <class F>
-  void StepInChunks(int32_t count, const Source* sources, const F& keys_in) const {
+  void StepInChunks(int32_t count, const Source* sources, int32_t entry, const F& keys_in) const {
     const int32_t chunks = CeilDiv(count, kChunkTerms), dim = stack_.dim;
     const Arrays sums = Worker().chunks.Reserve({chunks, chunks, int64_t{chunks} * dim});
     threads_.ForNestedLoop(count * cost_per_key()).For(chunks, [&](int64_t i) {
@@ -228,47 +245,56 @@ class TableUpdate {
     Hyper clipped_already = hyper_;
     clipped_already.max_gradient = 0.0f;
     const int32_t starts[] = {0, chunks};
-    Step({sums.keys, starts, 1, sums.sources}, clipped_already);
+    Step({sums.keys, starts, 1, sums.sources}, entry, clipped_already);
   }
 
   // Steps the rows of these runs, or in a norm measures their gradients.
-  void Step(const Runs& runs, const Hyper& hyper) const {
+  void Step(Runs runs, int32_t first_entry, const Hyper& hyper) const {
     float* scratch = Worker().rows.Reserve(kScratchRows * stack_.dim);
-    if (stack_.tags) {
-      StepThroughCache(runs, hyper, scratch);
-    } else if (squares_) {
+    runs.pass = call_.is_column_shard ? &call_.columns : nullptr;
+    runs.first_entry = first_entry;
+    if (call_.op == Op::kNorm) {
       Measure(runs, scratch);
+    } else if (stack_.tags) {
+      StepThroughCache(runs, hyper, scratch);
     } else {
       kernels_.step(stack_, table_.first_row, hyper, runs, scratch);
     }
   }
 
-  // Steps each row where it resides: in its cache line if it has one, or else in the table.
-  void StepThroughCache(const Runs& runs, const Hyper& hyper, float* scratch) const {
-    for (int32_t i = 0; i < runs.count; ++i) {
-      const Runs one{runs.keys, runs.starts + i, 1, runs.sources};
-      const int32_t row = RowOf(runs.keys[runs.starts[i]]);
-      const int32_t line = FindLine(stack_.tags, stack_.sets, table_.first_row + row);
-      if (line < 0) {
-        kernels_.step(stack_, table_.first_row, hyper, one, scratch);
-      } else {
-        // The kernel adds the row to this first row, and so arrives at the line.
-        kernels_.step(lines_, line - row, hyper, one, scratch);
-      }
-    }
+  // Steps the rows that are cached in their lines, and then the others in the table.
+  void StepThroughCache(Runs runs, const Hyper& hyper, float* scratch) const {
+    const auto row_of = [&](int32_t run) {
+      return table_.first_row + RowOf(runs.keys[runs.starts[run]]);
+    };
+    int32_t* places = Worker().places.Reserve(runs.count);
+    runs.places = places;
+    FindLines(stack_.tags, stack_.sets, runs.count, places, row_of);
+    const auto misses = std::count(places, places + runs.count, -1);
+    if (misses < runs.count) kernels_.step(lines_, 0, hyper, runs, scratch);
+    if (misses == 0) return;
+    for (int32_t run = 0; run < runs.count; ++run) places[run] = places[run] < 0 ? row_of(run) : -1;
+    kernels_.step(stack_, 0, hyper, runs, scratch);
   }
 
   void Measure(const Runs& runs, float* scratch) const {
+    if (HasEntries(call_)) {
+      return kernels_.measure(stack_.dim, runs, scratch, call_.squares + runs.first_entry);
+    }
+    float* squares = Worker().squares.Reserve(runs.count);
+    kernels_.measure(stack_.dim, runs, scratch, squares);
     ExactSum sum;
-    kernels_.measure(stack_.dim, runs, scratch, sum);
-    const std::lock_guard lock(squares_->mutex);
-    squares_->sum.Add(sum);
+    for (int32_t run = 0; run < runs.count; ++run) sum.Add(squares[run]);
+    const std::lock_guard lock(squares_.mutex);
+    squares_.sum.Add(sum);
   }
 
+  const Call& call_;
+  const int32_t index_;
   const StepKernels& kernels_;
   const decltype(ReadKernels::load) load_;
   const Threads& threads_;
-  Squares* const squares_;
+  Squares& squares_;
   const Table& table_;
   const Stack& stack_;
   const Stack& lines_;
@@ -276,6 +302,7 @@ class TableUpdate {
   std::vector<PlacedPiece> pieces_;
   Extent size_;
   int64_t cost_ = 0;
+  int32_t first_entry_ = 0;
   // Split sets the rest.
   RowBuckets buckets_;
   Arrays shared_{};

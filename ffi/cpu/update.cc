@@ -2,6 +2,7 @@
 #include "cpu/update.h"
 
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
 #include "cpu/table_update.h"
@@ -16,11 +17,12 @@ constexpr int64_t kMaxUnsplitKeys = 1 << 18;
 struct Task {
   const TableUpdate* table;
   int32_t bucket;
+  int32_t keys_before;  // Those of its table's earlier buckets.
   int64_t cost;
 
   void Run() const {
     if (table->num_buckets() > 0) {
-      table->RunBucket(bucket);
+      table->RunBucket(bucket, keys_before);
     } else {
       table->RunWhole();
     }
@@ -30,7 +32,7 @@ struct Task {
 // Returns an update for each table that has ids, with that table's pieces.
 std::vector<TableUpdate> GroupByTable(const Call& call, const WorkList& work,
                                       const Kernels& kernels, const Threads& threads,
-                                      Squares* squares) {
+                                      Squares& squares) {
   std::vector<TableUpdate> tables;
   std::vector<int32_t> place(call.in.num_tables, -1);
   for (const Piece& piece : work.pieces()) {
@@ -46,15 +48,31 @@ std::vector<TableUpdate> GroupByTable(const Call& call, const WorkList& work,
   return tables;
 }
 
+// Gives each table its entries, in the order of the tables' indices, and zeroes what is to be
+// written at them.
+void AssignEntries(const Call& call, std::vector<TableUpdate>& tables) {
+  std::vector<int64_t> keys(call.in.num_tables + 1);
+  for (const TableUpdate& table : tables) keys[table.index() + 1] = table.size().keys;
+  std::partial_sum(keys.begin(), keys.end(), keys.begin());
+  Require(keys.back() <= call.num_entries, "segments overlap");
+  for (TableUpdate& table : tables)
+    table.set_first_entry(static_cast<int32_t>(keys[table.index()]));
+
+  const ColumnPass& pass = call.columns;
+  std::fill_n(call.squares, call.num_squares, 0.0f);
+  std::fill_n(pass.new_sums, pass.measured * call.num_entries, 0.0f);
+  if (pass.new_range) std::fill_n(pass.new_range, kRangeFields * call.num_entries, 0.0f);
+}
+
 // Splits these tables, and partitions the keys of all their pieces into buckets in `scratch`.
-void PartitionKeys(const std::vector<TableUpdate*>& tables, ArrayScratch& scratch,
+void PartitionKeys(const Call& call, const std::vector<TableUpdate*>& tables, ArrayScratch& scratch,
                    const Threads& threads) {
   Extent size;
   for (const TableUpdate* table : tables) size += table->size();
   Arrays shared = scratch.Reserve(size);
   std::vector<std::pair<TableUpdate*, int32_t>> pieces;
   for (TableUpdate* table : tables) {
-    table->Split(CeilDiv(4 * table->cost(), threads.share()), shared);
+    table->Split(HasEntries(call) ? 1 : CeilDiv(4 * table->cost(), threads.share()), shared);
     shared = shared + table->size();
     for (int32_t i = 0; i < table->num_pieces(); ++i) pieces.emplace_back(table, i);
   }
@@ -68,25 +86,32 @@ void PartitionKeys(const std::vector<TableUpdate*>& tables, ArrayScratch& scratc
 
 void Update(const Call& call, const WorkList& work, const Kernels& kernels,
             const Threads& threads) {
+  Require(call.op != Op::kNorm || call.num_squares == 1 || call.num_squares == call.num_entries,
+          "squares must be one number, or one for each id");
   Squares squares;
-  std::vector<TableUpdate> tables =
-      GroupByTable(call, work, kernels, threads, call.op == Op::kNorm ? &squares : nullptr);
+  std::vector<TableUpdate> tables = GroupByTable(call, work, kernels, threads, squares);
+  if (HasEntries(call)) AssignEntries(call, tables);
   std::vector<TableUpdate*> large;
   std::vector<Task> tasks;
   for (TableUpdate& table : tables) {
-    if (threads.IsTooLarge(table.cost()) || table.size().keys > kMaxUnsplitKeys) {
+    // Entries follow from the buckets, which must then not depend on the threads.
+    const bool is_large =
+        HasEntries(call) ? table.size().keys > kMaxUnsplitKeys / 2
+                         : threads.IsTooLarge(table.cost()) || table.size().keys > kMaxUnsplitKeys;
+    if (is_large) {
       large.push_back(&table);
     } else {
-      tasks.push_back({&table, 0, table.cost()});
+      tasks.push_back({&table, 0, 0, table.cost()});
     }
   }
 
   const Borrowed<ArrayScratch> scratch;
-  PartitionKeys(large, *scratch, threads);
+  PartitionKeys(call, large, *scratch, threads);
   for (const TableUpdate* table : large) {
     const std::vector<int32_t> sizes = table->BucketSizes();
-    for (int32_t i = 0; i < table->num_buckets(); ++i) {
-      if (sizes[i] > 0) tasks.push_back({table, i, sizes[i] * table->cost_per_key()});
+    for (int32_t i = 0, before = 0; i < table->num_buckets(); ++i) {
+      if (sizes[i] > 0) tasks.push_back({table, i, before, sizes[i] * table->cost_per_key()});
+      before += sizes[i];
     }
   }
 
@@ -94,10 +119,7 @@ void Update(const Call& call, const WorkList& work, const Kernels& kernels,
   std::stable_sort(tasks.begin(), tasks.end(),
                    [](const Task& a, const Task& b) { return a.cost > b.cost; });
   threads.For(tasks.size(), [&](int64_t i) { tasks[i].Run(); });
-  if (call.op == Op::kNorm) {
-    Require(call.num_squares == 1, "squares must be one number");
-    *call.squares = squares.sum.Total();
-  }
+  if (call.op == Op::kNorm && !HasEntries(call)) *call.squares = squares.sum.Total();
 }
 
 }  // namespace jtbe::cpu

@@ -44,6 +44,8 @@ struct WorkerScratch {
   Scratch<Key> spare_keys;  // The sort's second buffer, or the keys to partition.
   Scratch<int32_t> starts;  // Where each run starts.
   Scratch<int32_t> before;  // The keys of a bucket that come before each piece.
+  Scratch<int32_t> places;  // Where each run's row resides, under a cache.
+  Scratch<float> squares;   // The squared norm of each run's gradient.
   Scratch<float> rows;      // The kernels' kScratchRows.
   ArrayScratch chunks;      // The partial sums of a row with many terms.
 };

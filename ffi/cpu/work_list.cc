@@ -71,7 +71,7 @@ WorkList::WorkList(Call& call, xla::ffi::ThreadPool& pool) : call_(call) {
     Span& span = spans_[i];
     Require(IsValid(in, segment) && Resolve(in, segment, call.op == Op::kLookup, span),
             "a segment leaves its buffers");
-    Require(span.HasTable() || span.bags == 0 || SumsRows(call.op), "a segment has no table");
+    Require(span.HasTable() || span.bags == 0 || !ReadsRows(call.op), "a segment has no table");
     ids += span.live.size();
     Require(ids <= call.num_ids, "segments overlap");
     NoteRepairs(segment, span, originals[segment.id_batch].offsets);

@@ -44,6 +44,10 @@ class WorkList {
   const std::vector<Piece>& pieces() const { return pieces_; }
   const std::vector<LongBag>& long_bags() const { return long_bags_; }
   int64_t cost() const { return cost_; }
+  // Returns the segment of a piece that is no slice.
+  const Segment& SegmentOf(const Piece& piece) const {
+    return call_.in.segments[piece.span - spans_.data()];
+  }
 
  private:
   void RepairOffsets(xla::ffi::ThreadPool& pool);

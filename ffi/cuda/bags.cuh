@@ -37,6 +37,19 @@ JTBE_DEVICE int32_t BagAt(const Span& span, int32_t position) {
   return bags.begin;
 }
 
+// Counts position p, which has this entry, towards its bag's length. Returns the index of that
+// length in Work::lengths, which is the bag's first entry. The first position adds the bag's size,
+// and each padding id takes one off, so most ids need no atomic.
+JTBE_DEVICE int32_t CountInBag(const Work& work, const Span& span, int32_t bag, int32_t p,
+                               int32_t entry) {
+  const Range range = span.Bag(bag);
+  const int32_t first = entry - (p - range.begin);
+  int32_t change = p == range.begin ? range.size() : 0;
+  if (__ldg(span.ids + p) == kPadding) --change;
+  if (change != 0) atomicAdd(&work.lengths[first], change);
+  return first;
+}
+
 // The most slices that can start in one window.
 inline constexpr int kWindowSlices = 2;
 

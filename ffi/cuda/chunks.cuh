@@ -17,9 +17,6 @@
 namespace jtbe::cuda {
 namespace {
 
-// What a kernel does with each row's gradient. NeedsGeneralStep picks between the first two.
-enum class Job { kPlainStep, kGeneralStep, kNorm };
-
 // An entry as a tile keeps it in shared memory. It adds scale * cotangent to the row's gradient.
 struct alignas(16) Term {
   const char* cotangent;
@@ -73,7 +70,7 @@ struct Chunks {
   template <Job kJob>
   JTBE_DEVICE const Stack& ResidenceOf(int32_t row, int32_t& first_row) const {
     first_row = table.first_row;
-    if (kJob != Job::kGeneralStep || !stack.tags) return stack;
+    if (!IsGeneral(kJob) || !stack.tags) return stack;
     const int32_t line = FindLine(Global(stack.tags), stack.sets, first_row + row);
     if (line >= 0) first_row = line - row;
     return (&stack)[line >= 0 ? 1 : 0];
@@ -102,8 +99,9 @@ JTBE_DEVICE void Finish(const Chunks& chunks, int32_t chunk, int32_t entry, int3
     // own row, so it is free for scratch.
     int32_t first_row;
     const Stack& residence = chunks.ResidenceOf<kJob>(row, first_row);
-    Row<W, kFits, kJob == Job::kGeneralStep> view(residence, chunks.slots, chunks.hyper, first_row,
-                                                  row, chunks.group, chunks.Tail(chunk), gradient);
+    const SharedRow shared{chunks.work.columns, chunks.share.first_entry + entry};
+    Row<W, kFits, kJob> view(residence, chunks.slots, chunks.hyper, first_row, row, chunks.group,
+                             chunks.Tail(chunk), shared, gradient);
     VisitRule(chunks.stack.rule, [&]<class Rule>(Rule) {
       Rule::Step(chunks.hyper, SettingsOf<Rule>(chunks.hyper), view);
     });
@@ -132,7 +130,7 @@ JTBE_DEVICE void PrefetchRow(const Chunks& chunks, const Term& term) {
       Prefetch(storage.Row(index) + column * CodeBytes(format));
     };
     prefetch(residence.weights);
-    if (kJob == Job::kGeneralStep && residence.weights.scales && column == 0) {
+    if (IsGeneral(kJob) && residence.weights.scales && column == 0) {
       Prefetch(residence.weights.From(index).scales);
     }
 #pragma unroll
@@ -262,7 +260,7 @@ JTBE_DEVICE void LoadContext(const Work& work, int32_t table, TableContext& cont
   context.table = work.in.tables[table];
   context.stacks[0] = work.in.stacks[context.table.stack];
   const Stack& stack = context.stacks[0];
-  if (kJob == Job::kGeneralStep) context.stacks[1] = work.in.stacks[stack.lines];
+  if (IsGeneral(kJob)) context.stacks[1] = work.in.stacks[stack.lines];
   context.slots = {};
   VisitRule(stack.rule, [&]<class Rule>(Rule) { context.slots = Rule::slots(); });
 }
@@ -281,7 +279,7 @@ JTBE_DEVICE void ForTableTiles(const Work& work, Range tiles, int32_t stride, F 
       loaded = table;
     }
     const bool is_general = NeedsGeneralStep(context->stacks[0]);
-    if (kJob != Job::kNorm && is_general != (kJob == Job::kGeneralStep)) return;
+    if (kJob == (is_general ? Job::kPlainStep : Job::kGeneralStep)) return;
     f(Chunks(work, *context), tile);
   };
   ForSomeTiles(work.table_shares, work.in.num_tables, tiles, stride, visit);
@@ -302,9 +300,9 @@ JTBE_DEVICE void VisitRowShape(int32_t dim, F f) {
     } else {
       f(RowShape<4, false>{});
     }
-  } else if (kJob != Job::kGeneralStep && RowFits(dim)) {
-    // Odd dims are rare in the general job, so there they get no code of their own.
-    f(RowShape<1, kJob != Job::kGeneralStep>{});
+  } else if (!IsGeneral(kJob) && RowFits(dim)) {
+    // Odd dims are rare in the general jobs, so there they get no code of their own.
+    f(RowShape<1, !IsGeneral(kJob)>{});
   } else {
     f(RowShape<1, false>{});
   }
@@ -312,7 +310,9 @@ JTBE_DEVICE void VisitRowShape(int32_t dim, F f) {
 
 // The blocks that should fit a multiprocessor at once, which limits their registers.
 template <Job kJob>
-constexpr int kResidentBlocks = kJob == Job::kGeneralStep ? 5 : 6;
+constexpr int kResidentBlocks = kJob == Job::kColumnStep    ? 4
+                                : kJob == Job::kGeneralStep ? 5
+                                                            : 6;
 
 // The first pass: see "chunks" at the top.
 // Grid: one block per tile of one table's entries, and one group of lanes per chunk.

@@ -183,6 +183,20 @@ JTBE_DEVICE void ForTiles(const Work& work, F f) {
   ForSomeTiles(work.span_shares, work.in.num_segments, tiles, gridDim.x, f);
 }
 
+// Calls f(i) for this thread's share of the indices below `count`.
+template <class F>
+JTBE_DEVICE void ForItems(int32_t count, F f) {
+  for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < count;
+       i += int64_t{gridDim.x} * kThreads) {
+    f(static_cast<int32_t>(i));
+  }
+}
+
+// Leaves a report where Python finds it.
+JTBE_DEVICE void Post(ErrorWord* mailbox, ErrorWord word) {
+  PostToHost(mailbox + (word >> 32) % kMailboxSlots, word);
+}
+
 // Reports bad input as the bounds mode asks. A warning goes to host memory, where Python finds it
 // later, so that the stream never waits.
 JTBE_DEVICE void Report(const Work& work, int kind, int32_t label, int32_t value) {
@@ -190,7 +204,7 @@ JTBE_DEVICE void Report(const Work& work, int kind, int32_t label, int32_t value
   if (work.bounds == Bounds::kError) {
     atomicCAS(&work.status->first_error, ErrorWord{0}, word);
   } else if (work.bounds == Bounds::kWarn || kind == kMalformed) {
-    PostToHost(work.mailbox + (word >> 32) % kMailboxSlots, word);
+    Post(work.mailbox, word);
   }
 }
 

@@ -25,13 +25,7 @@ __global__ void __launch_bounds__(kThreads, 4) ExpandKernel(const __grid_constan
     const int32_t entry = table.first_entry + work.span_shares[index].first_entry + at;
     Source source{span.Data(bag), span.weights ? __ldg(span.weights + p) : 1.0f, 0};
     if (span.Averages()) {
-      // A bag's length is kept at its first entry. Its first position adds its size, and each
-      // padding id takes one off, so most ids need no atomic.
-      const Range range = span.Bag(bag);
-      const int32_t first = entry - (p - range.begin);
-      int32_t change = p == range.begin ? range.size() : 0;
-      if (id == kPadding) --change;
-      if (change != 0) atomicAdd(&work.lengths[first], change);
+      const int32_t first = CountInBag(work, span, bag, p, entry);
       source.length = span.pooling == Pooling::kMean ? first + 1 : -(first + 1);
     }
     work.keys[entry] = table.first_key + (span.Holds(id) ? id : span.rows);

@@ -6,10 +6,12 @@
 
 #include "common/array_calls.h"
 #include "common/call.h"
+#include "common/exchange_calls.h"
 #include "cuda/initialize.h"
 #include "cuda/launchers.h"
 #include "cuda/mailbox.h"
 #include "cuda/sort.h"
+#include "cuda/sort_space.h"
 #include "cuda/status.h"
 #include "cuda/workspace.h"
 
@@ -17,6 +19,11 @@ namespace jtbe::cuda {
 namespace {
 
 bool IsAligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16 == 0; }
+
+void RequireRoom(std::span<char> workspace, int64_t bytes) {
+  Require(std::ssize(workspace) >= bytes && IsAligned(workspace.data()),
+          "the workspace is too small or misaligned");
+}
 
 CallSizes SizesOf(const Call& call) {
   CallSizes sizes{};
@@ -26,12 +33,8 @@ CallSizes SizesOf(const Call& call) {
   sizes.offsets = call.num_offsets;
   for (const Stack& stack : call.stacks)
     sizes.widest_dim = Max<int64_t>(sizes.widest_dim, stack.dim);
-  if (SumsRows(call.op)) {
-    sizes.tables = call.in.num_tables;
-    for (const IdBatch& id_batch : call.id_batches) {
-      if (id_batch.data_size > 0) sizes.entries += int64_t{id_batch.shards} * id_batch.capacity;
-    }
-  }
+  sizes.tables = SumsRows(call.op) ? call.in.num_tables : 0;
+  sizes.entries = call.num_entries;
   return sizes;
 }
 
@@ -61,12 +64,15 @@ class Runner {
     work_.error_counts = call.error_counts;
     work_.squares = call.squares;
     work_.hyper = call.hyper;
+    work_.route = call.route;
+    work_.columns = call.columns;
     PlaceArrays();
     PlacePartials();
   }
 
   void Run() {
     LaunchPrepare(stream_, work_, WordsToUpload(), call_.id_batches);
+    if (call_.op == Op::kRoute) return RouteIds();
     if (SumsRows(call_.op)) {
       LaunchExpand(stream_, work_, call_.num_ids / kThreads + sizes_.segments);
     } else {
@@ -79,13 +85,12 @@ class Runner {
  private:
   template <class T>
   T* At(int64_t offset) const {
-    return reinterpret_cast<T*>(call_.workspace + offset);
+    return reinterpret_cast<T*>(call_.workspace.data() + offset);
   }
 
   // Checks what the CUDA kernels need beyond what Call has checked for every backend.
   void CheckBuffers(int64_t rows) const {
-    Require(call_.workspace_size >= layout_.end && IsAligned(call_.workspace),
-            "the workspace is too small or misaligned");
+    RequireRoom(call_.workspace, layout_.end);
     for (const Stack& stack : call_.stacks) {
       Require(IsAligned(stack.weights.data) && IsAligned(stack.weights.scales) &&
                   std::all_of(stack.slots, stack.slots + kMaxSlots, IsAligned),
@@ -116,7 +121,8 @@ class Runner {
 
   // Gives partial sums the rest of the workspace. AssignTiles checks that it is enough.
   void PlacePartials() {
-    const int64_t bytes = call_.workspace_size - layout_.partials;
+    if (call_.op == Op::kRoute) return;
+    const int64_t bytes = std::ssize(call_.workspace) - layout_.partials;
     work_.partials = At<float>(layout_.partials);
     if (SumsRows(call_.op)) {
       work_.partial_floats = bytes / sizeof(float);
@@ -187,18 +193,32 @@ class Runner {
     if (word != 0) throw std::invalid_argument(Describe(word));
   }
 
-  void SortAndStep() {
+  void SortEntries(uint32_t largest_key) {
     const Pairs spare{At<uint32_t>(layout_.pairs[2]), At<uint32_t>(layout_.pairs[3])};
     const Pairs sorted = Sort(stream_, {work_.keys, work_.order}, spare, work_.capacity,
-                              BitWidth(work_.max_key), At<char>(layout_.sort));
+                              BitWidth(largest_key), At<char>(layout_.sort));
     work_.keys = sorted.keys;
     work_.order = sorted.values;
+  }
+
+  void RouteIds() {
+    const Route& route = call_.route;
+    const int64_t items = Max<int64_t>(route.size, route.partitions * int64_t{route.slots});
+    const int64_t tiles = items / kThreads + sizes_.segments;
+    LaunchLocate(stream_, work_, tiles);
+    if (route.Reorders() && route.size > 0) SortEntries(route.partitions);
+    LaunchQueue(stream_, work_, tiles);
+  }
+
+  void SortAndStep() {
+    SortEntries(work_.max_key);
     int tile = ChunkTiling::kMaxEntries;
     for (const Stack& stack : call_.stacks) {
       tile = Min(tile, ChunkTiling(stack.dim, work_.chunk_limit).entries());
     }
     const int64_t tiles = sizes_.entries / tile + Min(sizes_.tables, sizes_.segments);
     if (call_.op == Op::kNorm) return LaunchNorm(stream_, work_, tiles);
+    if (call_.is_column_shard) return LaunchColumnStep(stream_, work_, tiles);
     const auto stacks = call_.TableStacks();
     const size_t general = std::count_if(stacks.begin(), stacks.end(), NeedsGeneralStep);
     if (general < stacks.size()) LaunchPlainStep(stream_, work_, tiles);
@@ -234,6 +254,28 @@ ffi::Error HandleMove(cudaStream_t stream, ffi::RemainingArgs args, ffi::Remaini
   });
 }
 
+void RunDeduplicate(cudaStream_t stream, const DeduplicateCall& call) {
+  RequireRoom(call.workspace, SortingBytes(call.work.size));
+  LaunchDeduplicate(stream, call.work, call.workspace.data());
+}
+
+void RunAdmit(cudaStream_t stream, const AdmitCall& call) {
+  RequireRoom(call.workspace, SortingBytes(call.work.size));
+  LaunchAdmit(stream, call.work, call.workspace.data());
+}
+
+// The workspace takes the list of buffers.
+void RunCopyBlocks(cudaStream_t stream, const CopyBlocksCall& call) {
+  const size_t bytes = call.buffers.size() * sizeof(FloatBuffer);
+  RequireRoom(call.workspace, bytes);
+  std::vector<uint64_t> words(bytes / sizeof(uint64_t));
+  std::memcpy(words.data(), call.buffers.data(), bytes);
+  LaunchUpload(stream, words, reinterpret_cast<uint64_t*>(call.workspace.data()));
+  BlockCopies work = call.work;
+  work.buffers = reinterpret_cast<const FloatBuffer*>(call.workspace.data());
+  LaunchCopyBlocks(stream, work, call.target_size, OpenMailbox());
+}
+
 // error counts, taken, step, a counter for each kind of bounds error -> step, counters
 ffi::Error HandleCount(cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRets results) {
   return Guarded([&] {
@@ -267,6 +309,10 @@ template <Op kOp>
 constexpr auto kHandle = HandleCall<kOp, cudaStream_t, Run>;
 template <Op kOp>
 constexpr auto kHandleChecked = HandleCall<kOp, cudaStream_t, RunChecked>;
+constexpr auto kHandleDeduplicate =
+    HandleWithSettings<DeduplicateCall, cudaStream_t, RunDeduplicate>;
+constexpr auto kHandleCopyBlocks = HandleWithSettings<CopyBlocksCall, cudaStream_t, RunCopyBlocks>;
+constexpr auto kHandleAdmit = HandleWithSettings<AdmitCall, cudaStream_t, RunAdmit>;
 auto Bind() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>(); }
 constexpr ffi::Traits kGraphSafe = ffi::Traits::kCmdBufferCompatible;
 
@@ -274,6 +320,11 @@ XLA_FFI_DEFINE_HANDLER(kLookup, kHandle<Op::kLookup>, BindCall(Bind()), {kGraphS
 XLA_FFI_DEFINE_HANDLER(kWeightGrad, kHandle<Op::kWeightGrad>, BindCall(Bind()), {kGraphSafe});
 XLA_FFI_DEFINE_HANDLER(kUpdate, kHandle<Op::kUpdate>, BindCall(Bind()), {kGraphSafe});
 XLA_FFI_DEFINE_HANDLER(kNorm, kHandle<Op::kNorm>, BindCall(Bind()), {kGraphSafe});
+XLA_FFI_DEFINE_HANDLER(kColumnUpdate, kHandle<Op::kColumnUpdate>, BindCall(Bind()), {kGraphSafe});
+XLA_FFI_DEFINE_HANDLER(kRoute, kHandle<Op::kRoute>, BindCall(Bind()), {kGraphSafe});
+XLA_FFI_DEFINE_HANDLER(kDeduplicate, kHandleDeduplicate, BindWithSettings(Bind()), {kGraphSafe});
+XLA_FFI_DEFINE_HANDLER(kCopyBlocks, kHandleCopyBlocks, BindWithSettings(Bind()), {kGraphSafe});
+XLA_FFI_DEFINE_HANDLER(kAdmit, kHandleAdmit, BindWithSettings(Bind()), {kGraphSafe});
 XLA_FFI_DEFINE_HANDLER(kFill, HandleFill, Bind().RemainingArgs().RemainingRets(), {kGraphSafe});
 XLA_FFI_DEFINE_HANDLER(kMove, HandleMove, Bind().RemainingArgs().RemainingRets(), {kGraphSafe});
 XLA_FFI_DEFINE_HANDLER(kCount, HandleCount, Bind().RemainingArgs().RemainingRets(), {kGraphSafe});
@@ -294,6 +345,11 @@ std::span<const NamedHandler> Handlers() {
       {"weight_grad", kWeightGrad},
       {"update", kUpdate},
       {"norm", kNorm},
+      {"column_update", kColumnUpdate},
+      {"route", kRoute},
+      {"deduplicate", kDeduplicate},
+      {"copy_blocks", kCopyBlocks},
+      {"admit", kAdmit},
       {"fill", kFill},
       {"move", kMove},
       {"count", kCount},
@@ -306,6 +362,8 @@ std::span<const NamedHandler> Handlers() {
 XLA_FFI_Handler* Initializer() { return kInitialize; }
 
 int64_t WorkspaceBytes(const CallSizes& sizes) { return Workspace(sizes, CurrentTuning()).end; }
+
+int64_t SortingBytes(int64_t count) { return SortSpace(nullptr, count).bytes(); }
 
 int64_t PartialBytes(const CallSizes& sizes, int64_t entries, int32_t dim) {
   return PartialFloats(entries, dim, ChunkLimitOf(sizes, CurrentTuning())) * sizeof(float);

@@ -30,4 +30,7 @@ int64_t PartialBytes(const CallSizes& sizes, int64_t entries, int32_t dim);
 // ids, whose bags have at most `longest` ids and `dim` columns.
 int64_t LongBagBytes(const CallSizes& sizes, int64_t ids, int64_t longest, int32_t dim);
 
+// Returns the workspace for deduplicating or admitting so many keys.
+int64_t SortingBytes(int64_t count);
+
 }  // namespace jtbe::cuda

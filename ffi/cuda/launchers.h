@@ -5,6 +5,9 @@
 
 #include <span>
 
+#include "common/admission.h"
+#include "common/blocks.h"
+#include "common/deduplicate.h"
 #include "common/fill.h"
 #include "common/move.h"
 #include "cuda/work.h"
@@ -31,7 +34,17 @@ void LaunchWeightGrad(cudaStream_t stream, const Work& work, Reader reader, int6
 void LaunchExpand(cudaStream_t stream, const Work& work, int64_t tiles);
 void LaunchPlainStep(cudaStream_t stream, const Work& work, int64_t tiles);
 void LaunchGeneralStep(cudaStream_t stream, const Work& work, int64_t tiles);
+void LaunchColumnStep(cudaStream_t stream, const Work& work, int64_t tiles);
 void LaunchNorm(cudaStream_t stream, const Work& work, int64_t tiles);
+void LaunchLocate(cudaStream_t stream, const Work& work, int64_t tiles);
+void LaunchQueue(cudaStream_t stream, const Work& work, int64_t tiles);
+
+// Each of these is a call by itself. Those with a workspace lay it out as a SortSpace.
+void LaunchUpload(cudaStream_t stream, std::span<const uint64_t> words, uint64_t* target);
+void LaunchCopyBlocks(cudaStream_t stream, const BlockCopies& work, int64_t target_size,
+                      ErrorWord* mailbox);
+void LaunchDeduplicate(cudaStream_t stream, const Deduplication& work, char* workspace);
+void LaunchAdmit(cudaStream_t stream, const Admission& work, char* workspace);
 void LaunchCount(cudaStream_t stream, const Count& count);
 void LaunchMove(cudaStream_t stream, const Move& move);
 void LaunchFill(cudaStream_t stream, const Fill* fills, int32_t num_fills,

@@ -26,14 +26,14 @@ struct Upload {
 
 // A launch copies all its parameters, so most calls take a small kernel. The large one holds some
 // 400 inputs or stacks.
-constexpr int kSmallUpload = 448, kLargeUpload = 4032;
+constexpr int kSmallUpload = 432, kLargeUpload = 4016;
 static_assert(sizeof(Work) + sizeof(Upload<kSmallUpload>) + 8 <= 4096);
 static_assert(sizeof(Work) + sizeof(Upload<kLargeUpload>) + 8 <= 32764, "CUDA's limit");
 
-// Uploads some of the words of a call that has too many for PrepareKernel.
+// Uploads words that no PrepareKernel takes along.
 // Grid: one block.
-__global__ void __launch_bounds__(kThreads)
-    UploadKernel(const __grid_constant__ Upload<kLargeUpload> upload) {
+template <int N>
+__global__ void __launch_bounds__(kThreads) UploadKernel(const __grid_constant__ Upload<N> upload) {
   upload.Copy();
 }
 
@@ -42,6 +42,10 @@ JTBE_DEVICE void ClearScratch(const Work& work, int64_t thread, int64_t threads)
   for (int64_t i = thread; i < work.capacity; i += threads) {
     work.lengths[i] = 0;
     if (work.squares) work.squares[i] = 0.0f;
+    const ColumnPass& pass = work.columns;
+    for (int32_t sum = 0; sum < pass.measured; ++sum)
+      pass.new_sums[sum * int64_t{pass.entries} + i] = 0.0f;
+    if (pass.new_range) pass.SetRange(static_cast<int32_t>(i), {0.0f, 0.0f, 0.0f});
   }
   for (int64_t i = thread; i < work.num_tickets; i += threads) work.tickets[i] = 0;
 }
@@ -124,14 +128,23 @@ void PrepareAndTile(cudaStream_t stream, const Work& work, const Upload<N>& uplo
 
 }  // namespace
 
+void LaunchUpload(cudaStream_t stream, std::span<const uint64_t> words, uint64_t* target) {
+  if (words.size() <= kSmallUpload) {
+    const Upload<kSmallUpload> upload(words, target);
+    return Launch<UploadKernel<kSmallUpload>>("upload", 1, kThreads, stream, upload);
+  }
+  for (size_t i = 0; i < words.size(); i += kLargeUpload) {
+    const auto some = words.subspan(i, Min<size_t>(kLargeUpload, words.size() - i));
+    const Upload<kLargeUpload> upload(some, target + i);
+    Launch<UploadKernel<kLargeUpload>>("upload", 1, kThreads, stream, upload);
+  }
+}
+
 void LaunchPrepare(cudaStream_t stream, const Work& work, std::span<const uint64_t> words,
                    std::span<const IdBatch> id_batches) {
   auto* target = reinterpret_cast<uint64_t*>(work.status);
   if (words.size() > kLargeUpload) {
-    for (size_t i = 0; i < words.size(); i += kLargeUpload) {
-      const auto some = words.subspan(i, Min<size_t>(kLargeUpload, words.size() - i));
-      Launch<UploadKernel>("upload", 1, kThreads, stream, Upload<kLargeUpload>(some, target + i));
-    }
+    LaunchUpload(stream, words, target);
     words = {};
   }
   if (words.size() <= kSmallUpload) {

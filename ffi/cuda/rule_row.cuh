@@ -5,6 +5,21 @@
 
 namespace jtbe::cuda {
 
+// What a kernel does with each row's gradient. NeedsGeneralStep picks between the first two. The
+// third makes a pass of common/column_shard.h.
+enum class Job { kPlainStep, kGeneralStep, kColumnStep, kNorm };
+
+// Returns whether a job steps rows of any format, which may be cached.
+JTBE_INLINE constexpr bool IsGeneral(Job job) {
+  return job == Job::kGeneralStep || job == Job::kColumnStep;
+}
+
+// Where a column shard finds what the others know of a row.
+struct SharedRow {
+  const ColumnPass& pass;
+  int32_t entry;
+};
+
 // Calls f(column) for each of this lane's vectors. With kFits, a lane has at most one.
 template <int W, bool kFits, class F>
 JTBE_DEVICE void ForColumns(const Group& group, int32_t dim, F f) {
@@ -18,19 +33,23 @@ JTBE_DEVICE void ForColumns(const Group& group, int32_t dim, F f) {
 
 // A row that fits a warp keeps its gradient and weights in registers. A wider one keeps its
 // gradient in `scratch`, and its weights in place, or after the gradient if they are of low
-// precision. Either way a lane touches only its own columns, so lanes need no barrier. Without
-// kGeneral, weights and slots are all float32.
-template <int W, bool kFits, bool kGeneral>
+// precision or on a column shard. Either way a lane touches only its own columns, so lanes need no
+// barrier.
+template <int W, bool kFits, Job kJob>
 class Row {
+  static constexpr bool kGeneral = IsGeneral(kJob), kShard = kJob == Job::kColumnStep;
+
  public:
   // Loads the row. gradient(column) returns the summed gradient of the lane's vector there.
   template <class Gradient>
   JTBE_DEVICE Row(const Stack& stack, const Slots& slots, const Hyper& hyper, int32_t first_row,
-                  int32_t row, const Group& group, float* scratch, Gradient gradient)
+                  int32_t row, const Group& group, float* scratch, SharedRow shared,
+                  Gradient gradient)
       : stack_(stack),
         hyper_(hyper),
         group_(group),
         scratch_(scratch),
+        shared_(shared),
         row_(row),
         index_(first_row + row) {
     // These loads come before the gradient's, so that both are in flight together.
@@ -40,25 +59,29 @@ class Row {
       if (is_scalar && group.lane == 0) scalars_[i] = *Scalar(i);
     }
     VisitCodec([&]<class Codec>(Codec) {
-      if (!kFits && Codec::kFormat == Format::kFloat32) return;
+      if (!kFits && !kShard && Codec::kFormat == Format::kFloat32) return;
       const Affine affine = StoredAffine<Codec>();
       Each([&](Cell cell) { cell.set_weight(StoredWeight<Codec>(affine, cell.column)); });
     });
     Each([&](Cell cell) { cell.set_grad(gradient(cell.column)); });
   }
 
-  // Stores the weights that the rule has set, unless it has set them in place.
+  // Stores the weights that the rule has set, unless it has set them in place. A column shard's
+  // earlier passes store nothing.
   JTBE_DEVICE void Commit() {
     VisitCodec([&]<class Codec>(Codec) {
-      if (!kFits && Codec::kFormat == Format::kFloat32) return;
-      if constexpr (Codec::kDrifts) {
-        if (IsUnchanged<Codec>()) return;
-      }
+      if (!kFits && !kShard && Codec::kFormat == Format::kFloat32) return;
       Fitted fitted{};
       if constexpr (Codec::kScaled) {
-        fitted = Fit<Codec>();
+        if (kShard && !Writes() && !shared_.pass.new_range) return;
+        const RowRange range =
+            kShard && Writes() ? shared_.pass.Range(shared_.entry) : Measure<Codec>();
+        if (!Writes() && group_.lane == 0) shared_.pass.SetRange(shared_.entry, range);
+        if (!Writes() || range.changes == 0.0f) return;
+        fitted = range.template Fit<Codec>();
         if (group_.lane == 0) Codec::SetAffine(stack_.weights, index_, fitted.affine);
       }
+      if (!Writes()) return;
       const Rounding rounding = RoundingOf(hyper_, row_);
       Each([&](Cell cell) {
         Codes<Codec, W>::Store(stack_.weights, index_, cell.column, cell.weight(), fitted, rounding,
@@ -95,13 +118,14 @@ class Row {
       return Codes<Bfloat16, W>::Load(storage, row.index_, column).Decode(storage);
     }
     JTBE_DEVICE void set_slot(int i, Vec<W> v) const {
+      if (!row.Writes()) return;
       if (!kGeneral || !row.stack_.bfloat16_slots) return Store(row.FloatSlot(i) + column, v);
       Codes<Bfloat16, W>::Store(SlotStorage(row.stack_, i, Slot::kElement), row.index_, column, v,
                                 {}, RoundingOf(row.hyper_, row.row_), SlotColumn(i));
     }
   };
 
-  JTBE_DEVICE int32_t dim() const { return stack_.dim; }
+  JTBE_DEVICE int32_t dim() const { return kShard ? hyper_.whole_dim : stack_.dim; }
   JTBE_DEVICE float scalar(int i) const { return Get<float>(i); }
   JTBE_DEVICE void set_scalar(int i, float x) { Set(i, x); }
   JTBE_DEVICE int32_t count(int i) const { return Get<int32_t>(i); }
@@ -112,9 +136,9 @@ class Row {
   }
   template <class F>
   JTBE_DEVICE float Sum(F f) {
-    float sum = 0.0f;
-    Each([&](Cell cell) { sum += f(cell).Total(); });
-    return group_.Sum(sum);
+    const float part = SumOfOwnColumns(f);
+    if constexpr (!kShard) return part;
+    return shared_.pass.Total(shared_.entry, sums_taken_++, part, group_.lane == 0);
   }
   static JTBE_DEVICE float Sqrt(float x) { return sqrtf(x); }
   static JTBE_DEVICE Vec<W> Sqrt(Vec<W> v) {
@@ -122,6 +146,21 @@ class Row {
   }
 
  private:
+  JTBE_DEVICE bool Writes() const { return !kShard || shared_.pass.IsLast(); }
+  JTBE_DEVICE bool IsPadding(int32_t column) const {
+    return kShard && column >= RealColumns(hyper_, stack_.dim);
+  }
+
+  template <class F>
+  JTBE_DEVICE float SumOfOwnColumns(F f) {
+    float sum = 0.0f;
+    Each([&](Cell cell) {
+      const Vec<W> v = f(cell);
+      sum += Vec<W>::Of([&](int i) { return IsPadding(cell.column + i) ? 0.0f : v.x[i]; }).Total();
+    });
+    return group_.Sum(sum);
+  }
+
   template <class F>
   JTBE_DEVICE void VisitCodec(F f) const {
     if constexpr (kGeneral) {
@@ -152,29 +191,28 @@ class Row {
   template <class Codec>
   JTBE_DEVICE bool IsUnchanged() {
     const Affine affine = StoredAffine<Codec>();
-    const float changes = Sum([&](Cell cell) {
+    const float changes = SumOfOwnColumns([&](Cell cell) {
       const Vec<W> stored = StoredWeight<Codec>(affine, cell.column), w = cell.weight();
       return Vec<W>::Of([&](int i) { return w.x[i] == stored.x[i] ? 0.0f : 1.0f; });
     });
     return changes == 0.0f && affine.scale != 0.0f;
   }
 
-  // Chooses the scale and bias with which to store the new weights.
+  // Returns the range of the new weights that this device holds.
   template <class Codec>
-  JTBE_DEVICE Fitted Fit() {
-    float low = kLargestScaled, high = -kLargestScaled;
-    // This sum is a NaN if any weight is one, and otherwise zero.
-    const float poison = Sum([&](Cell cell) {
+  JTBE_DEVICE RowRange Measure() {
+    RowRange range;
+    range.changes = Codec::kDrifts && IsUnchanged<Codec>() ? 0.0f : 1.0f;
+    Each([&](Cell cell) {
       const Vec<W> w = cell.weight();
-      return Vec<W>::Of([&](int i) {
-        low = Min(low, w.x[i]);
-        high = Max(high, w.x[i]);
-        return w.x[i] == w.x[i] ? 0.0f : w.x[i];
-      });
+#pragma unroll
+      for (int i = 0; i < W; ++i) {
+        if (!IsPadding(cell.column + i)) range.Include(w.x[i]);
+      }
     });
-    low = group_.Least(low);
-    high = -group_.Least(-high);
-    return poison == poison ? FitRange<Codec>(low, high) : Codec::Fit(NAN, NAN);
+    range.negated_low = -group_.Least(-range.negated_low);
+    range.high = -group_.Least(-range.high);
+    return range;
   }
 
   // Only the first lane touches a row's scalars, so none can read what it has already replaced.
@@ -188,11 +226,12 @@ class Row {
   template <class T>
   JTBE_DEVICE void Set(int i, T x) {
     scalars_[i] = BitCast<uint32_t>(x);
-    if (group_.lane == 0) *Scalar(i) = scalars_[i];
+    if (group_.lane == 0 && Writes()) *Scalar(i) = scalars_[i];
   }
   // Returns where the float32 weights of a row that does not fit are kept during the step.
   JTBE_DEVICE float* FloatWeights() const {
-    if (kGeneral && stack_.weights.format != Format::kFloat32) return scratch_ + stack_.dim;
+    if (kShard || (kGeneral && stack_.weights.format != Format::kFloat32))
+      return scratch_ + stack_.dim;
     return reinterpret_cast<float*>(stack_.weights.Row(index_));
   }
   JTBE_DEVICE float* FloatSlot(int i) const {
@@ -203,6 +242,8 @@ class Row {
   const Hyper& hyper_;
   const Group& group_;
   float* const scratch_;
+  const SharedRow shared_;
+  int32_t sums_taken_ = 0;
   const int32_t row_;                 // The row's index in its table.
   const int32_t index_;               // Its index in its stack, or its cache line.
   uint32_t scalars_[kMaxSlots] = {};  // The bits of its per-row slots, in the first lane.

@@ -16,10 +16,10 @@ JTBE_DEVICE void Reject(const Work& work) {
 // The tiles and the scratch that one span needs.
 struct Demand {
   int64_t tiles;         // This includes the windows' tiles.
-  int64_t window_tiles;  // This is zero in an update or a norm.
+  int64_t window_tiles;  // Only a read has these.
   int64_t columns;       // The WindowColumns of a read.
   int32_t table;
-  int32_t entries;  // Only an update or a norm has these.
+  int32_t entries;  // A read has none.
 };
 
 JTBE_DEVICE Demand DemandOfRead(const Work& work, const Span& span, int32_t findings) {
@@ -56,18 +56,19 @@ JTBE_DEVICE Demand ResolveSpan(const Work& work, int32_t index, int32_t findings
   const Segment segment = work.in.segments[index];
   Span span;
   if (!IsValid(work.in, segment) || !Resolve(work.in, segment, work.op == Op::kLookup, span) ||
-      !(span.HasTable() || span.bags == 0 || SumsRows(work.op))) {
+      !(span.HasTable() || span.bags == 0 || !ReadsRows(work.op)) ||
+      (work.op == Op::kRoute && !work.route.Accepts(segment, work.in.tables[segment.table]))) {
     Reject(work);
     return {};
   }
   work.spans[index] = span;
   ReportRepairs(work, segment);
   if (span.bags == 0) return {};
-  if (!SumsRows(work.op)) return DemandOfRead(work, span, findings);
+  if (ReadsRows(work.op)) return DemandOfRead(work, span, findings);
   if (span.HasTable() && !HasAlignedData<4>(span)) {
     atomicExch(&work.table_shares[span.table_index].unaligned, 1);
   }
-  const int32_t entries = span.HasTable() ? span.live.size() : 0;
+  const int32_t entries = span.HasTable() || work.op == Op::kRoute ? span.live.size() : 0;
   return {CeilDiv(span.live.size(), kThreads), /*window_tiles=*/0, /*columns=*/0, span.table_index,
           entries};
 }
@@ -163,7 +164,7 @@ JTBE_DEVICE void ClearTables(const Work& work) {
 // Returns whether the workspace has room for what the spans and the tables need in all.
 JTBE_DEVICE bool FitsWorkspace(const Work& work, const Sums<kSpanSums>& spans,
                                const Sums<kTableSums>& tables) {
-  if (!SumsRows(work.op)) return 2 * spans.x[kSpanItems] <= work.partial_floats;
+  if (ReadsRows(work.op)) return 2 * spans.x[kSpanItems] <= work.partial_floats;
   return spans.x[kSpanItems] <= work.capacity && tables.x[kTableKeys] <= work.max_key &&
          tables.x[kTableTickets] <= work.num_tickets &&
          tables.x[kTableFloats] <= work.partial_floats;
@@ -191,7 +192,7 @@ JTBE_DEVICE void AssignTiles(const Work& work, int32_t thread_findings) {
   if (work.status->malformed) return;
   work.status->span_tiles = static_cast<int32_t>(spans.x[kSpanTiles]);
   work.status->table_tiles = static_cast<int32_t>(tables.x[kTableTiles]);
-  work.status->entries = static_cast<int32_t>(tables.x[kTableEntries]);
+  work.status->entries = ReadsRows(work.op) ? 0 : static_cast<int32_t>(spans.x[kSpanItems]);
 }
 
 }  // namespace jtbe::cuda

@@ -8,7 +8,9 @@
 
 #include <cstdint>
 
+#include "common/column_shard.h"
 #include "common/optimizers.h"
+#include "common/route.h"
 #include "cuda/geometry.h"
 
 namespace jtbe::cuda {
@@ -44,7 +46,8 @@ struct IdBatchState {
 
 // A span's share of the call's tiles and scratch.
 struct SpanShare {
-  int64_t first_column;  // Where the sums of its windows start, if it has any. See bags.cuh.
+  // In a read, where the sums of its windows start (see bags.cuh). In a route, its first entry.
+  int64_t first_column;
   int32_t first_tile;
   int32_t window_tiles;  // Its windows' tiles come first, since their work takes longest.
   int32_t first_entry;   // This counts from its table's first entry.
@@ -96,6 +99,8 @@ struct Work {
   // A norm's result. Each row's squared norm is at one of its entries, and the rest are zero.
   float* squares;
   const Hyper* hyper;
+  Route route;
+  ColumnPass columns;
   // The rest is in the workspace.
   Status* status;
   IdBatch* id_batches;
@@ -110,7 +115,7 @@ struct Work {
   Ticket* tickets;
   int64_t num_tickets;
   int32_t ticket_shift;  // Every vector of a lookup has at least 2^ticket_shift columns.
-  // Only an update or a norm has the rest.
+  // Only an update, a norm or a route has the rest.
   TableShare* table_shares;
   int32_t capacity;  // The length of the next four arrays.
   uint32_t* keys;

@@ -18,9 +18,22 @@ inline int64_t StretchTicketsOf(const CallSizes& sizes, const Tuning& tuning) {
   return MostStretchTickets(sizes.entries, sizes.tables, ChunkLimitOf(sizes, tuning), tuning);
 }
 
+// Places arrays one after another.
+struct Arena {
+  // Makes room for an array at the end, and returns where it starts, in bytes.
+  template <class T>
+  int64_t Take(int64_t count, int64_t alignment = kAlignment) {
+    const int64_t begin = CeilDiv(end, alignment) * alignment;
+    end = begin + count * static_cast<int64_t>(sizeof(T));
+    return begin;
+  }
+
+  int64_t end = 0;
+};
+
 // Where each array of Work starts in the workspace, in bytes. The partial sums take all that is
 // left.
-struct Workspace {
+struct Workspace : Arena {
   Workspace(const CallSizes& sizes, const Tuning& tuning) {
     status = Take<Status>(1, 8);
     stacks = Take<Stack>(sizes.stacks, 8);
@@ -40,15 +53,6 @@ struct Workspace {
     partials = Take<float>(0);
   }
 
-  // Makes room for an array at the end, and returns where it starts.
-  template <class T>
-  int64_t Take(int64_t count, int64_t alignment = kAlignment) {
-    const int64_t begin = CeilDiv(end, alignment) * alignment;
-    end = begin + count * static_cast<int64_t>(sizeof(T));
-    return begin;
-  }
-
-  int64_t end = 0;
   int64_t status, stacks, id_batches, id_batch_states;
   int64_t uploaded;  // The end of those four, which the host writes and the first kernel uploads.
   int64_t findings, repaired, spans, span_shares, table_shares;

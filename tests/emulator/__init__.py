@@ -39,7 +39,8 @@ class Emulator:
         texts = ["handler_name", "take_warnings", "take_log", "take_most_loads", "take_sites"]
         for function in (*texts, "tuning", "tune"):
             getattr(library, function).restype = ctypes.c_char_p
-        for function in ("workspace_bytes", "partial_bytes", "long_bag_bytes", "take_traffic"):
+        sizes = ["workspace_bytes", "partial_bytes", "long_bag_bytes", "sorting_bytes"]
+        for function in (*sizes, "take_traffic"):
             getattr(library, function).restype = ctypes.c_int64
         library.handler.restype = ctypes.c_void_p
         library.handler.argtypes = library.handler_name.argtypes = [ctypes.c_size_t]
@@ -70,6 +71,9 @@ class Emulator:
 
     def long_bag_bytes(self, counts, ids, longest, dim):
         return self._bytes(self._library.long_bag_bytes, counts, ids, longest, dim)
+
+    def sorting_bytes(self, count):
+        return self._library.sorting_bytes(ctypes.c_int64(count))
 
     def tuning(self):
         return _numbers_by_name(self._library.tuning())

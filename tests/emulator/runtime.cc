@@ -129,8 +129,10 @@ XLA_FFI_Error* Emulate(XLA_FFI_CallFrame* host) {
   return xla::ffi::internal::CreateError(host->api, xla::ffi::Error::Internal(emulator::error));
 }
 
-constexpr std::array kEmulated = {Emulate<0>, Emulate<1>, Emulate<2>, Emulate<3>, Emulate<4>,
-                                  Emulate<5>, Emulate<6>, Emulate<7>, Emulate<8>};
+// There must be one for each handler.
+constexpr auto kEmulated = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
+  return std::array{Emulate<kIndex>...};
+}(std::make_index_sequence<14>());
 
 const char* Keep(std::string text) {
   thread_local std::string kept;
@@ -243,6 +245,7 @@ int64_t partial_bytes(const jtbe::CallSizes* sizes, int64_t entries, int32_t dim
 int64_t long_bag_bytes(const jtbe::CallSizes* sizes, int64_t ids, int64_t longest, int32_t dim) {
   return jtbe::cuda::LongBagBytes(*sizes, ids, longest, dim);
 }
+int64_t sorting_bytes(int64_t count) { return jtbe::cuda::SortingBytes(count); }
 const char* tuning() {
   std::string lines;
   for (const jtbe::cuda::TuningField& field : jtbe::cuda::TuningFields()) {

@@ -88,9 +88,8 @@ class Piped(FfiBackend):
             garbage = [np.full(like.shape, 77, like.dtype) for like in likes]
             fields = [_bytes(op), *_buffers(operands, {}), *_buffers(garbage, aliases)]
             fields += [_word(len(attributes))]
-            fields += [
-                _bytes(attributes.get(n, "")) for n in ("bounds", "flags", "labels", "stacks")
-            ]
+            last = "settings" if "settings" in attributes else "stacks"
+            fields += [_bytes(attributes.get(n, "")) for n in ("bounds", "flags", "labels", last)]
             request = b"".join(fields)
             if self.record:
                 self.record(request)

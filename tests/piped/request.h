@@ -5,7 +5,6 @@
 #include <cstdlib>
 #include <cstring>
 #include <deque>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -52,20 +51,16 @@ class Request {
 
   // Throws Garbled for what XLA could not send, such as a buffer that is smaller than its shape.
   explicit Request(std::string_view bytes) : rest_(bytes) {
-    using namespace jtbe::cpu;
-    static const std::map<std::string_view, XLA_FFI_Handler*> kHandlers = {
-        {"lookup", JtbeCpuLookup}, {"weight_grad", JtbeCpuWeightGrad},
-        {"update", JtbeCpuUpdate}, {"norm", JtbeCpuNorm},
-        {"fill", JtbeCpuFill},     {"move", JtbeCpuMove}};
-    const auto found = kHandlers.find(ReadField());
-    Need(found != kHandlers.end());
+    op_ = ReadField();
+    const auto found = jtbe::cpu::Handlers().find(op_);
+    Need(found != jtbe::cpu::Handlers().end());
     handler_ = found->second;
     for (auto* buffers : {&operands, &results}) {
       for (int64_t count = ReadWord(); count > 0; --count) buffers->push_back(ReadBuffer());
     }
     num_attrs_ = ReadWord();
     for (std::string_view& field : attributes) field = ReadField();
-    Need(num_attrs_ == 0 || (num_attrs_ == 4 && attributes[0].size() == 4));
+    Need(num_attrs_ == 0 || num_attrs_ == 1 || (num_attrs_ == 4 && attributes[0].size() == 4));
   }
 
   // Returns the handler's error, or nothing.
@@ -92,6 +87,12 @@ class Request {
     XLA_FFI_AttrType types[] = {XLA_FFI_AttrType_SCALAR, XLA_FFI_AttrType_ARRAY,
                                 XLA_FFI_AttrType_STRING, XLA_FFI_AttrType_ARRAY};
     void* attrs[] = {&bounds_attr, &flags_attr, &labels_attr, &stacks_attr};
+    // A call's only attribute is its settings, which travel in the place of the stacks.
+    if (num_attrs_ == 1) {
+      texts[0] = {"settings", 8};
+      types[0] = XLA_FFI_AttrType_ARRAY;
+      attrs[0] = &stacks_attr;
+    }
 
     const XLA_FFI_Api api = Api();
     XLA_FFI_CallFrame frame{};
@@ -163,8 +164,9 @@ class Request {
     Need(size == given.size());
     Need(alias < 0 || (alias < std::ssize(operands) && operands[alias].given.size() == size));
     // jtbe aliases nothing else.
-    Need(alias < 0 || handler_ == jtbe::cpu::JtbeCpuMove ||
-         (handler_ == jtbe::cpu::JtbeCpuUpdate && results.size() >= 2));
+    const bool changes_state = op_ == "admit" || op_ == "column_update";
+    Need(alias < 0 || op_ == "move" || (op_ == "update" && results.size() >= 2) ||
+         (changes_state && results.size() >= 4));
     void* data = alias < 0 ? storage_.emplace_back(given).data() : operands[alias].buffer.data;
     return {{XLA_FFI_Buffer_STRUCT_SIZE, nullptr, XLA_FFI_DataType(type), data, std::ssize(dims),
              dims.data()},
@@ -172,7 +174,7 @@ class Request {
   }
 
   static inline thread_local Request* running_;
-  std::string_view rest_;
+  std::string_view rest_, op_;
   std::deque<Bytes> storage_;
   XLA_FFI_Handler* handler_;
   int64_t num_attrs_;

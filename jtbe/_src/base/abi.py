@@ -88,8 +88,8 @@ class Struct:
         return jnp.asarray(with_columns(rows, blocks))
 
 
-def with_columns(rows: np.ndarray, blocks: Mapping[int, Array]) -> Array:
-    """Returns a constant matrix with blocks of columns replaced, each given by its first column.
+def with_columns(rows: Array, blocks: Mapping[int, Array]) -> Array:
+    """Returns a matrix with blocks of columns replaced, each given by its first column.
 
     It is one concatenation, which XLA fuses with the blocks' own computation.
     """
@@ -136,22 +136,28 @@ def _struct(name: str) -> Struct:
 
 BOUNDS = _enum("Bounds")
 BOUNDS_ERROR_KIND = _enum("BoundsErrorKind")
+CACHE_COUNTER = _enum("CacheCounter")
 FORMAT = _enum("Format")
 ID_BATCH_FLAG = _enum("IdBatchFlag")
 POOLING = _enum("Pooling")
 RATE_MODE = _enum("RateMode")
 
+BLOCK_COPY = _struct("BlockCopy")
 CALL_SIZES = _struct("CallSizes")
 FILL = _struct("Fill")
 HYPER = _struct("Hyper")
+ROUTE_SPEC = _struct("RouteSpec")
 SEGMENT = _struct("Segment")
 STACK_SPEC = _struct("StackSpec")
 TABLE = _struct("Table")
+WINDOW = _struct("Window")
 
+BUFFER_BYTES: int = _DESCRIPTION["constants"]["kBufferBytes"]
 COUNTER_DIGITS: int = _DESCRIPTION["constants"]["kCounterDigits"]
 LARGEST_SCALED: float = _DESCRIPTION["constants"]["kLargestScaled"]
 MAX_DIM: int = _DESCRIPTION["constants"]["kMaxDim"]
 MAX_IDS: int = _DESCRIPTION["constants"]["kMaxIds"]
+RANGE_FIELDS: int = _DESCRIPTION["constants"]["kRangeFields"]
 WAYS: int = _DESCRIPTION["constants"]["kWays"]
 
 RULES: Mapping[str, NativeRule] = {

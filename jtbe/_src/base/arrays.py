@@ -25,6 +25,13 @@ def find_last(starts: Array | Sequence[int], values: jax.Array) -> jax.Array:
     return jnp.searchsorted(jnp.asarray(starts, jnp.int32)[1:], values, "right", method=method)
 
 
+def count_below(rising: jax.Array, edges: jax.Array) -> jax.Array:
+    """Returns how many of the rising values `[n]` lie below each of a few edges, as int32."""
+    # Comparing all is one small kernel. A search is less work, but takes long to compile.
+    method = "compare_all" if rising.size * edges.size <= 1 << 22 else "scan_unrolled"
+    return jnp.searchsorted(rising, edges, method=method).astype(jnp.int32)
+
+
 def take(array: Array, rows: Array, fill: int = 0) -> jax.Array:
     """Returns `array[rows]`, with `fill` for a row past the end."""
     return jnp.asarray(array).at[rows].get(mode="fill", fill_value=fill)
@@ -59,7 +66,7 @@ class Groups(NamedTuple):
 
 
 def group_by(*keys: jax.Array, is_stable: bool) -> Groups:
-    """Sorts and deduplicates entries by some int32 keys, each `[n]`.
+    """Sorts and deduplicates entries by some 32-bit keys, each `[n]`.
 
     Args:
       *keys: the first is the most significant.

@@ -61,7 +61,7 @@ class Rounding(NamedTuple):
     Attributes:
       random: the rows' random numbers.
       stochastic: whether each row rounds at random, `[n, 1]`. The others round to nearest.
-      first_column: the column of `random` that serves the first column of the rows.
+      first_column: the column of `random` that serves the first of the rows, or `[n, 1]`.
     """
 
     random: RowRandom
@@ -70,7 +70,9 @@ class Rounding(NamedTuple):
 
     def bits(self, dim: int) -> jax.Array:
         """Returns random bits for each element of the rows, uint32 `[n, dim]`."""
-        return self.random.bits(jnp.uint32(self.first_column) + jnp.arange(dim, dtype=jnp.uint32))
+        first = jnp.uint32(self.first_column)
+        columns = jax.lax.broadcast_to_rank(jnp.arange(dim, dtype=jnp.uint32), max(first.ndim, 1))
+        return self.random.bits(first + columns)
 
     def to_whole(self, values: jax.Array) -> jax.Array:
         """Rounds non-negative float32 values `[n, dim]` to whole numbers."""

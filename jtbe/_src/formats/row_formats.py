@@ -136,7 +136,7 @@ class Format:
 
         Args:
           old, new: `n` stored rows, before and after a step.
-          changes: `[n, 1]`, how many of each row's decoded values the step has changed.
+          changes: `[n, 1]`, zero for each row whose decoded values the step has not changed.
         """
         stays = (changes == 0) & (old["scale_bias"][:, :1] != 0)
         return {name: jnp.where(stays, old[name], array) for name, array in new.items()}

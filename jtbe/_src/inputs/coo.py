@@ -31,6 +31,7 @@ class CooIds:
       ids: `[n]`, with -1 at a position that is in no bag.
       weights: `[n]`, or None.
       bag: `[n]`, each position's bag.
+      given_bag: `[n]`, the same by the offsets, even if unpooled. It is -1 outside every bag.
       feature: `[n]`, the index of each position's feature.
       is_valid: `[n]`, whether each id names a row of its table.
       bag_scale: `[bags]`, what each bag's sum is multiplied by. None if that is always 1.
@@ -50,6 +51,7 @@ class CooIds:
             self.feature = jnp.zeros_like(positions)
             self.bags = math.prod(self.output_shape[:-1])
             self.bag = jnp.repeat(jnp.arange(self.bags, dtype=jnp.int32), bag_length)
+            self.given_bag = self.bag
         else:
             self._expand_offsets(id_batch.offsets)
             if not id_batch.pooled:
@@ -72,6 +74,7 @@ class CooIds:
         bag_in_shard = jnp.clip(bag_in_shard, 0, jnp.maximum(bags - 1, 0))
         self.feature = self.feature_of_bag(bag_in_shard).ravel()
         self.bags, self.bag = shards * bags, (bag_in_shard + shard * bags).ravel()
+        self.given_bag = jnp.where(is_in_bag.ravel(), self.bag, -1)
 
     def _pooling_scale(self) -> jax.Array | None:
         poolings = [self.layout.features[name].pooling for name in self.id_batch.features]

@@ -7,9 +7,12 @@ import jax
 
 from jtbe._src.base import exact_counter, ordering
 from jtbe._src.base.types import Array, Arrays, Cotangents, Stacks, Token
+from jtbe._src.formats.column_shards import RowTotals
 from jtbe._src.formats.row_formats import Format
 from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.kernels import hyperparams
+from jtbe._src.kernels.blocks import Block, Swaps
+from jtbe._src.kernels.routes import Routed, RoutePlan
 from jtbe._src.layout import stacking
 from jtbe._src.layout.structure import Layout
 from jtbe._src.optimizers.record import ASCENT_RATE, ASSIGN
@@ -53,6 +56,74 @@ class Backend(Protocol):
         id_batches: Sequence[IdBatch],
         cotangents: Cotangents,
     ) -> jax.Array: ...
+
+    def column_update(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        hyper: Array,
+        id_batches: Sequence[IdBatch],
+        cotangents: Cotangents,
+        token: Token,
+        known: RowTotals,
+        *,
+        sums: int,
+        measures_range: bool,
+    ) -> tuple[RowTotals, Stacks]: ...
+
+    def row_squares(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        hyper: Array,
+        id_batches: Sequence[IdBatch],
+        cotangents: Cotangents,
+    ) -> jax.Array: ...
+
+    def route(
+        self,
+        layout: Layout,
+        remap: Arrays,
+        id_batches: Sequence[IdBatch],
+        token: Token,
+        *,
+        plan: RoutePlan,
+    ) -> Routed: ...
+
+    def deduplicate(
+        self,
+        layout: Layout,
+        words: Sequence[jax.Array],
+        counts: jax.Array | None,
+        *,
+        largest: tuple[int, ...],
+        room: int,
+    ) -> tuple[jax.Array, jax.Array, list[jax.Array]]: ...
+
+    def copy_blocks(
+        self,
+        layout: Layout,
+        sources: Sequence[jax.Array],
+        limits: Array,
+        swaps: Swaps,
+        token: Token,
+        *,
+        blocks: tuple[Block, ...],
+        targets: tuple[jax.ShapeDtypeStruct, ...],
+    ) -> Sequence[jax.Array]: ...
+
+    def admit(
+        self,
+        layout: Layout,
+        state: Arrays,
+        rows: jax.Array,
+        counts: jax.Array,
+        first_rows: jax.Array,
+        clock: jax.Array,
+        ahead: jax.Array,
+        *,
+        stack_rows: int,
+    ) -> tuple[jax.Array, jax.Array, jax.Array, Arrays]: ...
 
     def put(
         self, layout: Layout, arrays: Arrays, rows: jax.Array, new: Arrays, token: Token

@@ -31,11 +31,12 @@ class CudaModule(Protocol):
     def workspace_bytes(self, sizes: list[int]) -> int: ...
     def partial_bytes(self, sizes: list[int], ids: int, dim: int) -> int: ...
     def long_bag_bytes(self, sizes: list[int], ids: int, capacity: int, dim: int) -> int: ...
+    def sorting_bytes(self, count: int) -> int: ...
 
 
 def _sums_rows(call: KernelCall) -> bool:
     """Returns whether a call sorts its ids, to sum each row's gradient."""
-    return call.op in ("update", "norm")
+    return call.op in ("update", "column_update", "norm")
 
 
 def _stacks_of(call: KernelCall) -> list[Stack]:
@@ -104,6 +105,9 @@ class CudaBackend(FfiBackend):
             if cotangent is not None and cotangent.size
         )
 
+    def sorting_bytes(self, count: int) -> int:
+        return self._module.sorting_bytes(count)
+
     def zeros(self, layout: Layout, *, like: jax.ShapeDtypeStruct) -> jax.Array:
         return jnp.zeros(like.shape, like.dtype)
 
@@ -127,6 +131,9 @@ class CudaBackend(FfiBackend):
         stacks = _stacks_of(call)
         caches = sum(stack.sets > 0 for stack in stacks)
         offsets = [id_batch.offsets for id_batch in call.id_batches if id_batch.offsets is not None]
+        entries = self.norm_terms(call) if _sums_rows(call) else 0
+        if call.op == "route":
+            entries = sum(id_batch.ids.size for id_batch in call.id_batches)
         sizes = abi.CALL_SIZES.pack(
             1,
             segments=segments,
@@ -134,7 +141,7 @@ class CudaBackend(FfiBackend):
             stacks=len(stacks) + caches,
             id_batches=len(call.id_batches),
             offsets=sum(array.size for array in offsets),
-            entries=self.norm_terms(call) if _sums_rows(call) else 0,
+            entries=entries,
             widest_dim=max((stack.dim for stack in stacks), default=0),
         )
         return sizes.view(np.int64)[0].tolist()
@@ -163,6 +170,8 @@ class CudaBackend(FfiBackend):
 
     def workspace_bytes(self, call: KernelCall, segments: int) -> int:
         sizes = self._call_sizes(call, segments)
+        if call.op == "route":
+            return self._module.workspace_bytes(sizes)
         if not _sums_rows(call):
             return self._module.workspace_bytes(sizes) + self._long_bag_bytes(call, sizes)
         rows = sum(stack.rows for stack in _stacks_of(call))

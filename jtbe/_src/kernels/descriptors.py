@@ -16,7 +16,7 @@ from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.layout.structure import Layout, Stack
 
 
-class _Bags(NamedTuple):
+class Bags(NamedTuple):
     """Consecutive bags of one feature in one shard of an id batch, and their place in its output.
 
     Attributes:
@@ -38,13 +38,13 @@ class _Bags(NamedTuple):
     bag_length: int = 0
 
 
-def _bags_of_first_shard(layout: Layout, id_batch: IdBatch) -> list[_Bags]:
+def _bags_of_first_shard(layout: Layout, id_batch: IdBatch) -> list[Bags]:
     """Returns the bags of each feature in the first shard of an id batch that has offsets."""
     if id_batch.pooled:
         # They go in the order of the ids, so that a row's gradient adds up as at one batch size.
         blocks = output_layout.in_order_of_ids(id_batch.output_blocks(id_batch.dims(layout)))
         return [
-            _Bags(
+            Bags(
                 feature=block.feature,
                 first_bag=block.first_bag,
                 bags=block.bags,
@@ -55,16 +55,16 @@ def _bags_of_first_shard(layout: Layout, id_batch: IdBatch) -> list[_Bags]:
         ]
     width = id_batch.output_shape(layout)[-1]
     return [
-        _Bags(feature=feature, first_bag=first, bags=end - first, stride=width, base=0)
+        Bags(feature=feature, first_bag=first, bags=end - first, stride=width, base=0)
         for feature, (first, end) in enumerate(itertools.pairwise(id_batch.edges))
     ]
 
 
-def _bags_of(layout: Layout, id_batch: IdBatch) -> list[_Bags]:
+def bags_of(layout: Layout, id_batch: IdBatch) -> list[Bags]:
     """Returns the bags of each of an id batch's segments."""
     shape = id_batch.output_shape(layout)
     if id_batch.offsets is None:
-        whole = _Bags(
+        whole = Bags(
             feature=0,
             first_bag=0,
             bags=math.prod(shape[:-1]),
@@ -92,16 +92,32 @@ def _pooling(layout: Layout, id_batch: IdBatch, feature: str) -> int:
     return abi.POOLING["none" if pooling is None else pooling]
 
 
+def pack_segments(runs: Sequence[Bags], **other_fields: Sequence[int] | int) -> np.ndarray:
+    """Returns a segment for each run of bags, int32 `[segments, words]`."""
+    bases = np.array([run.base for run in runs], np.int64)
+    return abi.SEGMENT.pack(
+        len(runs),
+        shard=[run.shard for run in runs],
+        first_bag=[run.first_bag for run in runs],
+        bags=[run.bags for run in runs],
+        bag_length=[run.bag_length for run in runs],
+        stride=[run.stride for run in runs],
+        base_low=bases & 0xFFFFFFFF,
+        base_high=bases >> 32,
+        **other_fields,
+    ).view(np.int32)
+
+
 def segments(layout: Layout, id_batches: Sequence[IdBatch]) -> tuple[Array, str]:
     """Returns the `segments` operand, int32 `[segments, words]`, and the `labels` attribute.
 
     A label is a line that names a feature and its table in a report of bad input.
     """
     labels: dict[str, int] = {}
-    runs: list[_Bags] = []
+    runs: list[Bags] = []
     batch_indices, features, poolings, traced_tables = [], [], [], []
     for index, id_batch in enumerate(id_batches):
-        batch_runs = _bags_of(layout, id_batch)
+        batch_runs = bags_of(layout, id_batch)
         runs += batch_runs
         for run in batch_runs:
             feature = id_batch.features[run.feature]
@@ -113,25 +129,17 @@ def segments(layout: Layout, id_batches: Sequence[IdBatch]) -> tuple[Array, str]
             feature_indices = np.array([run.feature for run in batch_runs], np.int32)
             traced_tables.append(id_batch.table_indices[feature_indices])
 
-    bases = np.array([run.base for run in runs], np.int64)
-    rows: Array = abi.SEGMENT.pack(
-        len(runs),
+    rows: Array = pack_segments(
+        runs,
         id_batch=batch_indices,
         table=[layout.table_of(feature).index for feature in features],
         label=[labels[feature] for feature in features],
         pooling=poolings,
-        shard=[run.shard for run in runs],
-        first_bag=[run.first_bag for run in runs],
-        bags=[run.bags for run in runs],
-        bag_length=[run.bag_length for run in runs],
-        stride=[run.stride for run in runs],
-        base_low=bases & 0xFFFFFFFF,
-        base_high=bases >> 32,
-    ).view(np.int32)
+    )
     if traced_tables:
         # On a mesh, which table a segment reads depends on the device.
         column = abi.SEGMENT.columns("table").start
-        rows = jnp.asarray(rows).at[:, column].set(jnp.concatenate(traced_tables))
+        rows = abi.with_columns(rows, {column: jnp.concatenate(traced_tables)[:, None]})
     # repr escapes any tabs and newlines in users' names.
     return rows, "".join(f"feature {name!r}\t{layout.table_of(name)}\n" for name in labels)
 
@@ -153,6 +161,7 @@ def tables(layout: Layout, stacks: Collection[str]) -> np.ndarray:
         stack=[index.get(table.stack, -1) for table in members],
         first_row=[table.first_row for table in members],
         rows=[table.rows for table in members],
+        owner=0,
     ).view(np.int32)
 
 

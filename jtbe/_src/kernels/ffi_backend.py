@@ -10,15 +10,29 @@ import numpy as np
 from jtbe._src.base import abi, ordering
 from jtbe._src.base.arrays import ceil_div
 from jtbe._src.base.types import Array, Arrays, Cotangents, Stacks, Token
+from jtbe._src.formats.column_shards import RowTotals
 from jtbe._src.inputs import bounds_check
 from jtbe._src.inputs.csr import IdBatch, as_float32
-from jtbe._src.kernels import descriptors
+from jtbe._src.kernels import blocks as block_descriptors
+from jtbe._src.kernels import descriptors, routes
 from jtbe._src.kernels.backend import Backend
+from jtbe._src.kernels.blocks import Block, Swaps
+from jtbe._src.kernels.routes import Routed, RoutePlan
+from jtbe._src.layout import stack_arrays
 from jtbe._src.layout.structure import Layout
 
 _TOKEN = jax.ShapeDtypeStruct((1,), jnp.float32)
 # The workspace has two axes, because one cannot pass 2**31 without x64.
 _WORKSPACE_ROW_BYTES = 256
+# It stands for an optional operand that is left out.
+_NO_INTEGERS = np.zeros(0, np.int32)
+# The arrays that the admit handler changes, in its order.
+_CACHE_STATE = (
+    stack_arrays.TAGS,
+    stack_arrays.STAMPS,
+    stack_arrays.USES,
+    stack_arrays.lines_name(stack_arrays.USES),
+)
 
 
 def shape_of(array: Array) -> jax.ShapeDtypeStruct:
@@ -26,7 +40,7 @@ def shape_of(array: Array) -> jax.ShapeDtypeStruct:
 
 
 class KernelCall(NamedTuple):
-    """What a call of the lookup, weight_grad, update or norm handler works on."""
+    """What a call of a handler that takes id batches works on."""
 
     op: str
     layout: Layout
@@ -45,11 +59,36 @@ class KernelCall(NamedTuple):
             if name in arrays
         ]
 
+    def with_arrays(self, arrays: Sequence[jax.Array]) -> Stacks:
+        """Returns the stacks of these arrays, which are in the handler's order."""
+        stacks: dict[str, dict[str, jax.Array]] = {key: {} for key in self.stacks}
+        for (key, name), array in zip(self.arrays_in_order(), arrays, strict=True):
+            stacks[key][name] = array
+        return stacks
+
+    def bounds_errors(self) -> jax.ShapeDtypeStruct:
+        """Returns the type of an update's counts."""
+        return jax.ShapeDtypeStruct((len(self.layout.tables), len(bounds_check.KINDS)), jnp.int32)
+
 
 def _of_one_type(cotangents: Cotangents) -> Cotangents:
     """Returns the cotangents as float32 if their types differ, since a call takes only one."""
     dtypes = {cotangent.dtype for cotangent in cotangents if cotangent is not None}
     return as_float32(cotangents) if len(dtypes) > 1 else cotangents
+
+
+def _id_batch_operands(call: KernelCall) -> tuple[list[Array], np.ndarray]:
+    """Returns the operands of all of a call's id batches, and its `flags` attribute."""
+    operands, flags = [], []
+    for id_batch, cotangent in zip(call.id_batches, _of_one_type(call.cotangents), strict=True):
+        batch_operands, batch_flags = descriptors.id_batch_operands(id_batch, cotangent)
+        operands += batch_operands
+        flags.append(batch_flags)
+    return operands, np.array(flags, np.int32)
+
+
+def _int32(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.int32)
 
 
 class FfiBackend(Backend):
@@ -91,37 +130,60 @@ class FfiBackend(Backend):
         """Returns how many numbers the norm's handler gives, whose sum is the squared norm."""
         return 1
 
-    def _run(
-        self, call: KernelCall, results: Sequence[jax.ShapeDtypeStruct], token: Token | None = None
+    def sorting_bytes(self, count: int) -> int:
+        """Returns the scratch memory for deduplicating or admitting so many keys."""
+        return 0
+
+    def _call(
+        self,
+        op: str,
+        operands: Sequence[Array],
+        results: Sequence[jax.ShapeDtypeStruct],
+        workspace_bytes: int,
+        *,
+        in_place: range = range(0),
+        bounds: str = "ignore",
+        attributes: Mapping[str, object],
     ) -> list[jax.Array]:
-        """Returns the results of a handler. Only the update takes a token, and writes in place."""
+        """Returns the results of a handler whose second result is its workspace, without that.
+
+        Args:
+          in_place: the indices of the operands that it changes. They are returned last.
+        """
+        rows = ceil_div(workspace_bytes, _WORKSPACE_ROW_BYTES)
+        workspace = jax.ShapeDtypeStruct((rows, _WORKSPACE_ROW_BYTES), jnp.uint8)
+        shapes = [results[0], workspace, *results[1:]]
+        aliases = {operand: len(shapes) + i for i, operand in enumerate(in_place)}
+        shapes += [shape_of(operands[operand]) for operand in in_place]
+        first, _, *others = self.handler(op, bounds, shapes, aliases)(*operands, **attributes)
+        return [first, *others]
+
+    def _run(
+        self, call: KernelCall, results: Sequence[jax.ShapeDtypeStruct], *update_operands: Array
+    ) -> list[jax.Array]:
+        """Returns the results of a handler. An update has more operands, and returns its arrays."""
         layout = call.layout
         segments, labels = descriptors.segments(layout, call.id_batches)
-        operands = [segments, descriptors.tables(layout, call.stacks), call.hyper]
+        tables = descriptors.tables(layout, call.stacks)
+        operands = [segments, tables, call.hyper, *update_operands]
         arrays = [call.stacks[key][name] for key, name in call.arrays_in_order()]
-        aliases = {}
-        if token is not None:
-            operands.append(token)
-            # The counts of bounds errors and the workspace come before the new arrays.
-            aliases = {len(operands) + i: 2 + i for i in range(len(arrays))}
-        operands += arrays
-        flags = []
-        for id_batch, cotangent in zip(call.id_batches, _of_one_type(call.cotangents), strict=True):
-            batch_operands, batch_flags = descriptors.id_batch_operands(id_batch, cotangent)
-            operands += batch_operands
-            flags.append(batch_flags)
-
-        workspace_rows = ceil_div(self.workspace_bytes(call, len(segments)), _WORKSPACE_ROW_BYTES)
-        workspace = jax.ShapeDtypeStruct((workspace_rows, _WORKSPACE_ROW_BYTES), jnp.uint8)
-        handler = self.handler(call.op, call.bounds, [results[0], workspace, *results[1:]], aliases)
-        first, _, *others = handler(
-            *operands,
-            stacks=descriptors.stack_specs([layout.stacks[key] for key in call.stacks]),
-            flags=np.array(flags, np.int32),
-            bounds=np.int32(abi.BOUNDS[call.bounds]),
-            labels=labels,
+        in_place = range(len(operands), len(operands) + (len(arrays) if update_operands else 0))
+        batch_operands, flags = _id_batch_operands(call)
+        attributes = {
+            "stacks": descriptors.stack_specs([layout.stacks[key] for key in call.stacks]),
+            "flags": flags,
+            "bounds": np.int32(abi.BOUNDS[call.bounds]),
+            "labels": labels,
+        }
+        return self._call(
+            call.op,
+            [*operands, *arrays, *batch_operands],
+            results,
+            self.workspace_bytes(call, len(segments)),
+            in_place=in_place,
+            bounds=call.bounds,
+            attributes=attributes,
         )
-        return [first, *others]
 
     def lookup(
         self, layout: Layout, stacks: Stacks, hyper: Array, id_batches: Sequence[IdBatch]
@@ -159,14 +221,8 @@ class FfiBackend(Backend):
         token: Token,
     ) -> tuple[jax.Array, Stacks]:
         call = KernelCall("update", layout, layout.bounds, stacks, hyper, id_batches, cotangents)
-        names = call.arrays_in_order()
-        counts = jax.ShapeDtypeStruct((len(layout.tables), len(bounds_check.KINDS)), jnp.int32)
-        shapes = [shape_of(stacks[key][name]) for key, name in names]
-        bounds_errors, *arrays = self._run(call, [counts, *shapes], token)
-        updated: dict[str, dict[str, jax.Array]] = {key: {} for key in stacks}
-        for (key, name), array in zip(names, arrays, strict=True):
-            updated[key][name] = array
-        return bounds_errors, updated
+        bounds_errors, *arrays = self._run(call, [call.bounds_errors()], token)
+        return bounds_errors, call.with_arrays(arrays)
 
     def norm(
         self,
@@ -179,6 +235,131 @@ class FfiBackend(Backend):
         call = KernelCall("norm", layout, "ignore", stacks, hyper, id_batches, cotangents)
         (squares,) = self._run(call, [jax.ShapeDtypeStruct((self.norm_terms(call),), jnp.float32)])
         return squares.sum()
+
+    def column_update(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        hyper: Array,
+        id_batches: Sequence[IdBatch],
+        cotangents: Cotangents,
+        token: Token,
+        known: RowTotals,
+        *,
+        sums: int,
+        measures_range: bool,
+    ) -> tuple[RowTotals, Stacks]:
+        call = KernelCall("column_update", layout, "ignore", stacks, hyper, id_batches, cotangents)
+        counts = sums, abi.RANGE_FIELDS if measures_range else 0
+        shapes = [jax.ShapeDtypeStruct((n, known.sums.shape[1]), jnp.float32) for n in counts]
+        _, new_sums, new_range, *arrays = self._run(
+            call, [call.bounds_errors(), *shapes], token, *known
+        )
+        return RowTotals(new_sums, new_range), call.with_arrays(arrays)
+
+    def row_squares(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        hyper: Array,
+        id_batches: Sequence[IdBatch],
+        cotangents: Cotangents,
+    ) -> jax.Array:
+        call = KernelCall("norm", layout, "ignore", stacks, hyper, id_batches, cotangents)
+        entries = sum(id_batch.ids.size for id_batch in id_batches)
+        (squares,) = self._run(call, [jax.ShapeDtypeStruct((entries,), jnp.float32)])
+        return squares
+
+    def route(
+        self,
+        layout: Layout,
+        remap: Arrays,
+        id_batches: Sequence[IdBatch],
+        token: Token,
+        *,
+        plan: RoutePlan,
+    ) -> Routed:
+        stack, no_cotangents = layout.stacks[plan.stack], [None for _ in id_batches]
+        call = KernelCall("route", layout, "ignore", {}, _NO_INTEGERS, id_batches, no_cotangents)
+        batch_operands, flags = _id_batch_operands(call)
+        operands = [
+            routes.segments(layout, id_batches, plan),
+            ordering.after(token, routes.tables(stack, plan)),
+            remap.get(stack_arrays.REMAP, _NO_INTEGERS),
+            *batch_operands,
+        ]
+        attributes = {
+            "stacks": routes.spec(stack),
+            "flags": flags,
+            "bounds": np.int32(abi.BOUNDS["ignore"]),
+            "labels": "a route\ta stack\n",  # It reports nothing, but a segment must have a label.
+        }
+        shapes = [shape_of(array) for array in routes.result_shapes(layout, id_batches, plan)]
+        workspace = self.workspace_bytes(call, len(plan.runs))
+        return Routed(*self._call("route", operands, shapes, workspace, attributes=attributes))
+
+    def deduplicate(
+        self,
+        layout: Layout,
+        words: Sequence[jax.Array],
+        counts: jax.Array | None,
+        *,
+        largest: tuple[int, ...],
+        room: int,
+    ) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
+        entries, totals, *distinct = self._call(
+            "deduplicate",
+            [*words, _NO_INTEGERS if counts is None else counts],
+            [shape_of(words[0]), _int32(room), *(_int32(room) for _ in words)],
+            self.sorting_bytes(len(words[0])),
+            attributes={"settings": np.array(largest, np.uint32).view(np.int32)},
+        )
+        return entries, totals, distinct
+
+    def copy_blocks(
+        self,
+        layout: Layout,
+        sources: Sequence[jax.Array],
+        limits: Array,
+        swaps: Swaps,
+        token: Token,
+        *,
+        blocks: tuple[Block, ...],
+        targets: tuple[jax.ShapeDtypeStruct, ...],
+    ) -> Sequence[jax.Array]:
+        operands = [
+            ordering.after(token, block_descriptors.block_operand(blocks, limits)),
+            block_descriptors.window_operand(blocks, swaps),
+            *sources,
+        ]
+        workspace = (len(sources) + len(targets)) * abi.BUFFER_BYTES
+        attributes = {"settings": _NO_INTEGERS}
+        return self._call("copy_blocks", operands, targets, workspace, attributes=attributes)
+
+    def admit(
+        self,
+        layout: Layout,
+        state: Arrays,
+        rows: jax.Array,
+        counts: jax.Array,
+        first_rows: jax.Array,
+        clock: jax.Array,
+        ahead: jax.Array,
+        *,
+        stack_rows: int,
+    ) -> tuple[jax.Array, jax.Array, jax.Array, Arrays]:
+        operands = [rows, counts, first_rows, clock, ahead]
+        names = [name for name in _CACHE_STATE if name in state]
+        counters = _int32(len(first_rows), len(abi.CACHE_COUNTER.names))
+        lines, evicted, counted, *changed = self._call(
+            "admit",
+            [*operands, *(state[name] for name in names)],
+            [shape_of(rows), shape_of(rows), counters],
+            self.sorting_bytes(len(rows)),
+            in_place=range(len(operands), len(operands) + len(names)),
+            attributes={"settings": np.array([stack_rows], np.int32)},
+        )
+        return lines, evicted, counted, {name: changed[names.index(name)] for name in state}
 
     def put(
         self, layout: Layout, arrays: Arrays, rows: jax.Array, new: Arrays, token: Token

@@ -14,6 +14,10 @@ from jtbe._src.layout.structure import Layout, total_bytes
 
 _LIMIT_VARIABLE = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 _DEFAULT_LIMIT_GIB = 64
+NEEDS_KERNELS = (
+    "tables in host memory need the cpu or cuda backend, not xla. Give them "
+    "memory='device', and move their state with state_dict or a checkpoint."
+)
 _FIX = (
     "Leave out_shardings unset, or give a host table's arrays their own .sharding, which has "
     "memory_kind='pinned_host'."
@@ -23,10 +27,7 @@ _FIX = (
 def check_backend(name: str, platforms: Sequence[str]) -> None:
     """Raises unless this backend can reach host memory on these platforms."""
     if name == "xla" or not {"cpu", "cuda"} >= set(platforms):
-        raise ValueError(
-            "tables in host memory need the cpu or cuda backend, not xla. Give them "
-            "memory='device', and move their state with state_dict or a checkpoint."
-        )
+        raise ValueError(NEEDS_KERNELS)
     if "cuda" in platforms and jax.__version_info__ < (0, 12, 1):
         python = " on Python 3.12 or later" if sys.version_info < (3, 12) else ""
         raise RuntimeError(

@@ -31,6 +31,8 @@ class Shared(NamedTuple):
     stochastic: jax.Array
     shard: jax.Array
     last_shard: jax.Array
+    first_column: jax.Array
+    whole_dim: jax.Array
 
 
 class _Group(NamedTuple):
@@ -94,6 +96,8 @@ def _constant_rows(layout: Layout, groups: list[_Group]) -> np.ndarray:
         stochastic=stochastic,
         shard=0,
         last_shard=0,
+        first_column=0,
+        whole_dim=0,
         settings=settings,
     )
 
@@ -188,10 +192,11 @@ def current(
 
 def replace(hyper: Array, **values: Array | float) -> jax.Array:
     """Returns `hyper` with each of these shared fields set to one value for every table."""
-    result = jnp.asarray(hyper)
-    for name, value in values.items():
-        result = result.at[:, abi.HYPER.columns(name)].set(abi.HYPER.to_words(name, value))
-    return result
+    blocks = {
+        abi.HYPER.columns(name).start: jnp.full((len(hyper), 1), abi.HYPER.to_words(name, value))
+        for name, value in values.items()
+    }
+    return jnp.asarray(abi.with_columns(hyper, blocks))
 
 
 def unpack(hyper: Array) -> Shared:
@@ -210,6 +215,8 @@ def unpack(hyper: Array) -> Shared:
         stochastic=field("stochastic"),
         shard=field("shard"),
         last_shard=field("last_shard"),
+        first_column=field("first_column"),
+        whole_dim=field("whole_dim"),
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jtbe._src.base.types import Cotangents, Stacks
+from jtbe._src.base.types import Array, Cotangents, Stacks
 from jtbe._src.formats import row_formats
 from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.kernels import hyperparams, primitives
@@ -22,7 +22,7 @@ def features(table: str) -> dict[str, FeatureSpec]:
 
 
 def id_batch(
-    ids: jax.Array, offsets: jax.Array | None, weights: jax.Array | None, *, pooled: bool
+    ids: jax.Array, offsets: jax.Array | None, weights: Array | None, *, pooled: bool
 ) -> IdBatch:
     """Returns an id batch of one of those features."""
     return IdBatch(ids, offsets, weights, (POOLED if pooled else UNPOOLED,), pooled)

@@ -9,11 +9,16 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from jtbe._src.base import abi
 from jtbe._src.base.types import Array, Arrays, Cotangents, Stacks, Token
+from jtbe._src.formats.column_shards import RowTotals
 from jtbe._src.formats.row_formats import Format
 from jtbe._src.inputs import bounds_check
 from jtbe._src.inputs.csr import MAX_IDS, IdBatch
+from jtbe._src.kernels import routes
+from jtbe._src.kernels.blocks import Block, Swaps
 from jtbe._src.kernels.kernel_primitive import UnderVmap, kernel, result
+from jtbe._src.kernels.routes import Routed, RoutePlan
 from jtbe._src.layout.structure import Layout
 
 
@@ -72,6 +77,37 @@ def update(
     return _bounds_errors(layout), stacks
 
 
+@kernel(UnderVmap.RAISES)
+def column_update(
+    layout: Layout,
+    stacks: Stacks,
+    hyper: Array,
+    id_batches: Sequence[IdBatch],
+    cotangents: Cotangents,
+    token: Token,
+    known: RowTotals,
+    *,
+    sums: int,
+    measures_range: bool,
+) -> tuple[RowTotals, Stacks]:
+    """Makes one pass of a step on a column shard of one stack, as ffi/common/column_shard.h says.
+
+    There is an entry for each position of the id batches. Only a pass that measures nothing writes.
+
+    Args:
+      known: the totals of the earlier passes.
+      sums: how many more of the rule's sums to measure.
+      measures_range: whether to measure the range of the new weights.
+
+    Returns:
+      This device's part of what was measured, and the stacks.
+    """
+    _check_size(id_batches)
+    entries = known.sums.shape[1]
+    range_fields = abi.RANGE_FIELDS if measures_range else 0
+    return RowTotals(result([sums, entries]), result([range_fields, entries])), stacks
+
+
 @kernel()
 def check_bounds(layout: Layout, id_batches: Sequence[IdBatch]) -> jax.Array:
     """Reports bad ids and offsets as the layout says. Returns their counts, `[tables, kinds]`."""
@@ -99,6 +135,102 @@ def norm(
     """Returns the squared norm of the gradient of these stacks, which need hold no arrays."""
     _check_size(id_batches)
     return result([])
+
+
+@kernel()
+def row_squares(
+    layout: Layout,
+    stacks: Stacks,
+    hyper: Array,
+    id_batches: Sequence[IdBatch],
+    cotangents: Cotangents,
+) -> jax.Array:
+    """Returns the terms of one stack's `norm`, each row's at its entry in `column_update`."""
+    _check_size(id_batches)
+    return result([sum(id_batch.ids.size for id_batch in id_batches)])
+
+
+@kernel()
+def route(
+    layout: Layout, remap: Arrays, id_batches: Sequence[IdBatch], token: Token, *, plan: RoutePlan
+) -> Routed:
+    """Queues up some ids of one stack, after `token`. `remap` has the stack's, if it is pruned."""
+    _check_size(id_batches)
+    return routes.result_shapes(layout, id_batches, plan)
+
+
+@kernel()
+def deduplicate(
+    layout: Layout,
+    words: Sequence[jax.Array],
+    counts: jax.Array | None,
+    *,
+    largest: tuple[int, ...],
+    room: int,
+) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
+    """Sorts some keys, and merges those that are equal.
+
+    Args:
+      words: up to three int32 `[n]`, read as unsigned. The first is each key's most significant.
+      counts: int32 `[n]`, how many ids each key stands for. None means 1.
+      largest: the largest value of each word, below 2**31 for the first. A key with any larger word
+        stands for no key.
+      room: how many distinct keys there can be.
+
+    Returns:
+      Each key's place among the distinct ones or -1, `[n]`. The sum of each distinct key's counts,
+      `[room]`. And the words of the distinct keys, each `[room]` and filled up with `largest + 1`.
+    """
+    entries, totals = result(words[0].shape, jnp.int32), result([room], jnp.int32)
+    return entries, totals, [totals for _ in words]
+
+
+@kernel()
+def copy_blocks(
+    layout: Layout,
+    sources: Sequence[Array],
+    limits: Array,
+    swaps: Swaps,
+    token: Token,
+    *,
+    blocks: tuple[Block, ...],
+    targets: tuple[jax.ShapeDtypeStruct, ...],
+) -> list[jax.Array]:
+    """Returns float arrays like `targets`, which these blocks must tile. See `blocks.py`.
+
+    It waits for `token`, so that XLA can give the targets the memory of earlier messages.
+    """
+    return [result(target.shape, target.dtype) for target in targets]
+
+
+@kernel()
+def admit(
+    layout: Layout,
+    state: Arrays,
+    rows: jax.Array,
+    counts: jax.Array,
+    first_rows: jax.Array,
+    clock: jax.Array,
+    ahead: jax.Array,
+    *,
+    stack_rows: int,
+) -> tuple[jax.Array, jax.Array, jax.Array, dict[str, jax.Array]]:
+    """Chooses the lines of a cache that some rows take, as ffi/common/admission.h describes.
+
+    Args:
+      state: the cache's tags and stamps, and under LFU the uses of rows and of lines.
+      rows: `[n]`, distinct and rising. One outside the stack stands for none.
+      counts: `[n]`, how many ids name each.
+      first_rows: `[tables]`, rising.
+      clock, ahead: the count of prefetches, and `ahead` as in `jtbe.prefetch`.
+
+    Returns:
+      The line that each row takes and the row that it evicts, each `[n]` with -1 for none. Each
+      table's `abi.CACHE_COUNTER`s, `[tables, 5]`. And the state, changed in place.
+    """
+    by_row = result(rows.shape, jnp.int32)
+    counters = result([first_rows.shape[0], len(abi.CACHE_COUNTER.names)], jnp.int32)
+    return by_row, by_row, counters, dict(state)
 
 
 @kernel()

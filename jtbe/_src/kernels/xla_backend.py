@@ -7,15 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe._src.base import ordering
+from jtbe._src.base import abi, ordering
 from jtbe._src.base.arrays import find_last, take
 from jtbe._src.base.checks import INT32_MAX
 from jtbe._src.base.row_random import RowRandom
 from jtbe._src.base.types import Array, Arrays, Cotangents, Stacks, Token
+from jtbe._src.formats.column_shards import ALL_COLUMNS, ColumnPass, Columns, RowTotals
 from jtbe._src.inputs.coo import CooIds, sum_by_row
 from jtbe._src.inputs.csr import IdBatch
-from jtbe._src.kernels import hyperparams, xla_bounds_check, xla_update
+from jtbe._src.kernels import host_memory, hyperparams, xla_bounds_check, xla_exchange, xla_update
 from jtbe._src.kernels.backend import Backend
+from jtbe._src.kernels.blocks import Block, Swaps
+from jtbe._src.kernels.routes import Routed, RoutePlan
 from jtbe._src.layout.structure import Layout, Stack
 from jtbe._src.optimizers.record import DECAY_SLOT
 
@@ -71,6 +74,38 @@ def _tables_of_rows(
         first_rows, indices = jax.lax.sort((first_rows, indices))
     member = find_last(first_rows, rows)
     return indices[member], rows - first_rows[member]
+
+
+def _step(
+    stack: Stack,
+    arrays: Arrays,
+    hyper: Array,
+    coos: Sequence[CooIds],
+    cotangents: Cotangents,
+    known: RowTotals | None = None,
+) -> tuple[jax.Array, Arrays, Columns] | None:
+    """Returns a stack's distinct rows, their new arrays and their columns, if it has a gradient.
+
+    With `known` totals, this is a pass over a column shard.
+    """
+    gradient = _gradient(stack, hyper, coos, cotangents)
+    if gradient is None:
+        return None
+    rows, grads = gradient
+    old = {name: take(array, rows) for name, array in arrays.items()}
+    tables, numbers = _tables_of_rows(stack, [coo.id_batch for coo in coos], rows)
+    by_row = jnp.asarray(hyper)[tables]
+    shared = hyperparams.unpack(by_row)
+    columns = ColumnPass(shared.first_column, shared.whole_dim, known) if known else ALL_COLUMNS
+    return rows, xla_update.step(stack, old, by_row, numbers, grads, columns), columns
+
+
+def _at_entries(columns: Sequence[jax.Array], count: int, entries: int) -> jax.Array:
+    """Returns up to `count` columns `[n, 1]` as the start of zeros `[count, entries]`."""
+    if not count:
+        return jnp.zeros((0, entries), jnp.float32)
+    joined = jnp.concatenate(columns[:count], axis=1).T
+    return jnp.pad(joined, [(0, count - len(joined)), (0, entries - joined.shape[1])])
 
 
 class XlaBackend(Backend):
@@ -145,15 +180,9 @@ class XlaBackend(Backend):
         coos = self._checked(layout, id_batches)
         updated = dict(stacks)
         for key, arrays in stacks.items():
-            stack = layout.stacks[key]
-            gradient = _gradient(stack, hyper, coos, cotangents)
-            if gradient is None:
-                continue
-            rows, grads = gradient
-            old = {name: take(array, rows) for name, array in arrays.items()}
-            tables, numbers = _tables_of_rows(stack, id_batches, rows)
-            new = xla_update.step(stack, old, jnp.asarray(hyper)[tables], numbers, grads)
-            updated[key] = self.put(layout, arrays, rows, new, token)
+            if step := _step(layout.stacks[key], arrays, hyper, coos, cotangents):
+                rows, new, _ = step
+                updated[key] = self.put(layout, arrays, rows, new, token)
         return xla_bounds_check.count(layout, coos), updated
 
     def norm(
@@ -172,6 +201,98 @@ class XlaBackend(Backend):
                 _, grads = gradient
                 total += jnp.square(grads).sum()
         return total
+
+    def column_update(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        hyper: Array,
+        id_batches: Sequence[IdBatch],
+        cotangents: Cotangents,
+        token: Token,
+        known: RowTotals,
+        *,
+        sums: int,
+        measures_range: bool,
+    ) -> tuple[RowTotals, Stacks]:
+        ((key, arrays),) = stacks.items()
+        coos = [CooIds(layout, id_batch) for id_batch in id_batches]
+        step = _step(layout.stacks[key], arrays, hyper, coos, cotangents, known)
+        assert step is not None
+        rows, new, columns = step
+        assert isinstance(columns, ColumnPass)
+        known_sums, entries = known.sums.shape
+        measured = RowTotals(
+            _at_entries(columns.sums[known_sums:], sums, entries),
+            _at_entries(columns.maxima, abi.RANGE_FIELDS if measures_range else 0, entries),
+        )
+        if sums or measures_range:
+            return measured, stacks
+        return measured, {key: self.put(layout, arrays, rows, new, token)}
+
+    def row_squares(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        hyper: Array,
+        id_batches: Sequence[IdBatch],
+        cotangents: Cotangents,
+    ) -> jax.Array:
+        (key,) = stacks
+        coos = [CooIds(layout, id_batch) for id_batch in id_batches]
+        gradient = _gradient(layout.stacks[key], hyper, coos, cotangents)
+        assert gradient is not None
+        squares = ALL_COLUMNS.sum(jnp.square(gradient[1]))
+        return _at_entries([squares], 1, sum(coo.ids.size for coo in coos))[0]
+
+    def route(
+        self,
+        layout: Layout,
+        remap: Arrays,
+        id_batches: Sequence[IdBatch],
+        token: Token,
+        *,
+        plan: RoutePlan,
+    ) -> Routed:
+        return xla_exchange.route(layout, remap, id_batches, token, plan)
+
+    def deduplicate(
+        self,
+        layout: Layout,
+        words: Sequence[jax.Array],
+        counts: jax.Array | None,
+        *,
+        largest: tuple[int, ...],
+        room: int,
+    ) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
+        return xla_exchange.deduplicate(words, counts, largest, room)
+
+    def copy_blocks(
+        self,
+        layout: Layout,
+        sources: Sequence[jax.Array],
+        limits: Array,
+        swaps: Swaps,
+        token: Token,
+        *,
+        blocks: tuple[Block, ...],
+        targets: tuple[jax.ShapeDtypeStruct, ...],
+    ) -> Sequence[jax.Array]:
+        return xla_exchange.copy_blocks(sources, limits, swaps, blocks, targets)
+
+    def admit(
+        self,
+        layout: Layout,
+        state: Arrays,
+        rows: jax.Array,
+        counts: jax.Array,
+        first_rows: jax.Array,
+        clock: jax.Array,
+        ahead: jax.Array,
+        *,
+        stack_rows: int,
+    ) -> tuple[jax.Array, jax.Array, jax.Array, Arrays]:
+        raise ValueError(host_memory.NEEDS_KERNELS)
 
     def put(
         self, layout: Layout, arrays: Arrays, rows: jax.Array, new: Arrays, token: Token

@@ -22,7 +22,7 @@ def _decoded_slots(stack: Stack, stored: Arrays) -> Slots:
 
 
 def _rounding(
-    stack: Stack, shared: hyperparams.Shared, numbers: jax.Array, first_column: int | jax.Array
+    stack: Stack, shared: hyperparams.Shared, numbers: jax.Array, first_column: int
 ) -> Rounding | None:
     """Returns how to round some columns of these rows, or None if every table rounds to nearest."""
     if not any(table.stochastic for table in stack.tables):
@@ -30,7 +30,7 @@ def _rounding(
     # By id, so that the result does not depend on how the table is sharded.
     ids = numbers.astype(jnp.uint32)[:, None] * (shared.last_shard + 1) + shared.shard
     random = RowRandom(shared.seed0, shared.seed1, ids)
-    return Rounding(random, shared.stochastic != 0, first_column)
+    return Rounding(random, shared.stochastic != 0, first_column + shared.first_column)
 
 
 def step(
@@ -58,23 +58,20 @@ def step(
         # It is compared below, and XLA could round a second copy of it differently.
         decoded = jax.lax.optimization_barrier(decoded)
 
-    settings_in_use = frozenset(
-        name for table in stack.tables for name, value in table.optimizer.settings if value
-    )
-    this_step = Step(shared.rate, shared.clock, columns, settings_in_use)
+    this_step = Step(shared.rate, shared.clock, columns, stack.settings_in_use)
     settings = hyperparams.unpack_settings(stack.rule, hyper)
     weights = stack.rule.update(this_step, settings, decoded, grads, slots)
 
-    new = stack.format.encode(weights, _rounding(stack, shared, numbers, columns.first), columns)
+    new = stack.format.encode(weights, _rounding(stack, shared, numbers, 0), columns)
     if stack.format.drifts:
         new = stack.format.without_drift(
-            old, new, columns.sum((weights != decoded).astype(jnp.float32))
+            old, new, columns.max((weights != decoded).astype(jnp.float32))
         )
     for position, (name, shape) in enumerate(stack.slots().items(), start=1):
         if shape.ndim == 1:
             new[name] = slots[name][:, 0]
         else:
             # Each slot draws its random numbers from past the columns of the one before it.
-            rounding = _rounding(stack, shared, numbers, position * abi.MAX_DIM + columns.first)
+            rounding = _rounding(stack, shared, numbers, position * abi.MAX_DIM)
             new[name] = Format(shape.dtype.name).encode(slots[name], rounding)["weight"]
     return new

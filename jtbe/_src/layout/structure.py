@@ -97,6 +97,12 @@ class Stack:
         return self.tables[0].optimizer.rule
 
     @property
+    def settings_in_use(self) -> frozenset[str]:
+        """The constant settings that are nonzero for some table."""
+        settings = (table.optimizer.settings for table in self.tables)
+        return frozenset(name for pairs in settings for name, value in pairs if value)
+
+    @property
     def decays(self) -> bool:
         """Whether a lookup applies the decay that its rows have missed."""
         return self.rule.decays_on_lookup

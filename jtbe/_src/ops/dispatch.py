@@ -107,20 +107,32 @@ def _refreshed_max_counter(tables: Tables, is_taken: jax.Array | bool) -> jax.Ar
 
 
 def _updated_stacks(
-    tables: Tables, id_batches: Sequence[IdBatch], cotangents: Cotangents, token: Token
+    tables: Tables,
+    id_batches: Sequence[IdBatch],
+    cotangents: Cotangents,
+    token: Token,
+    skip: jax.Array | None,
 ) -> tuple[jax.Array, Stacks]:
     """Returns the counts of bounds errors `[tables, kinds]`, and the arrays that changed."""
     layout = tables.layout
+    if skip is not None and not layout.mesh_config:
+        # Padding touches nothing, and unlike a cond it keeps the step in one CUDA graph.
+        id_batches = [
+            dataclasses.replace(id_batch, ids=jnp.where(skip, -1, id_batch.ids))
+            for id_batch in id_batches
+        ]
     keys, cotangents = _trained(layout, id_batches, cotangents)
     if not keys:
         check = sharded_kernels.check_bounds if layout.mesh_config else primitives.check_bounds
         return check(layout, id_batches), {}
-    update = sharded_kernels.update if layout.mesh_config else primitives.update
     stacks = {
         key: {name: tables.stacks[key][name] for name in layout.stacks[key].written_by_update()}
         for key in keys
     }
-    return update(layout, stacks, _current_hyper(tables), id_batches, cotangents, token)
+    operands = layout, stacks, _current_hyper(tables), id_batches, cotangents, token
+    if layout.mesh_config:
+        return sharded_kernels.update(*operands, skip)
+    return primitives.update(*operands)
 
 
 def _counted(
@@ -161,14 +173,9 @@ def _step(
     is_taken: jax.Array | bool = True
     if skip is not None:
         skip = _is_true_on_any_device(tables.layout, skip)
-        # Padding touches nothing, and unlike a cond it keeps the step in one CUDA graph.
-        id_batches = [
-            dataclasses.replace(id_batch, ids=jnp.where(skip, -1, id_batch.ids))
-            for id_batch in id_batches
-        ]
         is_taken = ~skip
     tables = dataclasses.replace(tables, max_counter=_refreshed_max_counter(tables, is_taken))
-    bounds_errors, stacks = _updated_stacks(tables, id_batches, cotangents, token)
+    bounds_errors, stacks = _updated_stacks(tables, id_batches, cotangents, token, skip)
     step, counters = _counted(tables, bounds_errors, jnp.int32(is_taken))
     return dataclasses.replace(tables, stacks=stacks, step=step, counters=counters)
 

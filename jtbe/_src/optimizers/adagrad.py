@@ -18,6 +18,7 @@ from jtbe._src.optimizers.record import (
     Slot,
     Slots,
     Step,
+    SumRound,
 )
 from jtbe._src.optimizers.step_stamps import Clock
 
@@ -51,10 +52,24 @@ def with_l2(grads: jax.Array, weights: jax.Array, l2: jax.Array) -> jax.Array:
     return jnp.where(l2 != 0, grads + l2 * weights, grads)
 
 
-def accumulate(step: Step, grads: jax.Array, slots: Slots, eps: jax.Array) -> jax.Array:
-    """Adds each gradient's mean square to the slot `sum`, and returns each row's rate, `[n, 1]`."""
-    slots["sum"] += step.mean_square(grads)
-    return step.rate / (jnp.sqrt(slots["sum"]) + eps)
+class Accumulated(NamedTuple):
+    """Each row's own learning rate, and the squared norm of its gradient. Both are `[n, 1]`."""
+
+    rate: jax.Array
+    squares: jax.Array
+
+
+def accumulate(step: Step, grads: jax.Array, slots: Slots, eps: jax.Array) -> Accumulated:
+    """Adds each gradient's mean square to the slot `sum`."""
+    squares = step.columns.sum(jnp.square(grads))
+    slots["sum"] += squares / step.columns.dim(grads)
+    return Accumulated(step.rate / (jnp.sqrt(slots["sum"]) + eps), squares)
+
+
+def rowwise_sum_rounds(settings_in_use: frozenset[str]) -> list[SumRound]:
+    """Returns the sums of a rule that calls `accumulate`, and may then limit the row's norm."""
+    rounds = [SumRound(1) if "l2" in settings_in_use else record.GRADIENT_NORM]
+    return [*rounds, SumRound(1)] if "max_norm" in settings_in_use else rounds
 
 
 def _limit_norm(step: Step, weights: jax.Array, max_norm: jax.Array) -> jax.Array:
@@ -75,7 +90,7 @@ def _adagrad(
 def _rowwise_adagrad(
     step: Step, settings: _RowwiseSettings, weights: jax.Array, grads: jax.Array, slots: Slots
 ) -> jax.Array:
-    rate = accumulate(step, with_l2(grads, weights, settings.l2), slots, settings.eps)
+    rate = accumulate(step, with_l2(grads, weights, settings.l2), slots, settings.eps).rate
     keep = 1 - rate * settings.l2 - step.rate * settings.decay
     return _limit_norm(step, keep * weights - rate * grads, settings.max_norm)
 
@@ -93,7 +108,7 @@ def _global_decay_adagrad(
     weights = _missed_decay(step.clock, settings, slots["prev_iter"]) * weights
     decays = (settings.decay > 0) & step.clock.is_past(settings.start)
     slots["prev_iter"] = jnp.where(decays, step.clock.stamp, slots["prev_iter"])
-    rate = accumulate(step, grads, slots, settings.eps)
+    rate = accumulate(step, grads, slots, settings.eps).rate
     keep = 1 - step.rate * settings.decay
     return _limit_norm(step, keep * weights - rate * grads, settings.max_norm)
 
@@ -110,7 +125,6 @@ _ADAGRAD = record.register(
         slots=(Slot("sum"),),
         settings=_AdagradSettings,
         update=_adagrad,
-        is_elementwise=True,
         matches_dense_torch=True,
         matches_torchrec=True,
     )
@@ -121,6 +135,7 @@ _ROWWISE_ADAGRAD = record.register(
         slots=(ROW_SUM,),
         settings=_RowwiseSettings,
         update=_rowwise_adagrad,
+        sum_rounds=rowwise_sum_rounds,
         matches_dense_torch=True,
         matches_torchrec=True,
     )
@@ -131,6 +146,7 @@ _GLOBAL_DECAY_ADAGRAD = record.register(
         slots=(ROW_SUM, PREV_ITER),
         settings=_GlobalDecaySettings,
         update=_global_decay_adagrad,
+        sum_rounds=rowwise_sum_rounds,
         step_settings=_log_keep,
         missed_decay=_missed_decay,
         uses_step_count=True,

@@ -71,13 +71,16 @@ def _bias_corrections(progress: Progress, constants: np.ndarray) -> dict[str, ja
 
 
 def _variant(name: str, *, is_rowwise: bool, is_lamb: bool) -> Rule[_AdamSettings]:
+    rounds = [record.GRADIENT_NORM] if is_rowwise else []
+    if is_lamb:
+        rounds.append(record.SumRound(2))
     return Rule(
         name=name,
         slots=(Slot("exp_avg"), Slot("exp_avg_sq", "row" if is_rowwise else "element")),
         settings=_AdamSettings,
         update=functools.partial(_adam, is_rowwise=is_rowwise, is_lamb=is_lamb),
         step_settings=_bias_corrections,
-        is_elementwise=not is_rowwise and not is_lamb,
+        sum_rounds=(lambda _: rounds) if rounds else None,
         uses_step_count=True,
         matches_dense_torch=not is_lamb,
         matches_torchrec=True,

@@ -9,7 +9,14 @@ import numpy as np
 
 from jtbe._src.base import abi, checks
 from jtbe._src.optimizers import record
-from jtbe._src.optimizers.adagrad import PREV_ITER, ROW_SUM, accumulate, decay_setting, with_l2
+from jtbe._src.optimizers.adagrad import (
+    PREV_ITER,
+    ROW_SUM,
+    accumulate,
+    decay_setting,
+    rowwise_sum_rounds,
+    with_l2,
+)
 from jtbe._src.optimizers.record import (
     Float32,
     Int32,
@@ -82,7 +89,7 @@ def _counter_adagrad(
     step: Step, settings: _CounterSettings, weights: jax.Array, grads: jax.Array, slots: Slots
 ) -> jax.Array:
     count = _count_use(step.clock, slots, settings.halflife)
-    rate = accumulate(step, with_l2(grads, weights, settings.l2), slots, settings.eps)
+    rate = accumulate(step, with_l2(grads, weights, settings.l2), slots, settings.eps).rate
     adjusts = step.clock.is_past(settings.start)
     decay = rate * settings.l2 + step.rate * settings.decay
     loss = jnp.where(adjusts, settings.halflife / count * decay, 0)
@@ -101,8 +108,8 @@ def _cowclip(
     count = _count_use(step.clock, slots, settings.halflife)
     by_weight_norm = settings.weight_norm_coefficient * step.norm(weights)
     bound = count * jnp.maximum(by_weight_norm, settings.lower_bound)
-    norm = step.norm(grads + settings.l2 * weights)
-    rate = accumulate(step, with_l2(grads, weights, settings.l2), slots, settings.eps)
+    rate, squares = accumulate(step, with_l2(grads, weights, settings.l2), slots, settings.eps)
+    norm = jnp.sqrt(squares)
     rate *= jnp.where(norm > bound, bound / norm, 1)
     return (1 - rate * settings.l2 - step.rate * settings.decay) * weights - rate * grads
 
@@ -113,6 +120,7 @@ _COUNTER_ADAGRAD = record.register(
         slots=_SLOTS,
         settings=_CounterSettings,
         update=_counter_adagrad,
+        sum_rounds=rowwise_sum_rounds,
         step_settings=_max_counter,
         uses_step_count=True,
         max_counter_slot="row_counter",
@@ -125,6 +133,7 @@ _COWCLIP = record.register(
         slots=_SLOTS,
         settings=_CowclipSettings,
         update=_cowclip,
+        sum_rounds=lambda _: [record.SumRound(2)],
         uses_step_count=True,
         matches_torchrec=True,
     )

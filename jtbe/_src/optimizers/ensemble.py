@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jtbe._src.base import checks, exact_counter
 from jtbe._src.base.checks import INT32_MAX
 from jtbe._src.optimizers import record
-from jtbe._src.optimizers.adagrad import ROW_SUM, accumulate
+from jtbe._src.optimizers.adagrad import ROW_SUM, accumulate, rowwise_sum_rounds
 from jtbe._src.optimizers.record import (
     Float32,
     Int32,
@@ -41,7 +41,7 @@ class _EnsembleSettings(NamedTuple):
 def _ensemble(
     step: Step, settings: _EnsembleSettings, weights: jax.Array, grads: jax.Array, slots: Slots
 ) -> jax.Array:
-    weights = weights - accumulate(step, grads, slots, settings.eps) * grads
+    weights = weights - accumulate(step, grads, slots, settings.eps).rate * grads
     before = slots["row_counter"]
     restarted = jnp.where(before == INT32_MAX, settings.restart, before)
     count = jnp.clip(restarted, 0, INT32_MAX - 1) + 1
@@ -77,6 +77,7 @@ _ENSEMBLE = record.register(
         slots=(ROW_SUM, Slot("exp_avg"), Slot("row_counter", "count")),
         settings=_EnsembleSettings,
         update=_ensemble,
+        sum_rounds=rowwise_sum_rounds,
         step_settings=_phases,
         uses_step_count=True,
     )

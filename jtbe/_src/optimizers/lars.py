@@ -40,6 +40,7 @@ _LARS = record.register(
         slots=(Slot("momentum"),),
         settings=_LarsSettings,
         update=_lars,
+        sum_rounds=lambda _: [record.SumRound(2)],
         matches_torchrec=True,
     )
 )

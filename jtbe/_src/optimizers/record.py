@@ -80,7 +80,24 @@ class Step(NamedTuple):
 
     def mean_square(self, rows: jax.Array) -> jax.Array:
         """Returns the mean square of each whole row, `[n, 1]`."""
-        return self.columns.mean(jnp.square(rows))
+        return self.columns.sum(jnp.square(rows)) / self.columns.dim(rows)
+
+
+class SumRound(NamedTuple):
+    """Consecutive sums over a row in a rule's step, none of which needs another's total.
+
+    Column shards add up each round between two passes over the rows.
+
+    Attributes:
+      sums: how many there are.
+      is_gradient_norm: whether the one sum is the gradient's squared norm, which needs no row.
+    """
+
+    sums: int
+    is_gradient_norm: bool = False
+
+
+GRADIENT_NORM = SumRound(1, is_gradient_norm=True)
 
 
 class Progress(NamedTuple):
@@ -115,8 +132,8 @@ class Rule(Generic[Settings]):
         structured array `[tables]` of the other settings, with zeros for other rules' tables.
       missed_decay: if lookups must apply a decay that rows have missed, this returns each row's
         factor. It is called as `missed_decay(clock, settings, prev_iter)`, on columns `[n, 1]`.
-      is_elementwise: whether it treats each column by itself, so that column shards need not
-        communicate.
+      sum_rounds: returns the sums over a row that both forms of the rule take, given
+        `Step.settings_in_use`. It is None if the rule treats each column by itself.
       uses_step_count: whether its step depends on the count of updates.
       max_counter_slot: the slot of which `Tables.max_counter` tracks the largest value, if any.
       matches_torchrec: whether TorchRec's fused optimizer has the same slots, so that
@@ -131,7 +148,7 @@ class Rule(Generic[Settings]):
     update: Callable[[Step, Settings, jax.Array, jax.Array, Slots], jax.Array] | None
     step_settings: Callable[[Progress, np.ndarray], Mapping[str, jax.Array]] | None = None
     missed_decay: Callable[[Clock, Settings, jax.Array], jax.Array] | None = None
-    is_elementwise: bool = False
+    sum_rounds: Callable[[frozenset[str]], list[SumRound]] | None = None
     uses_step_count: bool = False
     max_counter_slot: str | None = None
     matches_torchrec: bool = False

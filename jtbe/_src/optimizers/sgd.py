@@ -25,16 +25,13 @@ _SGD = record.register(
         slots=(),
         settings=NoSettings,
         update=_sgd,
-        is_elementwise=True,
         matches_torchrec=True,
     )
 )
 _FROZEN = record.register(
     Rule(name="frozen", slots=(), settings=NoSettings, update=None, matches_torchrec=True)
 )
-record.register(
-    Rule(name="assign", slots=(), settings=NoSettings, update=_assign, is_elementwise=True)
-)
+record.register(Rule(name="assign", slots=(), settings=NoSettings, update=_assign))
 
 
 def sgd(learning_rate: LearningRate, *, max_gradient: float | None = None) -> Optimizer:

@@ -1,11 +1,12 @@
 """The exchange in which ids go to their local shards, and the sums of bags come back.
 
 Each bag has a slot among those of its table's owner. Its ids travel in rounds, into room for the
-worst case. So the kernels run once, and the sums and cotangents travel once.
+worst case. So the kernels run once, and the sums and cotangents travel once. The kernels read and
+write those in the layout in which they travel.
 """
 
+import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,186 +14,145 @@ import numpy as np
 
 from jtbe._src.base.arrays import ceil_div, take
 from jtbe._src.base.types import Arrays, Token
-from jtbe._src.layout.structure import Stack
+from jtbe._src.layout.structure import Layout, Stack
 from jtbe._src.mesh.collectives import AllToAll
-from jtbe._src.sharded import routing
-from jtbe._src.sharded.local_shard import LocalShard, Received, ReceivedBags
+from jtbe._src.sharded import messages, routing
+from jtbe._src.sharded.local_shard import LocalShard, Received
+from jtbe._src.sharded.messages import Gradient, Message, Slots
 from jtbe._src.sharded.routing import Queue, Request
 
 
-class _BagSlots(NamedTuple):
-    """Where the bags of some requests lie in what a device sends."""
-
-    per_owner: int
-    # For each request, `[features]`: each chosen feature's first slot, among all the owners'.
-    first_slots: list[np.ndarray]
-    # For each owner: the table, by its place in the stack, whose bags start at each of its slots.
-    table_starts: list[dict[int, int]]
-
-
-def _assign_slots(stack: Stack, requests: Sequence[Request]) -> _BagSlots:
-    place_in_stack = {table.name: i for i, table in enumerate(stack.tables)}
-    used = [0] * stack.placement.owners
-    table_starts: list[dict[int, int]] = [{} for _ in used]
-    owners_and_starts = []
-    for request in requests:
-        owners, starts = np.zeros((2, len(request.is_chosen)), np.int32)
-        for feature, (table, bags, _) in enumerate(routing.feature_loads(request.coo)):
-            if request.is_chosen[feature]:
-                owners[feature], starts[feature] = table.owner, used[table.owner]
-                table_starts[table.owner][used[table.owner]] = place_in_stack[table.name]
-                used[table.owner] += bags
-        owners_and_starts.append((owners, starts))
-    per_owner = max(used)
-    first_slots = [owners * per_owner + starts for owners, starts in owners_and_starts]
-    return _BagSlots(per_owner, first_slots, table_starts)
-
-
-def _slot_of_each_bag(request: Request, first_slots: np.ndarray, end: int) -> jax.Array:
-    """Returns each bag's slot among all owners', `[bags]`, or `end` if its feature is left out."""
-    coo = request.coo
-    bag_in_feature, feature = jnp.arange(coo.bags, dtype=jnp.int32), coo.bag_feature
-    if coo.id_batch.offsets is not None:
-        edges = jnp.array(coo.id_batch.edges, jnp.int32)
-        shard, bag_in_shard = jnp.divmod(bag_in_feature, edges[-1])
-        bag_in_feature = bag_in_shard + shard * jnp.diff(edges)[feature] - edges[feature]
-    slots = jnp.asarray(first_slots)[feature] + bag_in_feature
-    return jnp.where(jnp.array(request.is_chosen)[feature], slots, end)
-
-
-def _runs(slots: _BagSlots, first_tables: np.ndarray) -> tuple[tuple[int, ...], np.ndarray]:
+def _common_runs(
+    stack: Stack, slots: Slots, first_tables: np.ndarray
+) -> tuple[tuple[int, ...], np.ndarray]:
     """Cuts the slots wherever any owner's table changes, so that all devices run one program.
 
     Args:
       first_tables: `[owners]`, a table of each owner's, for the runs in which it has no bags.
 
     Returns:
-      The length of each run, and each owner's table in it, `[owners, runs]`.
+      The length of each run, and each owner's table in it by its place in the stack,
+      `[owners, runs]`.
     """
-    cuts = sorted({start for starts in slots.table_starts for start in starts})
+    place_in_stack = {table.name: i for i, table in enumerate(stack.tables)}
+    cuts = sorted({run.first_slot for run in slots.runs()})
     tables = np.repeat(first_tables[:, None], len(cuts), axis=1)
-    for owner, starts in enumerate(slots.table_starts):
-        for start, table in starts.items():
-            tables[owner, np.searchsorted(cuts, start) :] = table
-    return tuple(np.diff([*cuts, slots.per_owner]).tolist()), tables
+    for run in slots.runs():
+        tables[run.owner, np.searchsorted(cuts, run.first_slot) :] = place_in_stack[run.table.name]
+    changes = np.flatnonzero(np.diff(tables, prepend=-1).any(axis=0))
+    return tuple(np.diff([*np.take(cuts, changes), slots.plan.slots]).tolist()), tables[:, changes]
 
 
 class BagExchange:
     """Serves some requests for one stack, by sending their bags.
 
     Args:
-      stack: the whole stack.
-      arrays: this device's arrays of it, for the remap.
+      layout: that of the whole collection.
+      arrays: this device's arrays of the stack, for the remap.
       all_to_all: joins the devices that ask to those that answer.
       local_shard: answers what this device is asked.
       requests: what this device asks.
+      token: the ids are routed after this.
     """
 
     def __init__(
         self,
-        stack: Stack,
+        layout: Layout,
         arrays: Arrays,
         all_to_all: AllToAll,
         local_shard: LocalShard,
         requests: Sequence[Request],
+        token: Token,
     ) -> None:
-        self.requests = requests
-        self._stack, self._all_to_all, self._local_shard = stack, all_to_all, local_shard
-        slots = _assign_slots(stack, requests)
-        self._slots_per_owner = slots.per_owner
-        self._run_lengths, self._run_tables = _runs(slots, local_shard.members.by_owner[:, 0])
-        end = stack.placement.owners * slots.per_owner
-        self._bag_slots = [
-            _slot_of_each_bag(request, first_slots, end)
-            for request, first_slots in zip(requests, slots.first_slots, strict=True)
-        ]
-        self._sort_ids(arrays)
-
-    def _sort_ids(self, arrays: Arrays) -> None:
-        """Puts the positions in order of local shard and slot, and finds each slot's offsets."""
-        stack, per_owner = self._stack, self._slots_per_owner
-        local_shards, rows = routing.locate_all(stack, arrays, self.requests)
-        pairs = zip(self.requests, self._bag_slots, strict=True)
-        slots = jnp.concatenate([bag_slots[request.coo.bag] for request, bag_slots in pairs])
-        positions = jnp.arange(len(rows), dtype=jnp.int32)
-        local_shards, slots, self._order = jax.lax.sort(
-            (local_shards, slots % per_owner, positions), num_keys=2
+        self.requests, stack = requests, local_shard.whole
+        self._layout, self._all_to_all, self._local_shard = layout, all_to_all, local_shard
+        # Only the weights' gradient needs positions. It shares one routing with the lookup.
+        has_weights = any(request.id_batch.weights is not None for request in requests)
+        plan = routing.plan(
+            layout, stack, requests, lambda _: True, by_local_shard=True, with_positions=has_weights
         )
-        capacity = routing.capacity(stack, self.requests, distinct=False)
-        self._queue = Queue(self._all_to_all, local_shards, capacity)
-        self._rows = rows[self._order]
-        lengths = jnp.zeros((stack.placement.local_shards, per_owner + 1), jnp.int32)
-        lengths = lengths.at[local_shards, slots + 1].add(1, mode="drop")
-        self._offsets = lengths.cumsum(axis=1, dtype=jnp.int32)
+        self._routed = routed = routing.route(layout, arrays, requests, token, plan)
+        self._slots = Slots(
+            requests, plan, routed.scales, stack.placement, stack.local.dim, all_to_all.own_part()
+        )
+        edges = jnp.append(routed.offsets[:, 0], routed.offsets[-1, -1])
+        capacity = routing.capacity(stack, requests, distinct=False)
+        self._queue = Queue(all_to_all, edges, len(routed.rows), capacity)
 
-    def _sorted_weights(self) -> jax.Array | None:
-        """Returns the per-id weights in the queue's order, or None if no request has any."""
-        coos = [request.coo for request in self.requests]
-        if all(coo.weights is None for coo in coos):
-            return None
-        weights = [
-            jnp.ones(coo.ids.shape, jnp.float32) if coo.weights is None else coo.weights
-            for coo in coos
+    def _round(self, sent: jax.Array | int) -> jax.Array:
+        """Returns a round's rows, and the bits of any weights, `[local shards, 1 or 2, n]`."""
+        window, routed = self._queue.window(sent), self._routed
+        words = [take(routed.rows, window, fill=-1)]
+        if routed.weights.size:
+            words.append(jax.lax.bitcast_convert_type(take(routed.weights, window), jnp.int32))
+        return jnp.stack(words, axis=1)
+
+    def _send_in_one_round(self, offsets: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
+        """Sends the offsets and the words of `_round` together. Returns both, for each part."""
+        words, width = self._round(0), offsets.shape[1]
+        joined = jnp.concatenate([offsets, words.reshape(len(words), -1)], axis=1)
+        return [
+            (part[:, :width], part[:, width:].reshape(len(part), *words.shape[1:]))
+            for part in self._all_to_all.send_to_local_shards_in_parts(joined)
         ]
-        return jnp.concatenate(weights)[self._order]
 
-    def _send_ids(self, *, with_weights: bool) -> Received:
-        """Sends every position to its local shard. Returns what this device is sent."""
-        queue, all_to_all = self._queue, self._all_to_all
-        entries, padding = {"rows": self._rows}, {"rows": self._stack.local.rows, "weights": 0}
-        weights = self._sorted_weights() if with_weights else None
-        if weights is not None:
-            entries["weights"] = weights
+    def _send_in_rounds(self, offsets: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
+        """Returns what `_send_in_one_round` does, with the words of all the rounds side by side."""
+        send, (per_round, total) = (
+            self._all_to_all.send_to_local_shards_in_parts,
+            self._queue.capacity,
+        )
 
-        def send_round(sent: jax.Array | int, inbox: Arrays) -> Arrays:
-            window, filled = queue.window(sent), {}
-            for name, values in entries.items():
-                arrived = all_to_all.send_to_local_shards(take(values, window, padding[name]))
-                filled[name] = jax.lax.dynamic_update_slice_in_dim(inbox[name], arrived, sent, 1)
-            return filled
+        def send_round(sent: jax.Array | int, inboxes: list[jax.Array]) -> list[jax.Array]:
+            pairs = zip(inboxes, send(self._round(sent)), strict=True)
+            return [jax.lax.dynamic_update_slice_in_dim(*pair, sent, axis=2) for pair in pairs]
 
-        per_round, total = queue.capacity
-        shape = all_to_all.senders, ceil_div(total, per_round) * per_round
-        inbox: Arrays = {
-            name: jnp.full(shape, padding[name], values.dtype) for name, values in entries.items()
-        }
-        offsets = all_to_all.send_to_local_shards(self._offsets)
-        inbox = queue.in_rounds(send_round, inbox)
-        bags = ReceivedBags(offsets, inbox.get("weights"), self._run_lengths, self._run_tables)
-        return Received(inbox["rows"], all_to_all.senders * per_round, bags)
+        arrived_offsets = send(offsets)
+        shape = 2 if self._routed.weights.size else 1, ceil_div(total, per_round) * per_round
+        inboxes = [jnp.full((len(part), *shape), -1, jnp.int32) for part in arrived_offsets]
+        return list(zip(arrived_offsets, self._queue.in_rounds(send_round, inboxes), strict=True))
 
-    def lookup(self, arrays: Arrays) -> tuple[Token, list[jax.Array]]:
-        """Returns a token, and each request's sums `[bags, dim]`, zero for a feature left out."""
-        token, sums = self._local_shard.lookup(arrays, self._send_ids(with_weights=True))
-        dim = self._stack.dim
-        sums = self._all_to_all.reply_vectors(sums, dim, add_row_shards=True).reshape(-1, dim)
-        return token, [take(sums, bag_slots) for bag_slots in self._bag_slots]
+    def _send_ids(self) -> list[Received]:
+        """Sends every id to its local shard. Returns what this device is sent, in parts."""
+        local_shard, offsets = self._local_shard, self._routed.offsets
+        runs = _common_runs(local_shard.whole, self._slots, local_shard.members.by_owner[:, 0])
+        send = self._send_in_one_round if self._queue.needs_one_round else self._send_in_rounds
+        received = []
+        for its_offsets, words in send(offsets - offsets[:, :1]):
+            has_weights = words.shape[1] == 2
+            weights = (
+                jax.lax.bitcast_convert_type(words[:, 1], jnp.float32) if has_weights else None
+            )
+            id_batch = local_shard.bags(words[:, 0], its_offsets, weights, *runs)
+            received.append(Received(id_batch, likely=len(words) * self._queue.capacity.per_round))
+        return received
 
-    def send_gradient(
-        self, cotangents: Sequence[jax.Array], *, with_weights: bool = True
-    ) -> Received:
-        """Sends the ids and each request's cotangent `[bags, dim]`. Returns what arrives here."""
-        stack, placement = self._stack, self._stack.placement
-        by_slot = jnp.zeros((placement.owners * self._slots_per_owner, stack.dim), jnp.float32)
-        for bag_slots, cotangent in zip(self._bag_slots, cotangents, strict=True):
-            by_slot = by_slot.at[bag_slots].set(cotangent, mode="drop")
-        by_owner = by_slot.reshape(placement.owners, self._slots_per_owner, stack.dim)
-        by_local_shard = jnp.repeat(by_owner, placement.row_shards, axis=0)
-        arrived = self._all_to_all.send_vectors(by_local_shard, stack.local.dim)
-        return self._send_ids(with_weights=with_weights)._replace(cotangent=arrived)
+    def lookup(self, arrays: Arrays) -> tuple[Token, Message, dict[int, jax.Array]]:
+        """Returns a token, the sums of the bags, and no outputs that are ready as they are."""
+        all_to_all = self._all_to_all
+        token, sums = self._local_shard.lookup(arrays, self._send_ids(), all_to_all.sum_dtype)
+        parts, row_shards = all_to_all.reply_with_sums(sums)
+        placement = dataclasses.replace(self._slots.placement, row_shards=row_shards)
+        return token, Message(self._slots._replace(placement=placement), parts), {}
 
-    def weight_grad(
-        self, arrays: Arrays, cotangents: Sequence[jax.Array]
-    ) -> tuple[Token, Sequence[jax.Array]]:
-        """Returns a token, and the gradient of each request's per-id weights, `[positions]`."""
-        received, queue = self.send_gradient(cotangents, with_weights=False), self._queue
-        token, products = self._local_shard.weight_grad(arrays, received)
+    def send_gradient(self, gradient: Gradient) -> list[Received]:
+        """Sends the ids and their bags' cotangents. Returns what arrives here."""
+        dtype = self._all_to_all.mesh_config.exchange_dtype
+        parts = messages.pack(self._layout, self._slots, gradient, dtype)
+        pairs = zip(self._send_ids(), self._all_to_all.send_parts(parts), strict=True)
+        return [received._replace(cotangent=arrived) for received, arrived in pairs]
+
+    def weight_grad(self, arrays: Arrays, gradient: Gradient) -> tuple[Token, Sequence[jax.Array]]:
+        """Returns a token, and the gradient of each request's per-id weights."""
+        queue, layout = self._queue, self._layout
+        received = self.send_gradient(gradient)
+        token, parts = self._local_shard.weight_grad(arrays, received)
+        products = self._all_to_all.join_parts(parts)
 
         def reply_round(sent: jax.Array | int, grads: jax.Array) -> jax.Array:
             leaving = jax.lax.dynamic_slice_in_dim(products, sent, queue.capacity.per_round, 1)
             by_column_shard = self._all_to_all.reply(leaving)
-            positions = take(self._order, queue.window(sent), fill=queue.size)
-            return grads.at[positions].set(by_column_shard.sum(axis=1), mode="drop")
+            return routing.scatter(layout, grads, queue.window(sent), by_column_shard.sum(axis=1))
 
         grads = queue.in_rounds(reply_round, jnp.zeros(queue.size, jnp.float32))
-        return token, jax.lax.split(grads, [request.coo.ids.size for request in self.requests])
+        return token, routing.by_position(layout, self.requests, self._routed.positions, grads, 0)

@@ -11,10 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe._src.base import exact_counter
+from jtbe._src.base import exact_counter, ordering
 from jtbe._src.base.arrays import ceil_div, take
 from jtbe._src.base.types import Arrays, Axes, Stacks
-from jtbe._src.inputs.coo import CooIds
 from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.kernels import hyperparams
 from jtbe._src.layout.stack_arrays import CLOCK
@@ -36,29 +35,36 @@ class _State(NamedTuple):
     counts: jax.Array  # `[tables, 5]`: the sum of the passes' `cache_policy.PASS_COUNTERS`.
 
 
-# It makes one pass, given rows `[n]` and how many ids each stands for.
-_Admit = Callable[[_State, jax.Array, jax.Array], _State]
+# It makes one pass, given rows `[n]` and how many ids each stands for, if that is not one.
+_Admit = Callable[[_State, jax.Array, jax.Array | None], _State]
 
 
 def _requests(layout: Layout, stack: Stack, id_batches: Sequence[IdBatch]) -> Iterator[Request]:
     """Yields a request for each id batch that has ids for the stack."""
     for index, id_batch in enumerate(id_batches):
-        is_chosen = [layout.table_of(feature).stack == stack.key for feature in id_batch.features]
-        if any(is_chosen):
-            coo = CooIds(layout, id_batch)
-            if not coo.is_empty:
-                yield Request(index, coo, is_chosen)
+        loads = enumerate(routing.feature_loads(layout, id_batch))
+        chosen = {i: load for i, load in loads if load.table.stack == stack.key and load.bags}
+        if chosen and id_batch.ids.size:
+            yield Request(index, id_batch, chosen)
 
 
 def _passes_without_mesh(
-    stack: Stack, requests: Sequence[Request], ids_per_pass: int, admit: _Admit, state: _State
+    layout: Layout,
+    stack: Stack,
+    requests: Sequence[Request],
+    ids_per_pass: int,
+    admit: _Admit,
+    state: _State,
 ) -> _State:
-    _, rows = routing.locate_all(stack, {}, requests)
+    plan = routing.plan(
+        layout, stack, requests, lambda _: False, by_local_shard=False, with_positions=False
+    )
+    rows = routing.route(layout, {}, requests, ordering.no_token(), plan).rows
     passes = ceil_div(len(rows), ids_per_pass)
-    rows = jnp.pad(rows, (0, -len(rows) % passes), constant_values=stack.rows).reshape(passes, -1)
+    rows = jnp.pad(rows, (0, -len(rows) % passes), constant_values=-1).reshape(passes, -1)
 
     def make_pass(state: _State, rows: jax.Array) -> tuple[_State, None]:
-        return admit(state, rows, jnp.ones_like(rows)), None
+        return admit(state, rows, None), None
 
     state, _ = make_pass(state, rows[0]) if passes == 1 else jax.lax.scan(make_pass, state, rows)
     return state
@@ -68,15 +74,14 @@ def _passes_on_mesh(
     exchange: RowExchange, ids_per_pass: int, admit: _Admit, state: _State
 ) -> _State:
     """Makes a pass of each round of the exchange."""
-    queue, entries = exchange.queue, jnp.concatenate(exchange.entries)
-    per_sender = max(ids_per_pass // exchange.all_to_all.senders, 1)
-    queue.limit_rounds(per_sender)
-    ids_by_entry = jax.ops.segment_sum(jnp.ones_like(entries), entries, queue.size)
+    queue = exchange.queue
+    queue.limit_rounds(max(ids_per_pass // exchange.all_to_all.senders, 1))
 
     def take_round(sent: jax.Array | int, state: _State) -> _State:
         window = queue.window(sent)
-        counts = exchange.all_to_all.send_to_local_shards(take(ids_by_entry, window))
-        return admit(state, exchange.ask(window).rows.ravel(), counts.ravel())
+        leaving = jnp.stack([exchange.rows(window), take(exchange.ids_by_entry, window)], axis=1)
+        arrived = exchange.all_to_all.send_to_local_shards(leaving)
+        return admit(state, arrived[:, 0].ravel(), arrived[:, 1].ravel())
 
     return queue.in_rounds(take_round, state)
 
@@ -84,7 +89,7 @@ def _passes_on_mesh(
 def _counters(stack: Stack, requests: Sequence[Request], state: _State) -> jax.Array:
     """Returns the `cache_policy.COUNTERS` of each of the stack's tables, over the whole mesh."""
     counts = collectives.reduce(jax.lax.psum, state.counts, stack.placement.local_shard_axes)
-    requested = {load.table for request in requests for load in request.loads()}
+    requested = {load.table for request in requests for load in request.loads.values()}
     calls = state.passes * np.array([table in requested for table in stack.tables], np.int32)
     misses = counts[:, cache_policy.PASS_COUNTERS.index("num_unique_misses")]
     return jnp.column_stack([calls, counts, jnp.minimum(misses, 1)])
@@ -101,7 +106,7 @@ def _prefetch_on_device(
 ) -> tuple[Arrays, jax.Array]:
     """Returns this device's new arrays of a stack, and the counters of the stack's tables."""
 
-    def admit(state: _State, rows: jax.Array, counts: jax.Array) -> _State:
+    def admit(state: _State, rows: jax.Array, counts: jax.Array | None) -> _State:
         arrays, counted = cache_policy.admit(layout, stack, state.arrays, rows, counts, ahead)
         return _State(arrays, state.passes + 1, state.counts + counted)
 
@@ -111,12 +116,12 @@ def _prefetch_on_device(
     for axes in dict.fromkeys(split_axes[request.batch_index] for request in requests):
         alike = [request for request in requests if split_axes[request.batch_index] == axes]
         if layout.mesh_config is None:
-            state = _passes_without_mesh(stack, alike, ids_per_pass, admit, state)
+            state = _passes_without_mesh(layout, stack, alike, ids_per_pass, admit, state)
         else:
             # Every replica gets every id, so that their caches stay equal too.
             all_to_all = AllToAll(layout.mesh_config, stack.placement, axes, to_replicas=True)
             local_shard = LocalShard(layout, stack, hyperparams.fixed(layout))
-            exchange = RowExchange(stack, {}, all_to_all, local_shard, alike)
+            exchange = RowExchange(layout, {}, all_to_all, local_shard, alike, ordering.no_token())
             state = _passes_on_mesh(exchange, ids_per_pass, admit, state)
     return state.arrays, _counters(stack, requests, state)
 

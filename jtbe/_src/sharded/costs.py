@@ -6,40 +6,51 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jtbe._src.layout.placements import MeshConfig, Placement, balance
+from jtbe._src.layout.placements import MeshConfig, Placement
 from jtbe._src.layout.structure import Stack, total_bytes
-from jtbe._src.sharded.routing import SLACK, sends_rows
+from jtbe._src.sharded import column_update
+from jtbe._src.sharded.routing import SLACK, ids_per_round, sends_rows
 
 # Each table's placement, and its owner if the user chose that.
 Choice = Mapping[str, tuple[Placement, int | None]]
 
 # The size of an id, an offset or a float32.
 _WORD_BYTES = 4
+_BALANCING_SWEEPS = 3
+
+# How long each of the other parts of a `Cost` takes, where a byte of its load takes 1.
+# `benchmarks/sharded.py --only costs` fits them to steps on two processes.
+WEIGHTS = {"traffic": 10, "visits": 100, "routed": 100}
 
 
 class Use(NamedTuple):
     """What one feature asks of its table in a step of the whole mesh."""
 
     pooled: bool
-    bags: float
+    bags: float  # An unpooled id counts as a bag.
     ids: float
 
 
 @dataclasses.dataclass(frozen=True)
 class Cost:
-    """The bytes that some stacks cost each device. The default is the cost of none.
+    """What some stacks cost each device. The default is the cost of none.
 
     Attributes:
-      memory: of its arrays, with the padding that makes every device's the same.
+      memory: the bytes of its arrays, with the padding that makes every device's the same.
       host: the same, for the arrays that it keeps in host memory.
-      load: of the rows that it reads and writes in a step, in the shape of the mesh.
-      traffic: that it receives in a step.
+      load: the bytes of the rows that it reads and writes in a step, in the shape of the mesh.
+      traffic: the bytes that it receives in a step.
+      visits: the ids that its lookup and each pass of its update go through, in the shape of the
+        mesh. Narrow rows do not make those cheaper.
+      routed: the ids of its own that it partitions by row shard, or deduplicates.
     """
 
     memory: int = 0
     host: int = 0
     load: np.ndarray | float = 0
     traffic: float = 0
+    visits: np.ndarray | float = 0
+    routed: float = 0
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(
@@ -47,7 +58,15 @@ class Cost:
             self.host + other.host,
             self.load + other.load,
             self.traffic + other.traffic,
+            self.visits + other.visits,
+            self.routed + other.routed,
         )
+
+    @property
+    def time(self) -> float:
+        """How long a step takes the busiest device, where a byte of load takes 1."""
+        others = sum(weight * getattr(self, name) for name, weight in WEIGHTS.items())
+        return float(np.max(self.load + others))
 
 
 class Budget(NamedTuple):
@@ -61,13 +80,31 @@ class Budget(NamedTuple):
         return max(device - self.device, 0) + max(host - self.host, 0)
 
 
-def balanced_owners(
-    rows: Sequence[int], ids: Sequence[float], chosen: Sequence[int | None], owners: int
-) -> list[int]:
-    """Returns each table's owner, so that owners have like shares of a stack's rows and ids."""
-    row_counts, id_counts = np.array(rows), np.array(ids)
-    sizes = row_counts / row_counts.sum() + id_counts / max(id_counts.sum(), 1)
-    return balance(sizes.tolist(), chosen, owners)
+def balanced_owners(shares: np.ndarray, chosen: Sequence[int | None], owners: int) -> list[int]:
+    """Returns each table's owner, so that owners have like shares of several things at once.
+
+    Args:
+      shares: `[tables, things]`, how much each table has of each, such as rows or ids.
+      chosen: each table's owner, or None to have it chosen.
+    """
+    shares = shares / np.maximum(shares.sum(axis=0), 1)
+    result, held = [0] * len(shares), np.zeros((owners, shares.shape[1]))
+    order = sorted(range(len(shares)), key=lambda i: (chosen[i] is None, -shares[i].sum()))
+    # Each table goes where it adds least to the sum of the squared shares. Later sweeps move it.
+    for sweep in range(_BALANCING_SWEEPS):
+        for table in order:
+            if sweep > 0:
+                held[result[table]] -= shares[table]
+            owner = chosen[table]
+            result[table] = int(np.argmin(held @ shares[table])) if owner is None else owner
+            held[result[table]] += shares[table]
+    return result
+
+
+def shares_to_balance(rows: int, uses: Sequence[Use], row_shards: int) -> tuple[float, ...]:
+    """Returns what a table adds to its owner's memory, to its kernels' work and to its messages."""
+    vectors = sum(min(use.bags * row_shards, SLACK * min(use.ids, rows)) for use in uses)
+    return rows, sum(use.ids for use in uses), vectors
 
 
 def bytes_held(stack: Stack) -> tuple[int, int]:
@@ -101,44 +138,72 @@ def _load_by_owner(stack: Stack, uses: Sequence[Sequence[Use]], replicas: int) -
     return load
 
 
-def _message_bytes(mesh_config: MeshConfig, stack: Stack, uses: Sequence[Sequence[Use]]) -> float:
-    """Returns the bytes that one device exchanges with another, in a lookup or in an update."""
+class _Messages(NamedTuple):
+    """What a device sends each local shard in a step. Every owner gets as much as the busiest."""
+
+    ids: float  # The room for ids, in bags or as distinct rows.
+    offsets: float
+    vectors: float
+    # How many of the device's own ids a kernel partitions by row shard, or deduplicates.
+    routed: float
+
+
+def _messages(mesh_config: MeshConfig, stack: Stack, uses: Sequence[Sequence[Use]]) -> _Messages:
     row_shards, batch_shards = stack.placement.row_shards, mesh_config.size(mesh_config.batch_axes)
-    entry_bytes = _WORD_BYTES + stack.local.dim * mesh_config.exchange_dtype.itemsize
-    slack = SLACK if row_shards > 1 else 1
-    by_bag, by_row = np.zeros((2, stack.placement.owners))
+    slack, routed = SLACK if row_shards > 1 else 1, 0.0
+    slots, bag_ids, distinct_rows = np.zeros((3, stack.placement.owners))
     for table, table_uses in zip(stack.tables, uses, strict=True):
         for use in table_uses:
             bags, ids = use.bags / batch_shards, use.ids / batch_shards
-            if sends_rows(use.pooled, bags, ids, table.rows, row_shards):
-                by_row[table.owner] += min(slack * ids, table.rows) / row_shards * entry_bytes
+            by_row = sends_rows(use.pooled, bags, ids, table.rows, row_shards)
+            routed += ids if by_row or row_shards > 1 else 0
+            if by_row:
+                distinct_rows[table.owner] += min(slack * ids, table.rows) / row_shards
             else:
-                by_bag[table.owner] += bags * entry_bytes + _WORD_BYTES * ids / row_shards
-    # Every owner's buffers are as large as the busiest one's.
-    return by_bag.max() + by_row.max()
+                slots[table.owner] += bags
+                bag_ids[table.owner] += ids
+    ids = ids_per_round(slack * bag_ids.max() / row_shards, bag_ids.max())
+    rows = distinct_rows.max()
+    return _Messages(ids + rows, slots.max(), slots.max() + rows, routed)
 
 
-def _column_traffic(stack: Stack, uses: Sequence[Sequence[Use]]) -> float:
-    """Returns the bytes by which column shards add up a number or two for each row they step."""
-    if stack.rule.is_elementwise:
-        return 0
+def _traffic(mesh_config: MeshConfig, stack: Stack, messages: _Messages) -> float:
+    """Returns the bytes that a device receives in a step."""
     placement = stack.placement
-    slack = SLACK if placement.row_shards > 1 else 1
-    rows = np.zeros(placement.owners)
+    # A lookup reaches the devices of one copy. A gradient comes from every share of the batch.
+    in_copy = mesh_config.size(placement.axes) - 1
+    senders = mesh_config.size(mesh_config.batch_axes) if stack.rule.trains else 1
+    vector_bytes = stack.local.dim * mesh_config.exchange_dtype.itemsize
+    # Ids travel once for both.
+    words = max(in_copy, senders - 1) * (messages.ids + messages.offsets)
+    # Column shards combine some numbers for each id, in a ring or by a swap.
+    combined = senders * messages.ids * column_update.words_per_id(stack)
+    words += 2 * combined * (1 - 1 / placement.column_shards)
+    return (in_copy + senders - 1) * messages.vectors * vector_bytes + _WORD_BYTES * words
+
+
+def _visits_by_owner(stack: Stack, uses: Sequence[Sequence[Use]], replicas: int) -> np.ndarray:
+    """Returns how many ids the kernels of a device of each owner go through, `[owners]`."""
+    updates = 1 + len(column_update.sum_rounds(stack)) + column_update.needs_range(stack)
+    passes = 1 / replicas + (updates if stack.rule.trains else 0)
+    visits = np.zeros(stack.placement.owners)
     for table, table_uses in zip(stack.tables, uses, strict=True):
-        rows[table.owner] += slack * _rows_stepped(stack, table.rows, table_uses)
-    return 2 * _WORD_BYTES * rows.max() * (1 - 1 / placement.column_shards)
+        visits[table.owner] += passes * sum(use.ids for use in table_uses)
+    return visits / stack.placement.row_shards
 
 
 def of_stack(mesh_config: MeshConfig, stack: Stack, uses: Sequence[Sequence[Use]]) -> Cost:
     """Returns a stack's cost, given the uses of each of its tables."""
     placement, batch_axes = stack.placement, mesh_config.batch_axes
     replicas = mesh_config.size(axis for axis in batch_axes if axis not in placement.axes)
-    messages = mesh_config.size(placement.axes) - 1
-    if stack.rule.trains:
-        # A gradient comes from every other device that has a share of the batch.
-        messages += mesh_config.size(batch_axes) - 1
-    traffic = messages * _message_bytes(mesh_config, stack, uses) + _column_traffic(stack, uses)
-    load = _load_by_owner(stack, uses, replicas)[mesh_config.indices(placement.owner_axes)]
-    memory, host = bytes_held(stack)
-    return Cost(memory, host, load, traffic)
+    owners, messages = (
+        mesh_config.indices(placement.owner_axes),
+        _messages(mesh_config, stack, uses),
+    )
+    return Cost(
+        *bytes_held(stack),
+        load=_load_by_owner(stack, uses, replicas)[owners],
+        traffic=_traffic(mesh_config, stack, messages),
+        visits=_visits_by_owner(stack, uses, replicas)[owners],
+        routed=messages.routed,
+    )

@@ -13,8 +13,6 @@ from jtbe._src.layout.stacking import Entry
 from jtbe._src.sharded import costs
 from jtbe._src.sharded.costs import Budget, Choice, Cost, Use
 
-# How many times as long a byte takes between devices as within one.
-_LINK_COST = 10
 # Narrower column shards waste cache lines, which the model of bytes does not see.
 _LEAST_COLUMNS = 16
 # Up to so many tables of one kind are also tried one by one. More are tried only in runs by size.
@@ -54,9 +52,15 @@ class Search:
 
     def _price_stack(self, placement: Placement, members: _Members) -> tuple[Cost, dict[str, int]]:
         names, chosen = zip(*members, strict=True)
-        rows = [self._entries[name].rows for name in names]
-        ids = [sum(use.ids for use in self._uses[name]) for name in names]
-        balanced = costs.balanced_owners(rows, ids, chosen, placement.owners)
+        balanced = [0 for _ in names]
+        if placement.owners > 1:
+            shares = [
+                costs.shares_to_balance(
+                    self._entries[name].rows, self._uses[name], placement.row_shards
+                )
+                for name in names
+            ]
+            balanced = costs.balanced_owners(np.array(shares, float), chosen, placement.owners)
         owners = dict(zip(names, balanced, strict=True))
 
         def cost_of(group: Sequence[str]) -> Cost:
@@ -100,8 +104,7 @@ class Search:
             cost, _ = self.price(choice)
         except ValueError:  # No stack can have this placement, as when a cache does not fit it.
             return (math.inf,)
-        time = np.max(cost.load) + _LINK_COST * cost.traffic
-        return budget.excess(cost.memory, cost.host), round(time), cost.memory
+        return budget.excess(cost.memory, cost.host), round(cost.time), cost.memory
 
     def best(self, choice: Choice, free: Sequence[str], budget: Budget) -> Choice:
         """Returns the best choice that it finds by moving the `free` tables, starting from one."""

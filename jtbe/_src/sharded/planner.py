@@ -73,7 +73,8 @@ def _uses(
     for name, spec in features.items():
         length = checks.number(bag_lengths.get(name, 1), f"the bag length of {name!r}")
         pooled = spec.pooling is not None
-        uses[spec.table].append(Use(pooled, bags=batch_size, ids=batch_size * length))
+        ids = batch_size * length
+        uses[spec.table].append(Use(pooled, bags=batch_size if pooled else ids, ids=ids))
     return uses
 
 

@@ -1,7 +1,10 @@
-"""Sorts a device's ids for one stack by the local shard that has each one's row.
+"""Queues up a device's ids for one stack by the local shard that has each one's row.
 
 Buffers have static shapes, and any share of the ids may go to one local shard. So they travel in
 rounds of a fixed size, as many as the fullest queue of the mesh needs. That is usually one.
+
+A lookup and its update route the same ids by the same operations. XLA merges those, so a step
+routes its ids and sends them once.
 """
 
 import math
@@ -12,9 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe._src.base.types import Arrays
-from jtbe._src.inputs.coo import CooIds
-from jtbe._src.layout.structure import Stack, Table
+from jtbe._src.base.types import Arrays, Token
+from jtbe._src.inputs.csr import IdBatch
+from jtbe._src.kernels import descriptors, primitives
+from jtbe._src.kernels.routes import Routed, RoutedBags, RoutePlan
+from jtbe._src.layout.stack_arrays import REMAP
+from jtbe._src.layout.structure import Layout, Stack, Table
 from jtbe._src.mesh import spmd
 from jtbe._src.mesh.collectives import AllToAll
 
@@ -25,8 +31,14 @@ SLACK = 1.5
 
 
 def sends_rows(pooled: bool, bags: float, ids: float, rows: int, row_shards: int) -> bool:
-    """Returns whether a feature's distinct rows are fewer to send than its sums on each shard."""
-    return not pooled or SLACK * min(ids, rows) < bags * row_shards
+    """Returns whether a feature's distinct rows are cheaper to send than its sums on each shard.
+
+    An unpooled id counts as a bag.
+    """
+    if row_shards == 1:
+        return SLACK * min(ids, rows) < bags
+    # Finding the distinct rows and pooling them takes about as long as sending half a sum.
+    return not pooled or SLACK * min(ids, rows) < bags * (row_shards - 0.5)
 
 
 class FeatureLoad(NamedTuple):
@@ -37,16 +49,17 @@ class FeatureLoad(NamedTuple):
     ids: float  # A guess, since shapes do not show how a Batch's ids divide among its features.
 
 
-def feature_loads(coo: CooIds) -> list[FeatureLoad]:
+def feature_loads(layout: Layout, id_batch: IdBatch) -> list[FeatureLoad]:
     """Returns the load of each of an id batch's features."""
-    id_batch = coo.id_batch
+    tables = [layout.table_of(feature) for feature in id_batch.features]
     if id_batch.offsets is None:
-        return [FeatureLoad(coo.tables[0], coo.bags, id_batch.ids.size)]
-    bags = np.diff(id_batch.edges) * math.prod(id_batch.ids.shape[:-1])
-    total = max(bags.sum(), 1)
+        bags = math.prod(id_batch.output_shape(layout)[:-1])
+        return [FeatureLoad(tables[0], bags, id_batch.ids.size)]
+    by_feature = np.diff(id_batch.edges) * math.prod(id_batch.ids.shape[:-1])
+    total = max(by_feature.sum(), 1)
     return [
         FeatureLoad(table, int(count), id_batch.ids.size * count / total)
-        for table, count in zip(coo.tables, bags, strict=True)
+        for table, count in zip(tables, by_feature, strict=True)
     ]
 
 
@@ -54,35 +67,69 @@ class Request(NamedTuple):
     """The features of one id batch that go by one exchange."""
 
     batch_index: int  # Among the call's id batches.
-    coo: CooIds
-    is_chosen: Sequence[bool]  # One for each feature.
-
-    def loads(self) -> list[FeatureLoad]:
-        """Returns the load of each chosen feature."""
-        pairs = zip(feature_loads(self.coo), self.is_chosen, strict=True)
-        return [load for load, is_chosen in pairs if is_chosen]
-
-    def locate(self, stack: Stack, arrays: Arrays) -> tuple[jax.Array, jax.Array]:
-        """Returns each position's local shard and its row there, both `[n]`.
-
-        Both are past the end for a position that reads no row. `arrays` need hold only the remap.
-        """
-        coo, placement = self.coo, stack.placement
-        reads = coo.is_valid & coo.by_feature(self.is_chosen, bool)
-        reads, numbers = stack.remapped(arrays, reads, coo.ids)
-        owners = coo.by_table(lambda table: table.owner)
-        first_rows = coo.by_table(lambda table: table.first_row)
-        local_shards, rows = placement.locate(owners, first_rows, numbers)
-        local_shards = jnp.where(reads, local_shards, placement.local_shards)
-        return local_shards, jnp.where(reads, rows, stack.local.rows)
+    id_batch: IdBatch
+    loads: dict[int, FeatureLoad]  # By each chosen feature's index in the id batch.
 
 
-def locate_all(
-    stack: Stack, arrays: Arrays, requests: Sequence[Request]
-) -> tuple[jax.Array, jax.Array]:
-    """Returns what `Request.locate` does, for the positions of all the requests in turn."""
-    local_shards, rows = zip(*(request.locate(stack, arrays) for request in requests), strict=True)
-    return jnp.concatenate(local_shards), jnp.concatenate(rows)
+def plan(
+    layout: Layout,
+    stack: Stack,
+    requests: Sequence[Request],
+    has_slots: Callable[[IdBatch], bool],
+    *,
+    by_local_shard: bool,
+    with_positions: bool,
+) -> RoutePlan:
+    """Gives a slot to each bag of the requests whose id batch `has_slots`."""
+    by_group: list[list[RoutedBags]] = [[] for _ in range(stack.placement.owners)]
+    used, without_slots = [0 for _ in by_group], []
+    for index, (_, id_batch, loads) in enumerate(requests):
+        # By feature, so that its bags from all the shards make one run of slots.
+        for bags in sorted(descriptors.bags_of(layout, id_batch), key=lambda bags: bags.feature):
+            if bags.feature not in loads:
+                continue
+            if not has_slots(id_batch):
+                without_slots.append(RoutedBags(index, bags, None))
+                continue
+            group = loads[bags.feature].table.owner if by_local_shard else 0
+            by_group[group].append(RoutedBags(index, bags, used[group]))
+            used[group] += bags.bags
+    runs = tuple(run for its_runs in [*by_group, without_slots] for run in its_runs)
+    return RoutePlan(stack.key, runs, max(used), by_local_shard, with_positions)
+
+
+def route(
+    layout: Layout, arrays: Arrays, requests: Sequence[Request], token: Token, plan: RoutePlan
+) -> Routed:
+    """Returns the queue of these requests' ids. Of the stack's `arrays` it takes only any remap."""
+    remap = {name: array for name, array in arrays.items() if name == REMAP}
+    id_batches = [request.id_batch for request in requests]
+    return primitives.route(layout, remap, id_batches, token, plan=plan)
+
+
+def by_position(
+    layout: Layout, requests: Sequence[Request], positions: jax.Array, values: jax.Array, fill: int
+) -> list[jax.Array]:
+    """Takes values `[n]` from their places in the queue back to their ids' positions.
+
+    Returns:
+      An array for each request, in the shape of its ids. An id that is not queued has `fill`.
+    """
+    moved = scatter(layout, jnp.full_like(values, fill), positions, values)
+    return split_like_ids(requests, moved)
+
+
+def split_like_ids(requests: Sequence[Request], values: jax.Array) -> list[jax.Array]:
+    """Cuts a value for each position of all the requests into arrays in their ids' shapes."""
+    shapes = [request.id_batch.ids.shape for request in requests]
+    pieces = jax.lax.split(values, [math.prod(shape) for shape in shapes])
+    return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
+
+def ids_per_round(likely: float, total: float) -> float:
+    """Returns the room that a round has for the ids of bags, given the likely count and the most."""
+    # Ids are small, so sending room for all is cheaper than agreeing on the count of rounds.
+    return total if total <= 2 * likely else likely
 
 
 class Capacity(NamedTuple):
@@ -99,10 +146,9 @@ def capacity(stack: Stack, requests: Sequence[Request], *, distinct: bool) -> Ca
     # These three are by owner.
     most_ids = np.zeros(placement.owners, np.int64)
     most_rows, likely_entries = np.zeros_like(most_ids), np.zeros(placement.owners)
-    for request in requests:
-        loads = request.loads()
-        most_ids[list({load.table.owner for load in loads})] += request.coo.ids.size
-        for load in loads:
+    for _, id_batch, loads in requests:
+        most_ids[list({load.table.owner for load in loads.values()})] += id_batch.ids.size
+        for load in loads.values():
             likely_ids[load.table] = likely_ids.get(load.table, 0) + load.ids
     for table, ids in likely_ids.items():
         rows = placement.local_rows(stack.stored_rows(table))
@@ -110,7 +156,8 @@ def capacity(stack: Stack, requests: Sequence[Request], *, distinct: bool) -> Ca
         likely_entries[table.owner] += min(share, rows) if distinct else share
         most_rows[table.owner] += rows
     total = int((np.minimum(most_ids, most_rows) if distinct else most_ids).max())
-    return Capacity(min(total, math.ceil(likely_entries.max())), total)
+    likely = math.ceil(likely_entries.max())
+    return Capacity(min(likely, total) if distinct else int(ids_per_round(likely, total)), total)
 
 
 class Queue:
@@ -118,15 +165,16 @@ class Queue:
 
     Args:
       all_to_all: what they travel by.
-      local_shards: `[size]`, rising. An entry whose local shard is past the end goes nowhere.
+      edges: `[local shards + 1]`, where each local shard's entries start, and where the last's end.
+      size: the place past the end.
       capacity: how many may go to each.
     """
 
-    def __init__(self, all_to_all: AllToAll, local_shards: jax.Array, capacity: Capacity) -> None:
+    def __init__(
+        self, all_to_all: AllToAll, edges: jax.Array, size: int, capacity: Capacity
+    ) -> None:
         self._mesh_config = all_to_all.mesh_config
-        self.capacity, self.size = capacity, len(local_shards)
-        all_shards = jnp.arange(all_to_all.placement.local_shards + 1, dtype=jnp.int32)
-        edges = jnp.searchsorted(local_shards, all_shards, method="scan_unrolled").astype(jnp.int32)
+        self.capacity, self.size = capacity, size
         self._starts, self._counts = edges[:-1], jnp.diff(edges)
 
     def limit_rounds(self, entries: int) -> None:
@@ -152,3 +200,11 @@ class Queue:
         """Calls `body(sent, state)` for a new state, until every device's queue is through."""
         per_round, total = self.capacity
         return spmd.in_chunks(self._mesh_config, self._counts.max(), per_round, total, body, state)
+
+
+def scatter(layout: Layout, values: jax.Array, window: jax.Array, new: jax.Array) -> jax.Array:
+    """Sets `values[window] = new` by a kernel, in place. It skips any place outside `values`."""
+    flat = new.reshape(window.size, *values.shape[1:])
+    places = jnp.arange(window.size, dtype=jnp.int32)
+    moved = primitives.move(layout, {"values": values}, window.ravel(), {"values": flat}, places)
+    return moved["values"]

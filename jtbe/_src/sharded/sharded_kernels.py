@@ -5,7 +5,7 @@ kernel, and any other goes through exchanges with the devices that have its rows
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
@@ -14,31 +14,34 @@ import jax.numpy as jnp
 from jtbe._src.base import ordering
 from jtbe._src.base.arrays import take
 from jtbe._src.base.types import Array, Arrays, Cotangents, Stacks, Token
-from jtbe._src.inputs.coo import CooIds
 from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.kernels import descriptors, hyperparams, primitives
 from jtbe._src.layout.structure import Layout
 from jtbe._src.mesh import collectives, spmd
-from jtbe._src.sharded.device_inputs import DeviceInputs, scaled_for_pooling
+from jtbe._src.sharded import messages
+from jtbe._src.sharded.device_inputs import DeviceInputs
 from jtbe._src.sharded.local_shard import LocalShard, Received
+from jtbe._src.sharded.messages import Gradient, Message
 from jtbe._src.sharded.row_exchange import RowExchange
 from jtbe._src.storage import column_split
 
 _Result = TypeVar("_Result")
+# An update's token, and whether to skip it.
+_Controls = tuple[Token | None, jax.Array | None]
 
 
 def _on_each_device(
-    function: Callable[[DeviceInputs, Stacks, Cotangents, Token], _Result],
+    function: Callable[[DeviceInputs, Stacks, Cotangents, _Controls], _Result],
     layout: Layout,
     stacks: Stacks,
     hyper: Array,
     id_batches: Sequence[IdBatch],
     *,
     cotangents: Cotangents | None = None,
-    token: Token | None = None,
+    controls: _Controls = (None, None),
     out_specs: object,
 ) -> _Result:
-    """Calls `function(inputs, stacks, cotangents, token)` on each device, with its share."""
+    """Calls `function(inputs, stacks, cotangents, controls)` on each device, with its share."""
     assert layout.mesh_config is not None
     split_axes = [spmd.split_axes(layout.mesh_config, id_batch) for id_batch in id_batches]
     if cotangents is None:
@@ -49,15 +52,15 @@ def _on_each_device(
         hyper: jax.Array,
         id_batches: Sequence[IdBatch],
         cotangents: Cotangents,
-        token: Token,
+        controls: _Controls,
     ) -> _Result:
         # JAX 0.11.2's partitioner crashes on a shard_map that uses an empty operand.
         id_batches = jax.tree.map(lambda x: x if x.size else jnp.zeros_like(x), id_batches)
         inputs = DeviceInputs(layout, hyper, id_batches, split_axes)
-        return function(inputs, stacks, cotangents, token)
+        return function(inputs, stacks, cotangents, controls)
 
     by_id_batch = spmd.id_batch_specs(layout.mesh_config, id_batches)
-    operands = stacks, hyper, tuple(id_batches), tuple(cotangents), token
+    operands = stacks, hyper, tuple(id_batches), tuple(cotangents), controls
     in_specs = spmd.stack_specs(layout, stacks), jax.P(), by_id_batch, by_id_batch, jax.P()
     return spmd.run(layout.mesh_config, on_device, operands, in_specs, out_specs)
 
@@ -73,22 +76,38 @@ def _direct_operands(
     inputs: DeviceInputs, stacks: Stacks, indices: Sequence[int]
 ) -> tuple[Layout, Stacks, Array, list[IdBatch]]:
     """Returns the first four operands of a kernel on id batches that need no exchange."""
-    # Bad input has been reported already.
-    layout = dataclasses.replace(inputs.layout, bounds="ignore")
+    # The kernel can warn by itself, but an error has been raised by all the devices together.
+    bounds = "warn" if inputs.layout.bounds == "warn" else "ignore"
+    layout = dataclasses.replace(inputs.layout, bounds=bounds)
     id_batches = [inputs.id_batches[index] for index in indices]
     stacks_read = {key: stacks[key] for key in descriptors.stacks_read(layout, id_batches)}
     return layout, stacks_read, inputs.hyper, id_batches
 
 
-def _output(coo: CooIds, sums: Mapping[str, jax.Array]) -> jax.Array:
-    """Returns an id batch's output, from the sums `[bags, dim]` of the stacks that have any."""
-    if coo.is_empty:
-        return jnp.zeros(coo.output_shape, coo.layout.lookup_dtype)
-    by_stack = {key: scaled_for_pooling(coo, by_bag) for key, by_bag in sums.items()}
-    for table in coo.tables:
-        if table.stack not in by_stack:
-            by_stack[table.stack] = jnp.zeros((coo.bags, table.dim), jnp.float32)
-    return coo.to_output(by_stack).astype(coo.layout.lookup_dtype)
+def _exchanged_outputs(
+    inputs: DeviceInputs, stacks: Stacks, indices: Sequence[int]
+) -> tuple[Token, dict[int, jax.Array]]:
+    """Returns a token, and the output of each of these id batches by its index."""
+    layout, token = inputs.layout, ordering.no_token()
+    arrived: list[Message] = []
+    outputs: dict[int, jax.Array] = {}
+    for key, arrays in stacks.items():
+        for exchange in inputs.exchanges(layout.stacks[key], arrays, indices):
+            read, message, unpooled = exchange.lookup(arrays)
+            token += read
+            arrived += [] if message is None else [message]
+            for index, rows in unpooled.items():
+                outputs[index] = outputs[index] + rows if index in outputs else rows
+
+    shapes = {index: inputs.id_batches[index].output_shape(layout) for index in indices}
+    packed = {run.batch_index for message in arrived for run in message.slots.runs()}
+    if packed:
+        outputs |= messages.unpack(layout, arrived, {i: shapes[i] for i in sorted(packed)})
+        # With this, the update's messages can take the memory of these.
+        token += ordering.token_of_results(outputs[min(packed)])
+    # What is left has no ids.
+    outputs |= {index: jnp.zeros(shapes[index]) for index in indices if index not in outputs}
+    return token, {index: output.astype(layout.lookup_dtype) for index, output in outputs.items()}
 
 
 def _lookup_on_device(
@@ -96,21 +115,11 @@ def _lookup_on_device(
 ) -> tuple[Token, tuple[jax.Array, ...]]:
     inputs.check_bounds(over_mesh=False)
     direct, exchanged = _divide(inputs)
-    token, outputs = ordering.no_token(), {}
+    token, outputs = _exchanged_outputs(inputs, stacks, exchanged)
     if direct:
-        token, direct_outputs = primitives.lookup(*_direct_operands(inputs, stacks, direct))
-        outputs = dict(zip(direct, direct_outputs, strict=True))
-
-    sums: dict[int, dict[str, jax.Array]] = {index: {} for index in exchanged}
-    for key, arrays in stacks.items():
-        for exchange in inputs.exchanges(inputs.layout.stacks[key], arrays, exchanged):
-            read, by_request = exchange.lookup(arrays)
-            token += read
-            for request, by_bag in zip(exchange.requests, by_request, strict=True):
-                by_stack = sums[request.batch_index]
-                by_stack[key] = by_stack.get(key, 0) + by_bag
-    for index in exchanged:
-        outputs[index] = _output(inputs.coo(index), sums[index])
+        read, direct_outputs = primitives.lookup(*_direct_operands(inputs, stacks, direct))
+        token += read
+        outputs.update(zip(direct, direct_outputs, strict=True))
     return token, tuple(outputs[index] for index in sorted(outputs))
 
 
@@ -129,6 +138,7 @@ def _weight_grad_on_device(
 ) -> tuple[Token, tuple[jax.Array, ...]]:
     direct, exchanged = _divide(inputs)
     token = ordering.no_token()
+    gradient = Gradient(cotangents, inputs.hyper, token)
     grads = {
         index: jnp.zeros(inputs.id_batches[index].ids.shape, jnp.float32) for index in exchanged
     }
@@ -138,13 +148,11 @@ def _weight_grad_on_device(
         grads.update(zip(direct, direct_grads, strict=True))
 
     for key, arrays in stacks.items():
-        stack = inputs.layout.stacks[key]
-        for exchange in inputs.exchanges(stack, arrays, exchanged):
-            by_bag = inputs.bag_cotangents(exchange, stack.dim, cotangents)
-            read, by_request = exchange.weight_grad(arrays, by_bag)
+        for exchange in inputs.exchanges(inputs.layout.stacks[key], arrays, exchanged):
+            read, by_request = exchange.weight_grad(arrays, gradient)
             token += read
             for request, grad in zip(exchange.requests, by_request, strict=True):
-                grads[request.batch_index] += grad.reshape(request.coo.id_batch.ids.shape)
+                grads[request.batch_index] += grad
     return token, tuple(grads[index] for index in sorted(grads))
 
 
@@ -169,14 +177,21 @@ def weight_grad(
 
 
 def _update_on_device(
-    inputs: DeviceInputs, stacks: Stacks, cotangents: Cotangents, token: Token
+    inputs: DeviceInputs, stacks: Stacks, cotangents: Cotangents, controls: _Controls
 ) -> tuple[jax.Array, Stacks]:
+    token, skip = controls
+    assert token is not None
+    gradient = Gradient(cotangents, inputs.hyper, token)
+
     def take_step(local_shard: LocalShard, arrays: Arrays, received: list[Received]) -> Arrays:
+        # A skipped step drops its ids only here, so that it shares its lookup's routing.
+        if skip is not None:
+            received = [part.only(~skip) for part in received]
         return local_shard.update(arrays, received, token)
 
     bounds_errors = inputs.check_bounds(over_mesh=True)
     return bounds_errors, {
-        key: inputs.deliver_gradient(inputs.layout.stacks[key], cotangents, take_step, arrays)
+        key: inputs.deliver_gradient(inputs.layout.stacks[key], gradient, take_step, arrays)
         for key, arrays in stacks.items()
     }
 
@@ -188,8 +203,9 @@ def update(
     id_batches: Sequence[IdBatch],
     cotangents: Cotangents,
     token: Token,
+    skip: jax.Array | None,
 ) -> tuple[jax.Array, Stacks]:
-    """Takes an optimizer step. Returns what `check_bounds` does, and the new stacks."""
+    """Takes an optimizer step, unless `skip`. Returns what `check_bounds` does, and new stacks."""
     return _on_each_device(
         _update_on_device,
         layout,
@@ -197,7 +213,7 @@ def update(
         hyper,
         id_batches,
         cotangents=cotangents,
-        token=token,
+        controls=(token, skip),
         out_specs=(jax.P(), spmd.stack_specs(layout, stacks)),
     )
 
@@ -220,10 +236,11 @@ def _norm_on_device(
     ) -> jax.Array:
         return squares + local_shard.squared_norm(received)
 
+    gradient = Gradient(cotangents, inputs.hyper, ordering.no_token())
     total = zero = jnp.zeros((), jnp.float32)
     for key in stacks:
         stack = inputs.layout.stacks[key]
-        squares = inputs.deliver_gradient(stack, cotangents, add_squares, zero)
+        squares = inputs.deliver_gradient(stack, gradient, add_squares, zero)
         total += collectives.reduce(jax.lax.psum, squares, stack.placement.axes)
     return total
 
@@ -250,10 +267,10 @@ def _packed_rows_on_device(
     reads, rows = jnp.zeros((*shape, 1), bool), jnp.zeros((*shape, width), jnp.uint8)
     for key, arrays in stacks.items():
         stack = layout.stacks[key]
-        for exchange in inputs.exchanges(stack, arrays, [0]):
-            assert isinstance(exchange, RowExchange)  # The id batch is unpooled.
+        for exchange in inputs.exchanges(stack, arrays, [0], only=RowExchange):
+            assert isinstance(exchange, RowExchange)
             fetched = column_split.join(stack, "weight", exchange.fetch_stored(arrays["weight"]))
-            entries = exchange.entries[0].reshape(shape)
+            entries = exchange.unpooled_entries()[0]
             reads_stack = entries[..., None] >= 0
             reads |= reads_stack
             rows = jnp.where(reads_stack, take(fetched, entries), rows)

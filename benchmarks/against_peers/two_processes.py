@@ -1,0 +1,101 @@
+"""Checks and times sharded steps, each library on two processes with one core each."""
+
+import socket
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from pathlib import Path
+
+from against_peers import worker
+from against_peers.baseline import Rank
+from against_peers.process import Message, Process, progress
+from common import reference, workloads
+from common.workloads import Inputs, Workload
+
+PLACEMENTS = ("table-wise", "rows", "columns")
+BASELINES = {
+    "dict": "against_peers.jtbe_ranks:JtbeDict",
+    "Batch": "against_peers.jtbe_ranks:JtbeBatch",
+    "limit": "against_peers.jtbe_ranks:Limit",
+    "TorchRec": "against_peers.torchrec_baseline:TorchRec",
+}
+
+
+def _free_address() -> str:
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+def _ask_both(processes: list[Process], requests: list[Message]) -> Message:
+    """Returns the first process's reply. If either fails, the other would wait, and so is ended."""
+    with ThreadPoolExecutor(2) as pool:
+        pairs = zip(processes, requests, strict=True)
+        replies = [pool.submit(process.ask, **request) for process, request in pairs]
+        for reply in as_completed(replies):
+            if failure := reply.exception():
+                for process in processes:
+                    process.kill()
+                raise failure
+    return replies[0].result()
+
+
+def _require_right(
+    name: str, placement: str, workload: Workload, inputs: Inputs, folder: Path
+) -> None:
+    # TorchRec gives each column shard row statistics of its own, and is held to that.
+    column_shards = 2 if (name, placement) == ("TorchRec", "columns") else 1
+    expected = reference.expected_results(workload, inputs, column_shards)
+    if problem := reference.disagreement(
+        workload, worker.load(reference.Results, folder), expected
+    ):
+        sys.exit(f"error: {name} is wrong on {workload.name}, {placement}: {problem}")
+
+
+def compare(
+    workload: Workload, peers_python: str | None, rounds: int
+) -> Iterator[tuple[str, dict[str, float]]]:
+    """Yields each placement, and each baseline's median milliseconds a step in it.
+
+    TorchRec is left out if there is no `peers_python`.
+    """
+    pythons = dict.fromkeys(BASELINES, sys.executable) | {"TorchRec": peers_python}
+    inputs = workloads.make_inputs(workload)
+    for placement in PLACEMENTS:
+        progress(f"{workload.name}, {placement}")
+        with ExitStack() as cleanup:
+            folder = Path(
+                cleanup.enter_context(tempfile.TemporaryDirectory(prefix="jtbe-benchmark-"))
+            )
+            worker.save(inputs, folder)
+            pairs = {}
+            for name, python in pythons.items():
+                if python is None:
+                    continue
+                pairs[name] = [
+                    cleanup.enter_context(
+                        closing(
+                            Process(python, "rank_worker.py", "cpu", 1, name == "TorchRec", core)
+                        )
+                    )
+                    for core in range(2)
+                ]
+                job = {
+                    "baseline": BASELINES[name],
+                    "workload": asdict(workload),
+                    "folder": str(folder),
+                }
+                address = _free_address()
+                jobs = [job | {"rank": Rank(index, address, placement)} for index in range(2)]
+                if _ask_both(pairs[name], jobs)["has_results"]:
+                    _require_right(name, placement, workload, inputs, folder)
+
+            seconds: dict[str, list[float]] = {name: [] for name in pairs}
+            for _ in range(rounds):
+                for name, pair in pairs.items():
+                    seconds[name] += _ask_both(pair, [{}, {}])["seconds"]
+        yield placement, {name: 1e3 * statistics.median(each) for name, each in seconds.items()}
