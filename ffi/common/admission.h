@@ -2,7 +2,8 @@
 //
 // The rows that miss queue up by set, the worthiest first, and in their own order on a tie. In each
 // set, the first of them meets the way with the lowest score, the second meets the next lowest, and
-// so on, until a newcomer loses. Of two ways with one score, the first counts as lower.
+// so on. A newcomer enters if it can pay the price of its own way and of all the lower ones. Of two
+// ways with one score, the first counts as lower.
 #pragma once
 
 #include "common/cache.h"

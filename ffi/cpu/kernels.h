@@ -43,8 +43,9 @@ struct Runs {
 // and `weight_grad` take float32 data only, and `store` and `load` convert a few bags at a time for
 // them.
 struct ReadKernels {
-  // Writes the pooled rows of some bags to the span's data.
-  void (*lookup)(const Span& span, Range bags);
+  // Writes the pooled rows of some bags to the span's data. `is_large` says that the call's outputs
+  // would not stay in the caches anyway.
+  void (*lookup)(const Span& span, Range bags, bool is_large);
   // Writes the dot product of each id's row with its bag's cotangent, times `scale` and the span's
   // weights. The cotangent is first clamped to the limit, if that is positive.
   void (*weight_grad)(const Span& span, Range bags, float limit, float scale);

@@ -85,10 +85,10 @@ void ForFewBags(Range bags, int32_t dim, F f) {
   }
 }
 
-void LookUpBags(const ReadKernels& kernels, const Span& span, Range bags) {
-  if (span.data_format == Format::kFloat32) return kernels.lookup(span, bags);
+void LookUpBags(const ReadKernels& kernels, const Span& span, Range bags, bool is_large) {
+  if (span.data_format == Format::kFloat32) return kernels.lookup(span, bags, is_large);
   ForFewBags(bags, span.dim, [&](Range few, float* floats) {
-    kernels.lookup(WithFloats(span, few.begin, floats), few);
+    kernels.lookup(WithFloats(span, few.begin, floats), few, /*is_large=*/false);
     kernels.store(span, few, floats);
   });
 }
@@ -127,13 +127,17 @@ void Lookup(const Call& call, const WorkList& work, const ReadKernels& kernels,
     for (int32_t i = 0; i < bag.pieces.size(); ++i) starts.push_back(starts.back() + bag.span->dim);
   }
   std::vector<float> sums(starts.back());
+  constexpr int64_t kLargeFloats = 4 << 20;
+  int64_t floats = 0;
+  for (const IdBatch& id_batch : call.id_batches) floats += id_batch.data_size;
+  const bool is_large = floats >= kLargeFloats;
 
   threads.For(pages.size() + work.pieces().size(), [&](size_t i) {
     if (i < pages.size()) return FaultIn(pages[i]);
     const Piece& piece = work.pieces()[i - pages.size()];
     const Span span = Prepared(call, piece);
-    if (piece.slice < 0) return LookUpBags(kernels, span, piece.bags);
-    kernels.lookup(WithFloats(span, 0, &sums[starts[piece.slice]]), piece.bags);
+    if (piece.slice < 0) return LookUpBags(kernels, span, piece.bags, is_large);
+    kernels.lookup(WithFloats(span, 0, &sums[starts[piece.slice]]), piece.bags, /*is_large=*/false);
   });
   threads.ForNestedLoop(sums.size()).For(work.long_bags().size(), [&](size_t i) {
     const LongBag& bag = work.long_bags()[i];

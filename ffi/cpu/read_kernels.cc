@@ -5,13 +5,11 @@
 namespace jtbe::cpu::JTBE_ISA {
 namespace {
 
-// How a lookup prefetches is tuned on a Zen 4 for AVX-512, and on a Zen 3 for the other sets.
-constexpr bool kIsAvx512 = kLanes<Vec> == 16;
-
 // Returns how many ids ahead a lookup prefetches. Under skew most rows are cached already, so it
-// takes this distance to keep enough of the others in flight.
+// takes this distance to keep enough of the others in flight. A Zen 4, with AVX-512, does best with
+// 32 KiB of rows, and a Zen 3 with 8.
 JTBE_INLINE constexpr int32_t IdsAhead(int32_t row_bytes) {
-  return Clamp((kIsAvx512 ? 32768 : 12288) / row_bytes, 4, 64);
+  return Clamp((kLanes<Vec> == 16 ? 32768 : 8192) / row_bytes, 4, 64);
 }
 
 // Returns the storage whose first row is the one that an id reads. Only with kMayBeCached can that
@@ -85,15 +83,14 @@ void Pool(const Span& shared, Range bags) {
 // Does what Pool does for unweighted float32 rows of a common dim, in one pass over each bag. With
 // constant offsets an id takes so few instructions that many more loads are in flight.
 template <int kDim>
-__attribute__((noinline)) void PoolCommonDim(const Span& shared, Range bags) {
+__attribute__((noinline)) void PoolCommonDim(const Span& shared, Range bags, bool is_large) {
   constexpr int32_t kBytes = 4 * kDim, kAhead = IdsAhead(kBytes), kVectors = kDim / kLanes<Vec>;
-  // The hardware's own prefetcher brings the second half of a long row sooner than we could.
-  constexpr int32_t kFetched = !kIsAvx512 && kBytes >= 256 ? kBytes / 2 : kBytes;
   const Span span = shared;
+  const bool streams = is_large && CanStream(span.Floats(0), span.stride);
   const auto row_of = [&](int32_t id)
                           JTBE_LAMBDA { return span.table.data + int64_t{id} * kBytes; };
   const auto fetch = [&](int32_t p) JTBE_LAMBDA {
-    if (span.Holds(span.ids[p])) Prefetch(row_of(span.ids[p]), kFetched);
+    if (span.Holds(span.ids[p])) Prefetch(row_of(span.ids[p]), kBytes);
   };
   int32_t end = span.Start(bags.begin);
   for (int32_t p = end; p < Min(end + kAhead, span.live.end); ++p) fetch(p);
@@ -102,7 +99,7 @@ __attribute__((noinline)) void PoolCommonDim(const Span& shared, Range bags) {
     end = span.Start(bag + 1);
     const float scale = BagScale(span, {begin, end});
     const float* later = span.Floats(bag + Min(kAhead / 2, bags.end - 1 - bag));
-    if (span.stride > kDim) Prefetch(reinterpret_cast<const char*>(later), kBytes);
+    if (span.stride > kDim && !streams) Prefetch(reinterpret_cast<const char*>(later), kBytes);
     Vec sums[kVectors] = {};
     for (int32_t p = begin; p < end; ++p) {
       fetch(Min(p + kAhead, span.live.end - 1));
@@ -113,17 +110,18 @@ __attribute__((noinline)) void PoolCommonDim(const Span& shared, Range bags) {
     }
     float* output = span.Floats(bag);
 #pragma GCC unroll 16
-    for (int i = 0; i < kVectors; ++i) Store(output + i * kLanes<Vec>, scale * sums[i]);
+    for (int i = 0; i < kVectors; ++i) Stream(output + i * kLanes<Vec>, scale * sums[i], streams);
   }
+  if (streams) FinishStreams();
 }
 
-void Lookup(const Span& span, Range bags) {
+void Lookup(const Span& span, Range bags, bool is_large) {
   bool is_done = false;
   VisitCommonDim(span.dim, [&]<int kDim>(Dim<kDim>) {
     // The sums must fit the registers.
     if constexpr (kDim > 0 && kDim <= 16 * kLanes<Vec>) {
       is_done = span.table.format == Format::kFloat32 && !span.weights && !span.tags;
-      if (is_done) PoolCommonDim<kDim>(span, bags);
+      if (is_done) PoolCommonDim<kDim>(span, bags, is_large);
     }
   });
   if (is_done) return;

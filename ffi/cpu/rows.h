@@ -208,6 +208,27 @@ JTBE_INLINE void StoreCodes(char* row, int32_t column, Uint<V> codes) {
   }
 }
 
+// A streaming store goes around the caches, which saves reading the line that it overwrites. It is
+// used with AVX2 alone, where it has been measured. Returns whether these rows can take it.
+JTBE_INLINE bool CanStream(const float* first_row, int32_t stride) {
+  const uintptr_t low_bits = reinterpret_cast<uintptr_t>(first_row) | stride * sizeof(float);
+  return kLanes<Vec> == 8 && low_bits % kLineBytes == 0;
+}
+
+// Stores a vector, and if it `streams` does so around the caches. FinishStreams must follow that.
+JTBE_INLINE void Stream(float* to, Vec x, [[maybe_unused]] bool streams) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if (streams) return _mm256_stream_ps(to, x);
+#endif
+  Store(to, x);
+}
+
+JTBE_INLINE void FinishStreams() {
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
+}
+
 // Stores a vector of a lookup's output in the codec's format.
 template <class Codec, class V>
 JTBE_INLINE void StoreOutput(char* row, int32_t column, V x) {

@@ -14,6 +14,7 @@ import pytest
 import jtbe
 import piped
 from jtbe import quant
+from support import column_shards, scenarios
 from support.cases import OPTIMIZERS, Case
 
 TIMES = float(os.environ.get("JTBE_FUZZ_TIMES", 1))
@@ -72,6 +73,9 @@ def make_calls():
         packed = quant.PackedTable(quant.pack(np.eye(2, 8), name).data, name, 8, [1, -1, 0])
         served = quant.from_packed({"t": packed}, backend="asan")
         jax.block_until_ready(jtbe.lookup(served, {"t": [[0, 1, 2]]}))
+    scenarios.every_exchange_kernel("asan")
+    for optimizer, dtype in [("rowwise", "float32"), ("lamb", "int8"), ("lars", "float8_e4m3fn")]:
+        column_shards.check_steps("asan", [optimizer], dtype, 3, 2, bags=2, steps=1)
     specs = {"t": jtbe.TableSpec(3, 2)}
     jax.block_until_ready(jtbe.init(0, specs, optimizer=jtbe.optim.adam(1), backend="asan"))
 

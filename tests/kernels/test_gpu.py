@@ -13,7 +13,7 @@ import emulator
 import jtbe
 from jtbe._src.inputs import csr
 from jtbe._src.kernels import backend_registry, host_memory, hyperparams, primitives
-from support import scenarios
+from support import column_shards, scenarios
 from support.cases import Case, assert_same_state, constant_tables, step_with
 
 GRAPHS = {"xla_gpu_graph_min_graph_size": 1}
@@ -28,6 +28,8 @@ def test_every_kernel_in_one_small_run(backend):
         scaled_down = backend_registry.BACKENDS[backend][1].tuned(**emulator.SCALED_DOWN)
     with scaled_down:
         run_every_kernel(backend)
+        scenarios.every_exchange_kernel(backend)
+        column_shards.check_steps(backend, ["partial_lamb"], "int8", 13, 2, bags=300, steps=1)
         if backend == "cuda":
             scenarios.row_that_ends_with_a_stretch_of_chunks(backend)
             scenarios.dict_of_many_features(backend)

@@ -174,6 +174,9 @@ def test_mlperf_dlrm_fits_hosts_of_eight(hosts):
     assert plan.bytes.max() < device_bytes(compiled) < 80e9
     moved = sum(size for line, size in collectives(compiled) if "/jtbe." in line)
     assert moved == pytest.approx(plan.traffic.max(), rel=0.25)
+    text = compiled.as_text()
+    assert '"jtbe_cuda_route"' in text
+    assert not re.search(r" (sort|scatter)\(|DeviceRadixSort|xla.gpu.ext.cub_sort", text)
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,8 @@ def test_a_rule_keeps_its_types_and_has_the_traits_that_it_claims(name):
     hyper = jax.ShapeDtypeStruct((ROWS, abi.HYPER.words), jnp.uint32)
     with jax.numpy_dtype_promotion("strict"):
         assert jax.eval_shape(update, hyper, wide, wide, slots) == (wide, slots)
-    assert rule.is_elementwise == (not columns.method_calls)
+    rounds = rule.sum_rounds(frozenset(rule.setting_types)) if rule.sum_rounds else []
+    assert sum(sum_round.sums for sum_round in rounds) == columns.sum.call_count
     assert rule.uses_step_count == (bool(clock_reads) or rule.step_settings is not None)
     assert rule.max_counter_slot in (None, *slots)
     assert (rule.max_counter_slot is not None) == ("max_counter" in rule.setting_types)

@@ -27,6 +27,7 @@ def on_two_hosts(*args):
 def test_hosts_that_are_killed_while_saving_resume_on_another_mesh(tmp_path):
     first = on_two_hosts(tmp_path, "first")
     assert -signal.SIGKILL in [run.returncode for run in first], first[0].stderr
+    assert all("outside the main thread" in run.stderr for run in first)
     assert list(tmp_path.glob("3?*/0/weight/c/*")), "they died before they wrote anything"
     assert not (tmp_path / "3").exists()
 

@@ -230,3 +230,40 @@ def test_global_batch_refuses_what_it_would_lose():
         spread({"user": [1, 2, 3, 4, 5, 6]})
     with pytest.raises(ValueError, match="shards=4"):
         spread(jtbe.Batch.from_lists({"user": [[1]] * 4}, batch_sizes="auto"))
+
+
+def test_global_batch_takes_a_capacity_for_each_feature():
+    tables = jtbe.init(0, **collection(meshes.make(2)))
+    lists = {"user": [[1], [2], [], [3]], "history": [[4, 5, 6], [7], [8], []]}
+    bags = {name: jtbe.Jagged.from_lists(ids) for name, ids in lists.items()}
+    spread = functools.partial(jtbe.sharding.global_batch, tables)
+
+    def capacities(batch):
+        return {name: value.values.shape[1] for name, value in batch.items()}
+
+    assert capacities(spread(bags, capacity={"user": 2, "history": 9})) == {"user": 2, "history": 9}
+    assert capacities(spread(bags, capacity={"user": 7})) == capacities(spread(bags)) | {"user": 7}
+    batch = spread(jtbe.Batch.from_lists(lists), capacity={"user": 2, "history": 9})
+    assert batch.values.shape == (2, 11)
+    assert_close(jtbe.lookup(tables, batch), jtbe.lookup(tables, jtbe.Batch.from_lists(lists)))
+    for value, capacity, message in [
+        (bags, {"history": 3}, r"batch\['history'\].*capacity"),
+        (bags, {"histroy": 9}, "capacity: unknown feature 'histroy'"),
+        (bags, {"user": -1}, "the capacity of 'user'"),
+        (jtbe.Batch.from_lists(lists), {"user": 9}, "no entry for 'history'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            spread(value, capacity=capacity)
+
+
+def test_the_default_capacity_is_tight_and_takes_few_values():
+    tables, rng = jtbe.init(0, **collection(meshes.make(2, 4))), np.random.default_rng(0)
+    capacities = set()
+    for first_length in range(0, 2000, 50):
+        lengths = np.array([first_length, *rng.integers(5, 15, 255)])
+        bags = jtbe.Jagged.from_lengths(np.zeros(lengths.sum(), int), lengths, 5000)
+        capacity = jtbe.sharding.global_batch(tables, {"history": bags})["history"].values.shape[1]
+        fullest = lengths.reshape(8, -1).sum(axis=1).max()
+        assert fullest <= capacity <= max(5000 / 8, 1.25 * fullest + 1)
+        capacities.add(capacity)
+    assert len(capacities) <= 7

@@ -9,7 +9,16 @@ from jax import P
 import jtbe
 from jtbe.sharding import TableWise
 from support import meshes, quick, sweeps
-from support.cases import OPTIMIZERS, Case, assert_close, assert_same_state, jit_step, values_of
+from support.cases import (
+    OPTIMIZERS,
+    Case,
+    Item,
+    assert_close,
+    assert_same_state,
+    jit_step,
+    values_of,
+)
+from support.reference import Bag
 
 SHAPES = [(1,), (2,), (3,), (2, 2), (2, 4)]
 EVERY = [(shape, name) for shape in SHAPES for name in meshes.PLACEMENTS[len(shape)]]
@@ -49,6 +58,24 @@ def test_variable_batches_on_every_backend(backend, placement):
     meshes.assert_replicas_are_equal(case.tables)
 
 
+@pytest.mark.parametrize("placement", ["tables", "rows", "columns"])
+@sweeps.sample(1, on=sweeps.CPU_BUILDS)
+def test_two_devices_with_every_id_on_one_of_them(backend, placement):
+    """Two devices swap halves, where more take an all-to-all."""
+    case = case_on(
+        meshes.make(2, platform="cuda" if backend == "cuda" else "cpu"), placement, backend
+    )
+    ids = case.ids
+    case.ids = lambda *args: ids(*args) & ~1
+    case.check_dict(
+        {
+            "p": case.ragged(["p"], 3, 9, True, 2),
+            "q": case.dense("q", (4, 7)),
+            "u": case.dense("u", (2, 40)),
+        }
+    )
+
+
 @quick.parametrize("batch_axes", ["h", ("x", "h"), ()], ids=str)
 def test_mixed_placements_and_other_batch_axes(batch_axes):
     """Also flat inputs, and a batch that does not divide, beside inputs that are split."""
@@ -80,6 +107,26 @@ def test_ids_that_overflow_a_round_are_not_lost(sharding):
     case = Case(3, tables, features, "cpu", shardings={"t": sharding}, mesh=meshes.make(2, 4))
     case.ids = lambda feature, shape: (1 + 4 * case.rng.integers(0, 240, shape)).astype(np.int32)
     case.check_dict({"p": case.ragged(["p"], 2, 40, True, 8), "u": case.dense("u", (8, 30))})
+    meshes.assert_replicas_are_equal(case.tables)
+
+
+@quick.parametrize("sharding", [P("x"), P("x", "h"), TableWise("x")], ids=str)
+def test_a_batch_whose_ids_are_nearly_all_of_one_feature_and_shard(sharding):
+    """Shapes suggest that the features have equal shares, so the bags' ids take several rounds."""
+    tables = dict.fromkeys("abcd", (999, 3, "rowwise"))
+    options = {"shardings": dict.fromkeys(tables, sharding), "mesh": meshes.make(2, 4)}
+    case = Case(3, tables, {name: (name, "mean") for name in tables}, "cpu", **options)
+    ids = 1 + 4 * case.rng.integers(0, 240, (8, 200), np.int32)
+    offsets = np.tile(np.int32([0, 1, 198, 199, 200]), (8, 1))
+    items = [
+        Item(name, Bag(bag, np.ones(len(bag))), (shard, slice(3 * i, 3 * i + 3)), None)
+        for shard in range(8)
+        for i, (name, bag) in enumerate(
+            zip(tables, np.split(ids[shard], offsets[0, 1:-1]), strict=True)
+        )
+    ]
+    case.ragged = lambda *_: ((ids, offsets, None), items, (8, 12))
+    case.check_batch(list(tables), 1)
     meshes.assert_replicas_are_equal(case.tables)
 
 

@@ -1,5 +1,7 @@
 """What a compiled step sends between devices, and the planner's model of that."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,10 +26,10 @@ def collection(sharding, pooling="sum", dtype="float32"):
     return specs, {name: jtbe.FeatureSpec(name, pooling) for name in NAMES}
 
 
-def compile_step(mesh, specs, features, **options):
+def compile_step(mesh, specs, features, skips=False, **options):
     def step(tables, ids):
         out, pullback = jtbe.vjp(tables, ids)
-        return jtbe.update(tables, pullback(out))
+        return jtbe.update(tables, pullback(out), skip=jnp.isnan(out["a"]).any() if skips else None)
 
     options |= {"optimizer": ADAGRAD, "mesh": mesh}
     tables = jax.eval_shape(lambda: jtbe.init(0, specs, features, **options))
@@ -103,6 +105,24 @@ def test_traffic_is_within_twice_the_least_and_no_table_is_copied(name, pooling)
         optimizer=ADAGRAD,
     )
     assert plan.traffic.max() == pytest.approx(received(compiled), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("sharding", "pooling", "skips"),
+    [
+        (P("x"), "sum", False),
+        (P("x"), None, True),
+        (TableWise("x"), "mean", True),
+        (P(None, "x"), "sum", False),
+    ],
+    ids=str,
+)
+def test_a_step_routes_once_and_leaves_no_sort_or_scatter_to_xla(sharding, pooling, skips):
+    text = compile_step(meshes.make(4), *collection(sharding, pooling), skips).as_text()
+    kernels = re.findall(r'custom_call_target="jtbe_cpu_(\w+)"', text)
+    assert kernels.count("route") == 1
+    assert kernels.count("deduplicate") == (pooling is None)
+    assert not re.search(r" (sort|scatter)\(", text)
 
 
 @quick.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "int8"])

@@ -6,6 +6,7 @@ Its arguments are: HOST COORDINATOR FOLDER first|resume.
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
@@ -42,6 +43,17 @@ def train(tables, steps):
         }
         tables = step(tables, jtbe.sharding.global_batch(tables, batch), np.float32(n - 1.5))
     return tables
+
+
+def agrees_on_capacity(tables, host):
+    """The hosts have 4 ids and 40, and the fullest of their four shards has 30."""
+    lengths = [1, 1, 1, 1] if host == "0" else [5, 5, 15, 15]
+    bags = jtbe.Jagged.from_lengths(np.arange(sum(lengths)), lengths, sum(lengths))
+    assert jtbe.sharding.global_batch(tables, {"a": bags})["a"].values.shape == (4, 32)
+    bags = jtbe.Jagged.from_lengths(np.arange(sum(lengths)), lengths, 50)
+    with ThreadPoolExecutor() as loader:
+        batch = loader.submit(jtbe.sharding.global_batch, tables, {"a": bags}).result()
+    assert batch["a"].values.shape == (4, 50)
 
 
 def die_at_the_second_table():
@@ -98,6 +110,7 @@ if __name__ == "__main__":
         mesh = jax.sharding.Mesh(devices, ["x"])
         tables = train(make(mesh, P("x"), P("x")), range(2))
         jtbe.checkpoint.save(f"{folder}/2", tables)
+        agrees_on_capacity(tables, host)
         die_at_the_second_table()
         jtbe.checkpoint.save(f"{folder}/3", train(tables, [2]))
     else:

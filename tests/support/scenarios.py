@@ -3,10 +3,18 @@
 The backend suite runs each of them. The emulator's tests also run them with a planted bug.
 """
 
+import dataclasses
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jtbe
+from jtbe._src.base import ordering
+from jtbe._src.inputs import csr
+from jtbe._src.kernels import primitives
+from jtbe._src.layout.placements import Placement
+from jtbe._src.sharded import routing
 from support.cases import Case, step_with
 
 
@@ -68,3 +76,27 @@ def padding_next_to_the_following_table(backend):
     tables = jtbe.init(0, specs, features, optimizer=jtbe.optim.sgd(1), backend=backend)
     stepped = step_with(tables, {name: np.array([0, -1, 1, -1, 0]) for name in features})
     assert [stepped.weight(name)[:, 0].tolist() for name in "ab"] == [[-4, -2], [-4, -2]]
+
+
+def every_exchange_kernel(backend):
+    """Steps on a mesh of one device, and then runs the kernels that such a mesh has no use for."""
+    mesh = jax.sharding.Mesh(list(jnp.zeros(()).devices()), ["x"])
+    features = {"p": ("t", "mean"), "u": ("t", None)}
+    case = Case(0, {"t": (20, 5, "sgd_clipped")}, features, backend, mesh=mesh)
+    case.check_dict({"p": case.ragged(["p"], 3, 9, True), "u": case.ragged(["u"], 3, 4)})
+
+    ((key, stack),) = case.tables.layout.stacks.items()
+    stack = dataclasses.replace(stack, placement=Placement(row_axes=("x",), row_shards=3))
+    layout = dataclasses.replace(case.tables.layout, stacks={key: stack})
+    (ids,) = csr.to_id_batches(layout, {"p": np.arange(12).reshape(2, 6)})
+    requests = [routing.Request(0, ids, dict(enumerate(routing.feature_loads(layout, ids))))]
+    options = {"by_local_shard": True, "with_positions": True}
+    plan = routing.plan(layout, stack, requests, lambda _: True, **options)
+    positions = routing.route(layout, {}, requests, ordering.no_token(), plan).positions
+    assert positions.tolist() == [0, 3, 6, 9, 1, 4, 7, 10, 2, 5, 8, 11]
+
+    if backend != "xla":
+        state = {name: jnp.zeros((1, 32), jnp.int32) for name in ("cache_tags", "cache_stamps")}
+        rows, one = jnp.arange(40, dtype=jnp.int32), jnp.ones(1, jnp.int32)
+        lines, *_ = primitives.admit(layout, state, rows, rows, one - 1, one, one, stack_rows=40)
+        assert lines.tolist() == [-1] * 8 + list(range(31, -1, -1))

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import jtbe
+from support import sweeps
+from support.cache_model import CacheModel
 
 prefetch = jax.jit(jtbe.prefetch, static_argnames=("ahead", "ids_per_pass"), donate_argnums=0)
 
@@ -104,6 +106,28 @@ def test_lru_misses_as_a_plain_model_does():
     assert tables.stats()["t"]["num_unique_misses"] == misses
 
 
+@pytest.mark.native
+@pytest.mark.asan
+@pytest.mark.tsan
+@pytest.mark.parametrize(("rows", "ids"), [(300, 90), (20_000, 6000)])
+@pytest.mark.parametrize("policy", ["lru", "lfu"])
+@sweeps.each_value()
+def test_every_line_holds_what_a_plain_model_does(backend, policy, rows, ids):
+    """The ids are more than some sets have room for."""
+    specs = {"t": jtbe.TableSpec(rows, 2, memory="host", cache=jtbe.Cache(0.2, policy))}
+    tables = jtbe.init(0, specs, optimizer=jtbe.optim.sgd(1), backend=backend)
+    ((key, stack),), rng = tables.layout.stacks.items(), np.random.default_rng(0)
+    model, weight = CacheModel(stack.sets, policy), np.array(tables.weight("t"))
+    for step in range(6):
+        batch = rng.integers(-1, rows // (1 + step % 3), ids, np.int32)
+        tables = prefetch(tables, {"t": batch}, ahead=1)
+        model.prefetch(batch[batch >= 0], ahead=1)
+        assert (np.ravel(tables.stacks[key]["cache_tags"]) - 1).tolist() == model.rows
+    assert model.counters.items() <= tables.stats()["t"].items()
+    assert model.counters["num_conflict_misses"] > 0
+    np.testing.assert_array_equal(jtbe.lookup(tables, {"t": np.arange(rows)})["t"], weight)
+
+
 def test_prefetches_with_no_update_jam_nothing():
     tables, rng = cached(jtbe.Cache(0.2), optimizer=jtbe.optim.frozen()), np.random.default_rng(0)
     weight, read = np.array(tables.weight("t")), jax.jit(jtbe.lookup)
@@ -138,8 +162,10 @@ def test_passes_bound_the_workspace():
         )
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
-    tables = cached(jtbe.Cache(0.2, "lfu"))
-    assert workspace(1 << 12) < workspace(1 << 18) / 20 < 600 * (1 << 18) / 20
+    tables = cached(jtbe.Cache(0.2, "lfu"), rows=1 << 20)
+    # The row of each id of the batch is found first, and takes four bytes.
+    one_pass, many_passes = (workspace(size) - 4 * (1 << 18) for size in (1 << 18, 1 << 12))
+    assert many_passes < one_pass / 20 < 50 * (1 << 18) / 20
 
 
 def test_lookahead():

@@ -1,7 +1,9 @@
 """Turns each host's examples into global arrays."""
 
 import dataclasses
+import functools
 import math
+import threading
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
@@ -12,6 +14,7 @@ from jax.experimental import multihost_utils
 
 from jtbe._src.base import checks
 from jtbe._src.base.arrays import ceil_div
+from jtbe._src.base.logs import logger
 from jtbe._src.inputs import host_arrays
 from jtbe._src.inputs.batch import Batch
 from jtbe._src.inputs.jagged import Jagged
@@ -84,6 +87,14 @@ def _tight_capacity(room: int, lengths: np.ndarray, shards: int) -> int:
     return min(capacity, room)
 
 
+@functools.cache
+def _warn_once_of_loose_capacity() -> None:
+    logger.warning(
+        "global_batch was called outside the main thread, where hosts cannot agree on a tight "
+        "capacity. Each shard gets room for all of its host's ids, which is slower. Pass capacity=."
+    )
+
+
 def _capacities(
     layout: Layout,
     flat: Mapping[jax.tree_util.KeyPath, Jagged | Batch],
@@ -101,10 +112,14 @@ def _capacities(
         else:
             lengths = _lengths(bags, len(features), what)
             defaults[path] = _tight_capacity(len(bags.values), lengths, shards)
-    if defaults and jax.process_count() > 1:
-        by_host = multihost_utils.process_allgather(np.array(list(defaults.values()), np.int32))
-        defaults = dict(zip(defaults, by_host.max(axis=0).tolist(), strict=True))
-    return given | defaults
+    if not defaults or jax.process_count() == 1:
+        return given | defaults
+    if threading.current_thread() is not threading.main_thread():
+        # Hosts could start a collective here and the step's in different orders, and hang.
+        _warn_once_of_loose_capacity()
+        return given | {path: len(flat[path].values) for path in defaults}
+    by_host = multihost_utils.process_allgather(np.array(list(defaults.values()), np.int32))
+    return given | dict(zip(defaults, by_host.max(axis=0).tolist(), strict=True))
 
 
 def _as_one_shard(bags: _Ragged, capacity: int, what: str) -> _Ragged:
@@ -210,7 +225,8 @@ def global_batch(
         It is one number for each of them, or a dict by feature, of which a `Batch` takes the sum.
         The default is an even share of the length of the host's `values`, raised by a quarter at a
         time until the fullest shard fits. Several hosts take the largest of theirs, by a
-        collective. So in a loader's own thread, give every capacity.
+        collective that waits for the devices. Outside the main thread they cannot, so they log a
+        warning and take the whole length of `values`, which must then be the same on each.
 
     Returns:
       A pytree like `batch`, of global JAX arrays. An array `[examples, ...]` becomes

@@ -6,6 +6,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from jtbe._src.base.arrays import ceil_div
 from jtbe._src.layout import placements, stacking, structure
 from jtbe._src.layout.placements import Placement
@@ -22,8 +24,7 @@ _LOAD_FACTORS = 0.2, 0.1, 0.05, 0.02, 0.01
 class _Member(NamedTuple):
     """A table in a stack."""
 
-    rows: int
-    ids: float  # How many it gets in a step.
+    shares: tuple[float, ...]  # Its `costs.shares_to_balance`.
     owner: int | None  # None if it is balanced against the others.
     local_rows: int
     lines: int  # Those that it asks of the stack's cache.
@@ -45,12 +46,13 @@ class _StackSize:
         self._rows, self._lines = [0] * placement.owners, [0] * placement.owners
         self._unowned = 0
 
-    def add(self, name: str, entry: Entry, ids: float, owner: int | None) -> None:
+    def add(self, name: str, entry: Entry, uses: Sequence[Use], owner: int | None) -> None:
         rows, lines = self._placement.local_rows(entry.rows), 0
         if entry.cache is not None:
             lines = stacking.cache_lines(name, rows, entry.cache, self._line_bytes)
         owner = 0 if self._placement.owners == 1 else owner
-        self._members[name] = _Member(entry.rows, ids, owner, rows, lines)
+        shares = costs.shares_to_balance(entry.rows, uses, self._placement.row_shards)
+        self._members[name] = _Member(shares, owner, rows, lines)
         self._count(self._members[name], 1)
 
     def remove(self, name: str) -> None:
@@ -70,8 +72,7 @@ class _StackSize:
         # One table more or less can change the owner of every other.
         members = [self._members[name] for name in sorted(self._members)]
         owners = costs.balanced_owners(
-            [member.rows for member in members],
-            [member.ids for member in members],
+            np.array([member.shares for member in members]),
             [member.owner for member in members],
             self._placement.owners,
         )
@@ -95,12 +96,16 @@ class _Footprint:
     """The bytes that a device gives to all the stacks, as tables move between memories."""
 
     def __init__(
-        self, entries: Mapping[str, Entry], ids: Mapping[str, float], choice: Choice, budget: Budget
+        self,
+        entries: Mapping[str, Entry],
+        uses: Mapping[str, list[Use]],
+        choice: Choice,
+        budget: Budget,
     ) -> None:
-        self._entries, self._ids, self._choice, self._budget = dict(entries), ids, choice, budget
+        self._entries, self._uses, self._choice, self._budget = dict(entries), uses, choice, budget
         self._stacks: dict[tuple[str, Placement], _StackSize] = {}
         for name, entry in entries.items():
-            self._stack_of(name).add(name, entry, ids[name], choice[name][1])
+            self._stack_of(name).add(name, entry, uses[name], choice[name][1])
         self._bytes = {stack: stack.bytes() for stack in self._stacks.values()}
         self._device = sum(device for device, _ in self._bytes.values())
         self._host = sum(host for _, host in self._bytes.values())
@@ -122,7 +127,7 @@ class _Footprint:
         source.remove(name)
         self._entries[name] = entry
         target = self._stack_of(name)
-        target.add(name, entry, self._ids[name], self._choice[name][1])
+        target.add(name, entry, self._uses[name], self._choice[name][1])
         for stack in (source, target):
             old_device, old_host = self._bytes.get(stack, (0, 0))
             device, host = stack.bytes()
@@ -182,11 +187,11 @@ def offloaded(
     }
     coldest_first = sorted(sizes, key=lambda name: sizes[name] / (1 + ids[name]), reverse=True)
     largest_first = sorted(sizes, key=lambda name: sizes[name], reverse=True)
-    nearest, least_excess = entries, _Footprint(entries, ids, tightest, budget).excess
+    nearest, least_excess = entries, _Footprint(entries, uses, tightest, budget).excess
     for load_factor, order in itertools.product(_LOAD_FACTORS, [coldest_first, largest_first]):
         if not least_excess:
             break
-        footprint = _Footprint(entries, ids, tightest, budget)
+        footprint = _Footprint(entries, uses, tightest, budget)
         moved, excess = _move_in_order(footprint, entries, order, load_factor)
         if excess < least_excess:
             nearest, least_excess = {**entries, **moved}, excess

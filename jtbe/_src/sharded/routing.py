@@ -127,7 +127,7 @@ def split_like_ids(requests: Sequence[Request], values: jax.Array) -> list[jax.A
 
 
 def ids_per_round(likely: float, total: float) -> float:
-    """Returns the room that a round has for the ids of bags, given the likely count and the most."""
+    """Returns the room that a round has for the ids of bags, given how many there may be."""
     # Ids are small, so sending room for all is cheaper than agreeing on the count of rounds.
     return total if total <= 2 * likely else likely
 
