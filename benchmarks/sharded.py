@@ -4,6 +4,7 @@ processes  jtbe against TorchRec, each on two processes over gloo with one core 
            one device's kernels on a process's share of the work, plus the bare collectives
 devices    two devices in one process, and a cache with its prefetch, against one plain device
 compiling  the time to compile a step on 100 features, on two devices and on one
+costs      the planner's weights, fitted to jtbe's steps on two processes
 
 Every library and placement must match NumPy before it is timed.
 """
@@ -14,33 +15,20 @@ from dataclasses import replace
 
 import jax
 
-from against_itself import two_devices
+from against_itself import planner_fit, two_devices
 from against_peers import two_processes
 from against_peers.process import Failure, install_peers
 from common import arguments
-from common.markdown import print_table
-from common.workloads import DEFAULT_NAMES, Workload, workload_named
+from common.workloads import DEFAULT_NAMES, workload_named
 
-BENCHMARKS = ("processes", "devices", "compiling")
-
-
-def benchmark_processes(workloads: list[Workload], peers_python: str | None, rounds: int) -> None:
-    """Prints each step's milliseconds. For jtbe's, it adds how many times as fast as TorchRec's."""
-    rows = []
-    for workload in workloads:
-        for placement, ms in two_processes.compare(workload, peers_python, rounds):
-            cells = {name: f"{each:.1f}" for name, each in ms.items()}
-            for form in two_devices.FORMS if peers_python else ():
-                cells[form] += f" ({ms['TorchRec'] / ms[form]:.2f}x)"
-            rows.append([workload.name, placement, *cells.values()])
-    print_table(["Step, ms", "Placement", *cells], rows)
+BENCHMARKS = ("processes", "devices", "compiling", "costs")
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = arguments.make_parser(__doc__, rounds=5)
     add = parser.add_argument
     add("--only", nargs="+", choices=BENCHMARKS, default=BENCHMARKS, help="default: all")
-    add("--workloads", nargs="+", choices=DEFAULT_NAMES, help="default: the first three")
+    add("--workloads", nargs="+", choices=DEFAULT_NAMES, help="default: 3, and 5 for costs")
     peers = parser.add_mutually_exclusive_group()
     peers.add_argument("--peers", metavar="PYTHON", help="one with TorchRec (default: build/peers)")
     peers.add_argument("--alone", action="store_true", help="leave TorchRec out")
@@ -52,18 +40,22 @@ def main(argv: list[str] | None = None) -> None:
     if sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2:
         parser.error("the benchmark needs Linux and two cores")
 
-    scaled = [workload_named(name, args.scale) for name in args.workloads or DEFAULT_NAMES[:3]]
-    workloads = [replace(each, batch=each.batch + each.batch % 2) for each in scaled]
-    if "processes" in args.only:
-        try:
+    names = args.workloads or DEFAULT_NAMES
+    scaled = [workload_named(name, args.scale) for name in names]
+    chosen = [replace(each, batch=each.batch + each.batch % 2) for each in scaled]
+    workloads = chosen if args.workloads else chosen[:3]
+    try:
+        if "processes" in args.only:
             peers_python = None if args.alone else args.peers or install_peers()
-            benchmark_processes(workloads, peers_python, args.rounds)
-        except Failure as failure:
-            sys.exit(f"error: a process failed: {failure}")
-    if "devices" in args.only:
-        two_devices.benchmark_steps(workloads, args.rounds)
-    if "compiling" in args.only:
-        two_devices.benchmark_compiling(args.scale, args.rounds)
+            two_processes.benchmark_steps(workloads, peers_python, args.rounds)
+        if "devices" in args.only:
+            two_devices.benchmark_steps(workloads, args.rounds)
+        if "compiling" in args.only:
+            two_devices.benchmark_compiling(args.scale, args.rounds)
+        if "costs" in args.only:
+            planner_fit.benchmark(chosen, args.rounds)
+    except Failure as failure:
+        sys.exit(f"error: a process failed: {failure}")
 
 
 if __name__ == "__main__":

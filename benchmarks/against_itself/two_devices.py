@@ -10,14 +10,11 @@ import numpy as np
 from against_itself.harness import Call, time_in_turns, warmed_up
 from against_peers import placed
 from against_peers.baseline import run_check
-from against_peers.placed import Form, Placed, Placement
+from against_peers.placed import FORMS, ON_A_MESH, Form, Placed, Placement
 from common import reference
 from common.markdown import print_table
 from common.timing import rotating
 from common.workloads import BATCHES, Inputs, Workload, make_inputs, workload_named
-
-FORMS: tuple[Form, ...] = ("dict", "Batch")
-ON_A_MESH: tuple[Placement, ...] = ("table-wise", "rows", "columns", "replicated")
 
 
 def checked_stepper(workload: Workload, inputs: Inputs, placement: Placement, form: Form) -> Call:

@@ -10,11 +10,13 @@ import jtbe
 from against_peers.baseline import Baseline
 from common.workloads import BATCHES, LEARNING_RATE, Inputs, Workload, split_like
 
-# The last four lie on a mesh of two devices.
 Placement = Literal["one device", "cached", "table-wise", "rows", "columns", "replicated"]
 Form = Literal["dict", "Batch"]
 Output = jax.Array | dict[str, jax.Array]
 
+FORMS: tuple[Form, ...] = ("dict", "Batch")
+# These lie on a mesh of two devices.
+ON_A_MESH: tuple[Placement, ...] = ("table-wise", "rows", "columns", "replicated")
 _SHARDINGS = {
     "table-wise": jtbe.sharding.TableWise("x"),
     "rows": jax.P("x"),

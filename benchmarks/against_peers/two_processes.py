@@ -4,7 +4,7 @@ import socket
 import statistics
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing
 from dataclasses import asdict
@@ -12,9 +12,11 @@ from pathlib import Path
 
 from against_peers import worker
 from against_peers.baseline import Rank
+from against_peers.placed import FORMS
 from against_peers.process import Message, Process, progress
-from common import reference, workloads
-from common.workloads import Inputs, Workload
+from common import reference
+from common.markdown import print_table
+from common.workloads import Inputs, Workload, make_inputs
 
 PLACEMENTS = ("table-wise", "rows", "columns")
 BASELINES = {
@@ -56,46 +58,52 @@ def _require_right(
         sys.exit(f"error: {name} is wrong on {workload.name}, {placement}: {problem}")
 
 
-def compare(
-    workload: Workload, peers_python: str | None, rounds: int
-) -> Iterator[tuple[str, dict[str, float]]]:
-    """Yields each placement, and each baseline's median milliseconds a step in it.
+def _start(cleanup: ExitStack, name: str, python: str) -> list[Process]:
+    """Returns a baseline's two processes, each on a core of its own."""
+    is_peer = name == "TorchRec"
+    return [
+        cleanup.enter_context(closing(Process(python, "rank_worker.py", "cpu", 1, is_peer, core)))
+        for core in range(2)
+    ]
+
+
+def time_steps(
+    workload: Workload, inputs: Inputs, placement: str, pythons: Mapping[str, str], rounds: int
+) -> dict[str, float]:
+    """Returns each baseline's median milliseconds a step, given the Python that runs each."""
+    progress(f"{workload.name}, {placement}")
+    with ExitStack() as cleanup:
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="jtbe-benchmark-")))
+        worker.save(inputs, folder)
+        pairs = {}
+        for name, python in pythons.items():
+            pairs[name], address = _start(cleanup, name, python), _free_address()
+            job = {"baseline": BASELINES[name], "workload": asdict(workload), "folder": str(folder)}
+            jobs = [job | {"rank": Rank(index, address, placement)} for index in range(2)]
+            if _ask_both(pairs[name], jobs)["has_results"]:
+                _require_right(name, placement, workload, inputs, folder)
+
+        seconds: dict[str, list[float]] = {name: [] for name in pairs}
+        for _ in range(rounds):
+            for name, pair in pairs.items():
+                seconds[name] += _ask_both(pair, [{}, {}])["seconds"]
+    return {name: 1e3 * statistics.median(each) for name, each in seconds.items()}
+
+
+def benchmark_steps(workloads: list[Workload], peers_python: str | None, rounds: int) -> None:
+    """Prints each step's milliseconds. For jtbe's, it adds how many times as fast as TorchRec's.
 
     TorchRec is left out if there is no `peers_python`.
     """
-    pythons = dict.fromkeys(BASELINES, sys.executable) | {"TorchRec": peers_python}
-    inputs = workloads.make_inputs(workload)
-    for placement in PLACEMENTS:
-        progress(f"{workload.name}, {placement}")
-        with ExitStack() as cleanup:
-            folder = Path(
-                cleanup.enter_context(tempfile.TemporaryDirectory(prefix="jtbe-benchmark-"))
-            )
-            worker.save(inputs, folder)
-            pairs = {}
-            for name, python in pythons.items():
-                if python is None:
-                    continue
-                pairs[name] = [
-                    cleanup.enter_context(
-                        closing(
-                            Process(python, "rank_worker.py", "cpu", 1, name == "TorchRec", core)
-                        )
-                    )
-                    for core in range(2)
-                ]
-                job = {
-                    "baseline": BASELINES[name],
-                    "workload": asdict(workload),
-                    "folder": str(folder),
-                }
-                address = _free_address()
-                jobs = [job | {"rank": Rank(index, address, placement)} for index in range(2)]
-                if _ask_both(pairs[name], jobs)["has_results"]:
-                    _require_right(name, placement, workload, inputs, folder)
-
-            seconds: dict[str, list[float]] = {name: [] for name in pairs}
-            for _ in range(rounds):
-                for name, pair in pairs.items():
-                    seconds[name] += _ask_both(pair, [{}, {}])["seconds"]
-        yield placement, {name: 1e3 * statistics.median(each) for name, each in seconds.items()}
+    pythons, rows = dict.fromkeys([*FORMS, "limit"], sys.executable), []
+    if peers_python:
+        pythons["TorchRec"] = peers_python
+    for workload in workloads:
+        inputs = make_inputs(workload)
+        for placement in PLACEMENTS:
+            ms = time_steps(workload, inputs, placement, pythons, rounds)
+            cells = {name: f"{each:.1f}" for name, each in ms.items()}
+            for form in FORMS if peers_python else ():
+                cells[form] += f" ({ms['TorchRec'] / ms[form]:.2f}x)"
+            rows.append([workload.name, placement, *cells.values()])
+    print_table(["Step, ms", "Placement", *pythons], rows)

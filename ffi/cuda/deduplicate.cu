@@ -8,7 +8,7 @@ namespace {
 
 // Gives the sort one word of each key, in the order so far. What is no key goes last.
 // Grid: any size.
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     WordKernel(const __grid_constant__ Deduplication work, int word, Pairs pairs) {
   const bool is_first_sort = word == work.num_words - 1;
   ForItems(work.size, [&](int32_t at) {
@@ -33,7 +33,7 @@ JTBE_DEVICE bool IsFirst(const Deduplication& work, const uint32_t* order, int32
 
 // Counts the distinct keys that start in each block's share, and clears the results.
 // Grid: up to kMaxScanBlocks.
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     CountKeysKernel(const __grid_constant__ Deduplication work, const uint32_t* order,
                     int32_t* block_counts) {
   ForItems(work.room, [&](int32_t place) {
@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kThreads)
 
 // Numbers the distinct keys, and writes all the results.
 // Grid: that of CountKeysKernel.
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     NumberKeysKernel(const __grid_constant__ Deduplication work, const uint32_t* order,
                      const int32_t* block_counts) {
   int32_t earlier = 0;

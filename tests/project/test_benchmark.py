@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import re
 import sys
 
@@ -11,10 +12,11 @@ import off_table
 import pytest
 import run
 import serving
+import sharded
 import variants
 
-from against_itself import harness
-from against_peers import training
+from against_itself import harness, planner_fit, two_devices
+from against_peers import training, two_processes
 from against_peers.baseline import BASELINES
 from against_peers.report import Machine
 from common import kernel_times, timing, workloads
@@ -29,6 +31,7 @@ pytestmark = [
 
 BENCHMARKS = ROOT / "benchmarks"
 TINY = ["--scale=0.002", "--rounds=1"]
+SKEWED = ["--workloads", "skewed"]
 
 FAULTY = """
 from against_peers.jax_baselines import PlainJax
@@ -163,6 +166,43 @@ def test_a_script_runs_on_workloads_with_all_their_tables(script):
     assert done.returncode == 0, done.stderr
     for name in script.BENCHMARKS:
         assert f"\n| {ROWS[name]} |" in done.stdout
+
+
+@pytest.fixture
+def two_cores():
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("each of the two processes needs a core")
+
+
+@pytest.mark.usefixtures("two_cores")
+def test_a_step_on_two_processes_is_checked_and_timed(monkeypatch, capsys):
+    monkeypatch.setattr(two_processes, "PLACEMENTS", ["rows"])
+    sharded.main(["--scale=0.004", "--rounds=1", "--only", "processes", "--alone", *SKEWED])
+    assert re.search(r"\| skewed \| rows( \| [\d.]+){3} \|", capsys.readouterr().out)
+
+
+@pytest.mark.usefixtures("two_cores")
+def test_two_devices_are_timed_against_one(monkeypatch, capsys):
+    monkeypatch.setattr(two_devices, "FORMS", ["Batch"])
+    monkeypatch.setattr(two_devices, "ON_A_MESH", ["table-wise"])
+    sharded.main([*TINY, "--only", "devices", "compiling", *SKEWED])
+    out = capsys.readouterr().out
+    assert re.search(r"\| skewed \| Batch( \| [\d.]+ \([\d.]+x\)){2} \|", out)
+    assert re.search(r"\n\| Batch \| [\d.]+ \(1.0x\) \|", out)
+
+
+def test_the_fit_finds_the_weights_that_made_the_times(monkeypatch, capsys):
+    nanoseconds = {"load": 0.5, "traffic": 3, "visits": 20, "routed": 7}
+
+    def time_steps(workload, inputs, placement, pythons, rounds):
+        parts = zip(planner_fit.PARTS, planner_fit.cost_parts(workload, placement), strict=True)
+        return {"dict": sum(nanoseconds[name] * size for name, size in parts) / 1e6}
+
+    monkeypatch.setattr(two_processes, "time_steps", time_steps)
+    planner_fit.benchmark([workloads.workload_named(n, 0.01) for n in ("dlrm", "many")], rounds=1)
+    out = capsys.readouterr().out
+    for name, expected in nanoseconds.items():
+        assert re.search(rf"\| {name} \| \S+ \| {expected} \|", out)
 
 
 GPU_TRACE = """

@@ -233,7 +233,7 @@ def test_global_batch_refuses_what_it_would_lose():
 
 
 def test_global_batch_takes_a_capacity_for_each_feature():
-    tables = jtbe.init(0, **collection(meshes.make(2)))
+    tables = jtbe.init(0, **collection(meshes.make(1, 2)))
     lists = {"user": [[1], [2], [], [3]], "history": [[4, 5, 6], [7], [8], []]}
     bags = {name: jtbe.Jagged.from_lists(ids) for name, ids in lists.items()}
     spread = functools.partial(jtbe.sharding.global_batch, tables)

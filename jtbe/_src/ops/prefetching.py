@@ -30,7 +30,7 @@ def prefetch(
       inputs: a coming batch, as for `jtbe.lookup`.
       ahead: how many steps early this batch comes. The rows of so many earlier prefetches count as
         still to come, and are evicted last.
-      ids_per_pass: bounds the workspace, which is some 600 bytes per id of a pass.
+      ids_per_pass: bounds the workspace for choosing rows, some 45 bytes per id of a pass.
 
     Returns:
       The tables with the same values and shapes. Only their caches and the caches' counters in
