@@ -53,7 +53,8 @@ def main(argv: list[str] | None = None) -> None:
         if "compiling" in args.only:
             two_devices.benchmark_compiling(args.scale, args.rounds)
         if "costs" in args.only:
-            planner_fit.benchmark(chosen, args.rounds)
+            planner_fit.benchmark_weights(chosen, args.rounds)
+            planner_fit.benchmark_collectives(chosen, args.rounds)
     except Failure as failure:
         sys.exit(f"error: a process failed: {failure}")
 

@@ -1,5 +1,8 @@
 """jtbe in one of two processes that gloo joins, and the limit of what such a step can cost."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import jax
 import numpy as np
 
@@ -8,9 +11,24 @@ from against_peers import placed
 from against_peers.baseline import Rank
 from common.workloads import LEARNING_RATE, Inputs, Workload
 
+_T = TypeVar("_T")
+
 
 def _join(rank: Rank) -> None:
     jax.distributed.initialize(rank.coordinator, num_processes=2, process_id=rank.index)
+
+
+def _mesh() -> jax.sharding.Mesh:
+    return jax.sharding.Mesh(jax.devices(), ["x"])
+
+
+def _message(words: int) -> jax.Array:
+    """Returns an array of which each process has so many words."""
+    return jax.device_put(np.ones(2 * words, np.float32), jax.NamedSharding(_mesh(), jax.P("x")))
+
+
+def _on_each_device(function: Callable[[_T], _T]) -> Callable[[_T], _T]:
+    return jax.jit(jax.shard_map(function, mesh=_mesh(), in_specs=jax.P("x"), out_specs=jax.P("x")))
 
 
 class JtbeBatch(placed.Placed):
@@ -42,6 +60,40 @@ def _own_bags(workload: Workload, ids: np.ndarray, rank: Rank) -> dict[str, jtbe
     return bags
 
 
+class Swap:
+    """The bare exchange of a table-wise step's sums, as two devices make it."""
+
+    version = ""
+    # How many times as large as the message that arrives each device's array is.
+    size_factor = 1
+
+    def __init__(self, workload: Workload, inputs: Inputs, device: str, rank: Rank) -> None:
+        _join(rank)
+        self._message = _message(inputs.cotangent.size // 4 * self.size_factor)
+        self._exchange = _on_each_device(self.exchange)
+        self.wait(self.step(0))
+
+    @staticmethod
+    def exchange(messages: _T) -> _T:
+        return jax.lax.ppermute(messages, "x", [(0, 1), (1, 0)])
+
+    def step(self, batch: int) -> jax.Array:
+        return self._exchange(self._message)
+
+    def wait(self, output: jax.Array) -> None:
+        output.block_until_ready()
+
+
+class AllToAll(Swap):
+    """The same exchange, as more than two devices would make it."""
+
+    size_factor = 2
+
+    @staticmethod
+    def exchange(messages: _T) -> _T:
+        return jax.lax.all_to_all(messages, "x", 0, 0, tiled=True)
+
+
 class Limit:
     """One device's kernels on this process's share of a step, and then the bare collectives.
 
@@ -65,20 +117,10 @@ class Limit:
         self._cotangent = jax.device_put(dict.fromkeys(specs, inputs.cotangent[:, :dim]))
         self._step = jax.jit(placed.step, donate_argnums=0)
 
-        mesh = jax.sharding.Mesh(jax.devices(), ["x"])
         floats = inputs.cotangent.size // 4 * row_shards
         ids = inputs.ids.shape[1] // (2 if rank.placement == "columns" else 4)
-        self._messages = [
-            jax.device_put(np.ones(2 * size, np.float32), jax.NamedSharding(mesh, jax.P("x")))
-            for size in (ids, floats, floats)
-        ]
-
-        @jax.jit
-        @jax.shard_map(mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
-        def swap(messages: list[jax.Array]) -> list[jax.Array]:
-            return jax.lax.ppermute(messages, "x", [(0, 1), (1, 0)])
-
-        self._swap = swap
+        self._messages = [_message(size) for size in (ids, floats, floats)]
+        self._swap = _on_each_device(Swap.exchange)
         self.wait(self.step(0))
 
     def step(self, batch: int) -> object:

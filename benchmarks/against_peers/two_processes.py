@@ -23,6 +23,8 @@ BASELINES = {
     "dict": "against_peers.jtbe_ranks:JtbeDict",
     "Batch": "against_peers.jtbe_ranks:JtbeBatch",
     "limit": "against_peers.jtbe_ranks:Limit",
+    "swap": "against_peers.jtbe_ranks:Swap",
+    "all-to-all": "against_peers.jtbe_ranks:AllToAll",
     "TorchRec": "against_peers.torchrec_baseline:TorchRec",
 }
 

@@ -174,6 +174,10 @@ def test_mlperf_dlrm_fits_hosts_of_eight(hosts):
     assert plan.bytes.max() < device_bytes(compiled) < 80e9
     moved = sum(size for line, size in collectives(compiled) if "/jtbe." in line)
     assert moved == pytest.approx(plan.traffic.max(), rel=0.25)
+    # These are the figures of release 0.1.0, which no change should make worse.
+    most_memory, most_moved = {1: (15_672e6, 269e6), 8: (4_316e6, 78e6)}[hosts]
+    assert device_bytes(compiled) <= most_memory
+    assert moved <= most_moved
     text = compiled.as_text()
     assert '"jtbe_cuda_route"' in text
     assert not re.search(r" (sort|scatter)\(|DeviceRadixSort|xla.gpu.ext.cub_sort", text)

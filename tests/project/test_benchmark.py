@@ -191,6 +191,13 @@ def test_two_devices_are_timed_against_one(monkeypatch, capsys):
     assert re.search(r"\n\| Batch \| [\d.]+ \(1.0x\) \|", out)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("two_cores")
+def test_a_swap_is_timed_against_an_all_to_all(capsys):
+    planner_fit.benchmark_collectives([workloads.workload_named("skewed", 0.01)], rounds=1)
+    assert re.search(r"\| skewed \| [\d.]+ \| [\d.]+ \([\d.]+x\) \|", capsys.readouterr().out)
+
+
 def test_the_fit_finds_the_weights_that_made_the_times(monkeypatch, capsys):
     nanoseconds = {"load": 0.5, "traffic": 3, "visits": 20, "routed": 7}
 
@@ -199,7 +206,9 @@ def test_the_fit_finds_the_weights_that_made_the_times(monkeypatch, capsys):
         return {"dict": sum(nanoseconds[name] * size for name, size in parts) / 1e6}
 
     monkeypatch.setattr(two_processes, "time_steps", time_steps)
-    planner_fit.benchmark([workloads.workload_named(n, 0.01) for n in ("dlrm", "many")], rounds=1)
+    planner_fit.benchmark_weights(
+        [workloads.workload_named(n, 0.01) for n in ("dlrm", "many")], rounds=1
+    )
     out = capsys.readouterr().out
     for name, expected in nanoseconds.items():
         assert re.search(rf"\| {name} \| \S+ \| {expected} \|", out)

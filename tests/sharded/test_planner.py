@@ -59,6 +59,23 @@ def test_a_table_that_nothing_trains_is_replicated_if_it_fits():
     assert plan(specs, memory_budget=8000).traffic.max() > 0
 
 
+@pytest.mark.parametrize(("length", "expected"), [(1, P(None, "x")), (32, P("x", None))])
+def test_the_planner_counts_ids_and_not_only_bytes(length, expected):
+    # Column shards receive fewer bytes in both cases, but each goes through every id three times.
+    def planned(sharding):
+        return jtbe.sharding.plan(
+            {"t": jtbe.TableSpec(1_000_000, 128, sharding=sharding)},
+            mesh=jax.sharding.AbstractMesh((2,), ("x",)),
+            optimizer=jtbe.optim.rowwise_adagrad(0.1),
+            batch_size=2048,
+            bag_lengths={"t": length},
+            memory_budget=300e6,
+        )
+
+    assert planned(P(None, "x")).traffic.max() < planned(P("x")).traffic.max()
+    assert planned(None).tables["t"].sharding == expected
+
+
 def test_a_mesh_needs_no_devices():
     chosen = plan(mesh=jax.sharding.AbstractMesh((16, 8), ("h", "x")), memory_budget=TOTAL / 100)
     assert chosen.bytes.shape == (16, 8)

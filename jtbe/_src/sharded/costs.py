@@ -20,7 +20,10 @@ _BALANCING_SWEEPS = 3
 
 # How long each of the other parts of a `Cost` takes, where a byte of its load takes 1.
 # `benchmarks/sharded.py --only costs` fits them to steps on two processes.
-WEIGHTS = {"traffic": 10, "visits": 100, "routed": 100}
+WEIGHTS = {"traffic": 20, "visits": 400, "routed": 400}
+# Two devices swap their messages, and more need an all-to-all, in which a byte takes this many
+# times as long. The same benchmark measures it.
+ALL_TO_ALL_FACTOR = 3
 
 
 class Use(NamedTuple):
@@ -62,11 +65,12 @@ class Cost:
             self.routed + other.routed,
         )
 
-    @property
-    def time(self) -> float:
-        """How long a step takes the busiest device, where a byte of load takes 1."""
-        others = sum(weight * getattr(self, name) for name, weight in WEIGHTS.items())
-        return float(np.max(self.load + others))
+    def time(self, devices: int) -> float:
+        """Returns how long a step takes the busiest of so many, where a byte of load takes 1."""
+        traffic = self.traffic * (ALL_TO_ALL_FACTOR if devices > 2 else 1)
+        total = self.load + WEIGHTS["traffic"] * traffic
+        total = total + WEIGHTS["visits"] * self.visits + WEIGHTS["routed"] * self.routed
+        return float(np.max(total))
 
 
 class Budget(NamedTuple):

@@ -19,6 +19,9 @@ _LEAST_COLUMNS = 16
 _MOST_SINGLES = 64
 # The search stops after this many sweeps over all the moves, or once a sweep gains nothing.
 _MOST_SWEEPS = 4
+# Times are rough estimates and memory is exact, so scarce memory is spent only for a clear gain. A
+# step counts as longer by this share, times the square of the share of the budget that it uses.
+_PRICE_OF_BUDGET = 1.5
 
 # The name of each table that shares a stack, and its owner if the user chose that.
 _Members = tuple[tuple[str, int | None], ...]
@@ -104,7 +107,9 @@ class Search:
             cost, _ = self.price(choice)
         except ValueError:  # No stack can have this placement, as when a cache does not fit it.
             return (math.inf,)
-        return budget.excess(cost.memory, cost.host), round(cost.time), cost.memory
+        used = min(cost.memory / budget.device, 1)
+        time = cost.time(self._mesh_config.mesh.size) * (1 + _PRICE_OF_BUDGET * used**2)
+        return budget.excess(cost.memory, cost.host), round(time), cost.memory
 
     def best(self, choice: Choice, free: Sequence[str], budget: Budget) -> Choice:
         """Returns the best choice that it finds by moving the `free` tables, starting from one."""
