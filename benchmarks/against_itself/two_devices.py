@@ -1,5 +1,6 @@
 """Sharded and cached tables against plain ones on one device, in this process."""
 
+import gc
 import sys
 import time
 from dataclasses import replace
@@ -57,7 +58,10 @@ def _compile_seconds(workload: Workload, placement: Placement, form: Form) -> fl
     cotangent = placed.make_cotangent(
         tables, workload, np.zeros(workload.output_shape, np.float32), form
     )
+    # Filling the tables, and freeing earlier programs, must not go on while the clock runs.
+    jax.block_until_ready(tables)
     jax.clear_caches()
+    gc.collect()
     start = time.perf_counter()
     jax.jit(placed.step, donate_argnums=0).lower(tables, ids, cotangent, ids).compile()
     return time.perf_counter() - start

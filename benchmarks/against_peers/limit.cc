@@ -4,17 +4,21 @@
 
 namespace {
 
-using Line = uint32_t __attribute__((vector_size(64)));
-constexpr int kLines = DIM / 16;
-constexpr int kBagsPerTask = 256, kBagsAhead = 32, kAhead = AHEAD / (kLines < 4 ? 4 : kLines);
+// The widest that the processor has. The compiler would keep any wider one in memory.
+using Vector = uint32_t __attribute__((vector_size(__BIGGEST_ALIGNMENT__)));
+constexpr int kLineBytes = 64, kLines = 4 * DIM / kLineBytes, kVectors = 4 * DIM / sizeof(Vector);
+// Processors without AVX-512 do best with a shorter distance, as in the kernels.
+constexpr int kLinesAhead = sizeof(Vector) == 64 ? AHEAD : AHEAD / 4;
+constexpr int kBagsPerTask = 256, kBagsAhead = 32, kAhead = kLinesAhead / (kLines < 4 ? 4 : kLines);
 
 struct Row {
-  Line lines[kLines];
+  Vector vectors[kVectors];
 };
 
 // Prefetches a row into the second-level cache, as the kernels do.
 void Prefetch(const Row& row) {
-  for (const Line& line : row.lines) __builtin_prefetch(&line, 0, 2);
+  const char* bytes = reinterpret_cast<const char*>(&row);
+  for (int line = 0; line < kLines; ++line) __builtin_prefetch(bytes + line * kLineBytes, 0, 2);
 }
 
 }  // namespace
@@ -27,7 +31,7 @@ extern "C" void lookup(const Row* weights, const int32_t* rows, const int32_t* o
     Row mixed{};
     for (int32_t p = offsets[bag]; p < offsets[bag + 1]; ++p) {
       Prefetch(weights[rows[p + kAhead]]);
-      for (int i = 0; i < kLines; ++i) mixed.lines[i] ^= weights[rows[p]].lines[i];
+      for (int i = 0; i < kVectors; ++i) mixed.vectors[i] ^= weights[rows[p]].vectors[i];
     }
     const auto index = static_cast<uint32_t>(bag), size = static_cast<uint32_t>(batch);
     Row* out = output + index % size * tables + index / size;
@@ -41,16 +45,16 @@ extern "C" void update(Row* weights, uint32_t* slots, const int32_t* rows, int64
                        const Row* cotangent, int64_t bags) {
 #pragma omp parallel
   {
-    Line mixed{};
+    Vector mixed{};
 #pragma omp for nowait
     for (int64_t bag = 0; bag < bags; ++bag) {
-      for (const Line& line : cotangent[bag].lines) mixed ^= line;
+      for (const Vector& vector : cotangent[bag].vectors) mixed ^= vector;
     }
 #pragma omp for schedule(dynamic, 4096)
     for (int64_t i = 0; i < count; ++i) {
       Prefetch(weights[rows[i + kAhead]]);
       __builtin_prefetch(slots + rows[i + kAhead], 0, 2);
-      for (Line& line : weights[rows[i]].lines) line ^= mixed;
+      for (Vector& vector : weights[rows[i]].vectors) vector ^= mixed;
       slots[rows[i]] ^= mixed[0];
     }
   }

@@ -12,7 +12,7 @@ import numpy as np
 from against_peers.baseline import Unsupported
 from common.workloads import Inputs, Workload
 
-AHEAD = 512  # How many cache lines ahead it prefetches.
+AHEAD = 512  # The most cache lines ahead that it prefetches.
 
 
 def _ones_on_huge_pages(shape: tuple[int, ...]) -> np.ndarray:
