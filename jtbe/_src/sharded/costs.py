@@ -21,8 +21,8 @@ _BALANCING_SWEEPS = 3
 # How long each of the other parts of a `Cost` takes, where a byte of its load takes 1.
 # `benchmarks/sharded.py --only costs` fits them to steps on two processes.
 WEIGHTS = {"traffic": 20, "visits": 400, "routed": 400}
-# Two devices swap their messages, and more need an all-to-all, in which a byte takes this many
-# times as long. The same benchmark measures it.
+# Two devices swap their messages, and more need an all-to-all, in which a byte of a large
+# message takes about this many times as long. The same benchmark measures it.
 ALL_TO_ALL_FACTOR = 3
 
 
