@@ -1,6 +1,7 @@
 """One model and train step, with no mesh, on either kind of mesh, and inside a shard_map."""
 
 import contextlib
+import dataclasses
 import functools
 
 import jax
@@ -247,12 +248,14 @@ def test_global_batch_takes_a_capacity_for_each_feature():
     assert batch.values.shape == (2, 11)
     assert_close(jtbe.lookup(tables, batch), jtbe.lookup(tables, jtbe.Batch.from_lists(lists)))
     for value, capacity, message in [
-        (bags, {"history": 3}, r"batch\['history'\].*capacity"),
-        (bags, {"histroy": 9}, "capacity: unknown feature 'histroy'"),
+        (bags, {"history": 3}, r"batch\['history'\] has 4 ids in one shard.*capacity of 3"),
+        ((bags["user"], [1, 0]), {"user": 9}, "entry for 'user', which no input takes"),
+        (bags, "pow2", "unless a dict"),
+        (bags, {"histroy": 9}, r"'histroy'.*\['history', 'user'\]"),
         (bags, {"user": -1}, "the capacity of 'user'"),
         (jtbe.Batch.from_lists(lists), {"user": 9}, "no entry for 'history'"),
     ]:
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises((ValueError, TypeError), match=message):
             spread(value, capacity=capacity)
 
 
@@ -267,3 +270,27 @@ def test_the_default_capacity_is_tight_and_takes_few_values():
         assert fullest <= capacity <= max(5000 / 8, 1.25 * fullest + 1)
         capacities.add(capacity)
     assert len(capacities) <= 7
+
+
+def test_the_default_capacities_of_many_features_grow_together():
+    tables, rng = jtbe.init(0, **collection(meshes.make(2, 4))), np.random.default_rng(0)
+    shapes = set()
+    for _ in range(30):
+        # Their room is 15% over their mean. The first is rare, so its shards are far from even.
+        lengths = [rng.poisson(0.02, 256), *rng.poisson(9, (25, 256))]
+        rooms = [24, *[2650] * 25]
+        bags = [
+            jtbe.Jagged.from_lengths(np.zeros(each.sum(), int), each, room)
+            for each, room in zip(lengths, rooms, strict=True)
+        ]
+        shapes.add(tuple(each.values.shape[1] for each in jtbe.sharding.global_batch(tables, bags)))
+    assert shapes <= {(24, *[332] * 25), (24, *[415] * 25)}
+
+
+def test_only_a_dict_resizes_a_batch_with_variable_batch_sizes():
+    tables = jtbe.init(0, **collection(meshes.make(1, 1)))
+    batch = jtbe.Batch.from_padded({"user": [4, 9], "history": [7, 1, 5]}, batch_sizes="auto")
+    batch = dataclasses.replace(batch, values=batch.values.astype(np.uint32))
+    spread = functools.partial(jtbe.sharding.global_batch, tables, batch)
+    assert [spread(capacity=size).values.shape for size in (None, 2, 16)] == [(1, 5)] * 3
+    assert spread(capacity={"user": 3, "history": 4}).values.tolist() == [[4, 9, 7, 1, 5, -1, -1]]

@@ -46,14 +46,22 @@ def train(tables, steps):
 
 
 def agrees_on_capacity(tables, host):
-    """The hosts have 4 ids and 40, and the fullest of their four shards has 30."""
-    lengths = [1, 1, 1, 1] if host == "0" else [5, 5, 15, 15]
+    """The hosts have 4 ids and 4,000, and the fullest of their four shards has 3,000."""
+    lengths = [1, 1, 1, 1] if host == "0" else [500, 500, 1500, 1500]
     bags = jtbe.Jagged.from_lengths(np.arange(sum(lengths)), lengths, sum(lengths))
-    assert jtbe.sharding.global_batch(tables, {"a": bags})["a"].values.shape == (4, 32)
-    bags = jtbe.Jagged.from_lengths(np.arange(sum(lengths)), lengths, 50)
+    assert jtbe.sharding.global_batch(tables, {"a": bags})["a"].values.shape == (4, 3125)
+    if host == "1":  # On a mesh of its own, a host waits for no other.
+        alone = jtbe.init(
+            0,
+            {"a": jtbe.TableSpec(4, 2)},
+            optimizer=jtbe.optim.sgd(0.1),
+            mesh=jax.sharding.Mesh(jax.local_devices(), ["x"]),
+        )
+        assert jtbe.sharding.global_batch(alone, bags).values.shape == (2, 3125)
+    bags = jtbe.Jagged.from_lengths(np.arange(sum(lengths)), lengths, 5000)
     with ThreadPoolExecutor() as loader:
         batch = loader.submit(jtbe.sharding.global_batch, tables, {"a": bags}).result()
-    assert batch["a"].values.shape == (4, 50)
+    assert batch["a"].values.shape == (4, 5000)
 
 
 def die_at_the_second_table():

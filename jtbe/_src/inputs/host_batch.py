@@ -1,31 +1,21 @@
 """Turns each host's examples into global arrays."""
 
 import dataclasses
-import functools
-import math
-import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 import numpy.typing as npt
-from jax.experimental import multihost_utils
 
 from jtbe._src.base import checks
-from jtbe._src.base.arrays import ceil_div
-from jtbe._src.base.logs import logger
-from jtbe._src.inputs import host_arrays
+from jtbe._src.inputs import host_arrays, shard_capacity
 from jtbe._src.inputs.batch import Batch
 from jtbe._src.inputs.jagged import Jagged
 from jtbe._src.layout.placements import MeshConfig
 from jtbe._src.layout.structure import Layout, layout_of
 
 _Ragged = TypeVar("_Ragged", bound=Jagged | Batch)
-_Capacity = int | Mapping[str, int] | None
-
-# The default capacity grows by this factor until the fullest shard fits.
-_GROWTH = 1.25
 
 
 def _describe(path: jax.tree_util.KeyPath) -> str:
@@ -58,103 +48,47 @@ def _lengths(bags: Jagged | Batch, num_features: int, what: str) -> np.ndarray:
     return np.diff(offsets).reshape(num_features, -1)
 
 
-def _given_capacity(capacity: _Capacity, features: list[str], what: str) -> int | None:
-    """Returns the capacity that the user gave for these features together, if any."""
-    if not isinstance(capacity, Mapping):
-        return capacity
-    missing = [feature for feature in features if feature not in capacity]
-    if not missing:
-        return sum(capacity[feature] for feature in features)
-    if len(missing) < len(features):
+def _need(
+    layout: Layout, path: jax.tree_util.KeyPath, bags: Jagged | Batch, shards: int
+) -> shard_capacity.Need:
+    features, what, room = _feature_names(layout, path, bags), _describe(path), len(bags.values)
+    if not _has_batch_sizes(bags):
+        by_example = _lengths(bags, len(features), what).sum(axis=0)
+        fullest = max(int(shard.sum()) for shard in np.array_split(by_example, shards))
+    elif shards == 1:
+        fullest = int(np.max(bags.offsets))
+    else:
         raise ValueError(
-            f"{what} keeps all its features' ids in one array, but capacity has no entry for "
-            f"{missing[0]!r}. Give one for each of them, or for none."
+            f"{what} has variable batch sizes, which describe one shard. Build it with "
+            f"shards={shards}."
         )
-    return None
-
-
-def _tight_capacity(room: int, lengths: np.ndarray, shards: int) -> int:
-    """Returns the least of a few sizes that the fullest shard's ids fit in.
-
-    The sizes start at an even share of the host's `room`. So they depend on shapes alone, and few
-    programs are compiled.
-    """
-    by_shard = np.array_split(lengths.sum(axis=0), shards)
-    fullest = min(max(int(by_example.sum()) for by_example in by_shard), room)
-    capacity = ceil_div(room, shards)
-    while capacity < fullest:
-        capacity = math.ceil(capacity * _GROWTH)
-    return min(capacity, room)
-
-
-@functools.cache
-def _warn_once_of_loose_capacity() -> None:
-    logger.warning(
-        "global_batch was called outside the main thread, where hosts cannot agree on a tight "
-        "capacity. Each shard gets room for all of its host's ids, which is slower. Pass capacity=."
-    )
-
-
-def _capacities(
-    layout: Layout,
-    flat: Mapping[jax.tree_util.KeyPath, Jagged | Batch],
-    capacity: _Capacity,
-    shards: int,
-) -> dict[jax.tree_util.KeyPath, int]:
-    """Returns the capacity of each shard of these inputs. Every host gets the same."""
-    given, defaults = {}, {}
-    for path, bags in flat.items():
-        features, what = _feature_names(layout, path, bags), _describe(path)
-        if (chosen := _given_capacity(capacity, features, what)) is not None:
-            given[path] = chosen
-        elif _has_batch_sizes(bags):
-            defaults[path] = len(bags.values)
-        else:
-            lengths = _lengths(bags, len(features), what)
-            defaults[path] = _tight_capacity(len(bags.values), lengths, shards)
-    if not defaults or jax.process_count() == 1:
-        return given | defaults
-    if threading.current_thread() is not threading.main_thread():
-        # Hosts could start a collective here and the step's in different orders, and hang.
-        _warn_once_of_loose_capacity()
-        return given | {path: len(flat[path].values) for path in defaults}
-    by_host = multihost_utils.process_allgather(np.array(list(defaults.values()), np.int32))
-    return given | dict(zip(defaults, by_host.max(axis=0).tolist(), strict=True))
+    return shard_capacity.Need(what, features, room, min(fullest, room), _has_batch_sizes(bags))
 
 
 def _as_one_shard(bags: _Ragged, capacity: int, what: str) -> _Ragged:
     """Gives a Batch with variable batch sizes a shard axis of one, and this capacity."""
-    needed = min(int(np.max(bags.offsets)), len(bags.values))
-    if needed > capacity:
-        raise ValueError(f"{what} has {needed:,} ids, over the capacity of {capacity:,}. Raise it.")
 
-    def resized(values: npt.ArrayLike, fill: int) -> np.ndarray:
-        kept = np.asarray(values)[:capacity]
+    def resized(values: np.ndarray, fill: int) -> np.ndarray:
+        kept = values[:capacity]
         return np.pad(kept, (0, capacity - len(kept)), constant_values=fill)[None]
 
-    weights = None if bags.weights is None else resized(bags.weights, 0)
+    values = resized(host_arrays.integers(bags.values, what, "id"), -1)
+    weights = None if bags.weights is None else resized(np.asarray(bags.weights), 0)
     offsets = np.asarray(bags.offsets)[None]
-    return dataclasses.replace(
-        bags, values=resized(bags.values, -1), offsets=offsets, weights=weights
-    )
+    return dataclasses.replace(bags, values=values, offsets=offsets, weights=weights)
 
 
 def _add_shard_axis(
-    bags: _Ragged, num_features: int, shards: int, capacity: int, what: str
+    bags: _Ragged, need: shard_capacity.Need, shards: int, capacity: int
 ) -> _Ragged:
     """Splits a Jagged's or Batch's examples evenly into shards."""
-    if _has_batch_sizes(bags):
-        if shards > 1:
-            raise ValueError(
-                f"{what} has variable batch sizes, which describe one shard. Build it with "
-                f"shards={shards}."
-            )
-        return _as_one_shard(bags, capacity, what)
-    lengths, offsets = _lengths(bags, num_features, what), np.asarray(bags.offsets)
+    if need.is_one_shard:
+        return _as_one_shard(bags, capacity, need.what)
+    lengths, offsets = _lengths(bags, len(need.features), need.what), np.asarray(bags.offsets)
     live = slice(max(offsets[0], 0), offsets[-1])
     values = np.asarray(bags.values)[live]
     weights = None if bags.weights is None else np.asarray(bags.weights)[live]
-    with checks.errors_about(what):
+    with checks.errors_about(need.what):
         split = Batch.from_lengths(values, lengths, capacity, weights=weights, shards=shards)
     return dataclasses.replace(
         bags, values=split.values, offsets=split.offsets, weights=split.weights
@@ -199,17 +133,6 @@ def _is_input(node: object) -> bool:
     return isinstance(node, Jagged | Batch) or _is_list_of_numbers(node)
 
 
-def _checked_capacity(capacity: _Capacity, features: Collection[str]) -> _Capacity:
-    if not isinstance(capacity, Mapping):
-        return None if capacity is None else checks.count(capacity, "capacity")
-    with checks.errors_about("capacity"):
-        for feature in capacity:
-            checks.known("feature", feature, features)
-    return {
-        name: checks.count(size, f"the capacity of {name!r}") for name, size in capacity.items()
-    }
-
-
 def global_batch(
     tables: object, batch: object, *, capacity: int | Mapping[str, int] | None = None
 ) -> Any:
@@ -222,11 +145,13 @@ def global_batch(
       tables: `Tables` or an embedding module, for its mesh.
       batch: any pytree of host arrays, `Jagged` and `Batch`, such as inputs with their labels.
       capacity: the room for each shard's ids in a `Jagged` or `Batch` that has no shard axis yet.
-        It is one number for each of them, or a dict by feature, of which a `Batch` takes the sum.
-        The default is an even share of the length of the host's `values`, raised by a quarter at a
-        time until the fullest shard fits. Several hosts take the largest of theirs, by a
-        collective that waits for the devices. Outside the main thread they cannot, so they log a
-        warning and take the whole length of `values`, which must then be the same on each.
+        It is one number for each of them, or a dict by feature. A `Jagged` takes the entry for the
+        key that it lies under, and a `Batch` the sum of its features'. A number leaves a `Batch`
+        with variable batch sizes as long as it is. The default is an even share of the length of
+        the host's `values`, raised by a quarter at a time until every shard of every input fits.
+        So give a capacity if shapes must never change. Hosts agree on the default by a collective
+        that waits for the devices. Outside the main thread they cannot, so they log a warning and
+        take the whole length of `values`, which must then be the same on each.
 
     Returns:
       A pytree like `batch`, of global JAX arrays. An array `[examples, ...]` becomes
@@ -235,7 +160,7 @@ def global_batch(
 
     Raises:
       ValueError: if the examples do not divide among this host's shards, a shard's ids exceed
-        `capacity`, that names an unknown feature, or an integer does not fit in int32.
+        `capacity`, no input takes one of its entries, or an integer does not fit in int32.
 
     Example:
       >>> mesh = jax.make_mesh((1,), ("data",))
@@ -250,18 +175,20 @@ def global_batch(
     nodes = jax.tree.leaves_with_path(batch, is_leaf=_is_input)
     flat = {path: node for path, node in nodes if _is_flat(node)}
     names = [name for path, bags in flat.items() for name in _feature_names(layout, path, bags)]
-    capacity = _checked_capacity(capacity, dict.fromkeys([*layout.features, *names]))
+    capacity = shard_capacity.checked(capacity, set(names))
     if layout.mesh_config is None:
         return batch
     sharding = _BatchSharding(layout.mesh_config)
     shards = sharding.local_shards
-    capacities = _capacities(layout, flat, capacity, shards)
+    needs = [_need(layout, path, bags, shards) for path, bags in flat.items()]
+    capacities = shard_capacity.choose(layout.mesh_config.mesh, needs, capacity, shards)
+    split = {
+        path: _add_shard_axis(flat[path], need, shards, size)
+        for path, need, size in zip(flat, needs, capacities, strict=True)
+    }
 
     def convert(path: jax.tree_util.KeyPath, node: object) -> object:
-        what = _describe(path)
-        if path in flat:
-            num_features = len(_feature_names(layout, path, flat[path]))
-            node = _add_shard_axis(flat[path], num_features, shards, capacities[path], what)
+        what, node = _describe(path), split.get(path, node)
         return jax.tree.map(
             lambda leaf: sharding.to_global(leaf, what), node, is_leaf=_is_list_of_numbers
         )

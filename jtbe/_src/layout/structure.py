@@ -62,6 +62,10 @@ class Table:
     def frozen(self) -> bool:
         return not self.optimizer.rule.trains
 
+    @property
+    def clips_gradient(self) -> bool:
+        return "max_gradient" in dict(self.optimizer.settings)
+
     def __str__(self) -> str:
         return f"table {self.name!r} ({self.rows:,} rows)"
 

@@ -98,10 +98,8 @@ class BagExchange:
 
     def _send_in_rounds(self, offsets: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
         """Returns what `_send_in_one_round` does, with the words of all the rounds side by side."""
-        send, (per_round, total) = (
-            self._all_to_all.send_to_local_shards_in_parts,
-            self._queue.capacity,
-        )
+        send = self._all_to_all.send_to_local_shards_in_parts
+        per_round, total = self._queue.capacity
 
         def send_round(sent: jax.Array | int, inboxes: list[jax.Array]) -> list[jax.Array]:
             pairs = zip(inboxes, send(self._round(sent)), strict=True)

@@ -19,7 +19,8 @@ _WORD_BYTES = 4
 _BALANCING_SWEEPS = 3
 
 # How long each of the other parts of a `Cost` takes, where a byte of its load takes 1.
-# `benchmarks/sharded.py --only costs` fits them to steps on two processes.
+# `benchmarks/sharded.py --only costs` fits them to steps on two processes. Routing is a small part
+# of those, so its weight is the least certain.
 WEIGHTS = {"traffic": 20, "visits": 400, "routed": 400}
 # Two devices swap their messages, and more need an all-to-all, in which a byte of a large
 # message takes about this many times as long. The same benchmark measures it.
@@ -154,8 +155,9 @@ class _Messages(NamedTuple):
 
 def _messages(mesh_config: MeshConfig, stack: Stack, uses: Sequence[Sequence[Use]]) -> _Messages:
     row_shards, batch_shards = stack.placement.row_shards, mesh_config.size(mesh_config.batch_axes)
-    slack, routed = SLACK if row_shards > 1 else 1, 0.0
-    slots, bag_ids, distinct_rows = np.zeros((3, stack.placement.owners))
+    slack = SLACK if row_shards > 1 else 1
+    routed = 0.0
+    sent_bags, bag_ids, distinct_rows = np.zeros((3, stack.placement.owners))
     for table, table_uses in zip(stack.tables, uses, strict=True):
         for use in table_uses:
             bags, ids = use.bags / batch_shards, use.ids / batch_shards
@@ -164,11 +166,11 @@ def _messages(mesh_config: MeshConfig, stack: Stack, uses: Sequence[Sequence[Use
             if by_row:
                 distinct_rows[table.owner] += min(slack * ids, table.rows) / row_shards
             else:
-                slots[table.owner] += bags
+                sent_bags[table.owner] += bags
                 bag_ids[table.owner] += ids
     ids = ids_per_round(slack * bag_ids.max() / row_shards, bag_ids.max())
     rows = distinct_rows.max()
-    return _Messages(ids + rows, slots.max(), slots.max() + rows, routed)
+    return _Messages(ids + rows, sent_bags.max(), sent_bags.max() + rows, routed)
 
 
 def _traffic(mesh_config: MeshConfig, stack: Stack, messages: _Messages) -> float:
@@ -200,10 +202,8 @@ def of_stack(mesh_config: MeshConfig, stack: Stack, uses: Sequence[Sequence[Use]
     """Returns a stack's cost, given the uses of each of its tables."""
     placement, batch_axes = stack.placement, mesh_config.batch_axes
     replicas = mesh_config.size(axis for axis in batch_axes if axis not in placement.axes)
-    owners, messages = (
-        mesh_config.indices(placement.owner_axes),
-        _messages(mesh_config, stack, uses),
-    )
+    owners = mesh_config.indices(placement.owner_axes)
+    messages = _messages(mesh_config, stack, uses)
     return Cost(
         *bytes_held(stack),
         load=_load_by_owner(stack, uses, replicas)[owners],

@@ -31,7 +31,7 @@ Exchange = BagExchange | RowExchange
 def _cheaper_exchange(
     stack: Stack, id_batch: IdBatch, load: FeatureLoad, *, to_replicas: bool
 ) -> type[Exchange] | None:
-    """Returns the exchange that moves less for a feature, or None if it has no work here."""
+    """Returns the cheaper exchange for a feature, or None if it has no work here."""
     if load.table.stack != stack.key or not load.bags:
         return None
     if not id_batch.pooled and id_batch.offsets is not None:

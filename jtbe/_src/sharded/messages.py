@@ -154,7 +154,7 @@ def pack(layout: Layout, slots: Slots, gradient: Gradient, dtype: jnp.dtype) -> 
     buffers = {index: 1 + i for i, index in enumerate(by_batch)}
     blocks = list(_spare_slots(slots, len(sources)))
     for run in slots.runs():
-        limit = run.table.index if "max_gradient" in dict(run.table.optimizer.settings) else None
+        limit = run.table.index if run.table.clips_gradient else None
         scales, rows = slots.scale_window(0, run), run.bags.bags
         for shard in range(slots.placement.column_shards):
             columns = slots.columns(run.table, shard)

@@ -30,7 +30,7 @@ _State = TypeVar("_State")
 def _clipped(layout: Layout, hyper: Array, id_batch: IdBatch, cotangent: Array) -> Array:
     """Returns an unpooled id batch's cotangent, within each table's `max_gradient`."""
     tables = [layout.table_of(feature) for feature in id_batch.features]
-    if not any("max_gradient" in dict(table.optimizer.settings) for table in tables):
+    if not any(table.clips_gradient for table in tables):
         return cotangent
     limits = hyperparams.unpack(hyper).max_gradient
     limit = limits[CooIds(layout, id_batch).table_index].reshape(*id_batch.ids.shape, 1)
