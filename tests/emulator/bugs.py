@@ -89,7 +89,7 @@ BUGS = {
         "an empty grid",
     ),
     "a plain sum for an atomic": Bug(
-        "cuda/expand.cu",
+        "cuda/bags.cuh",
         "atomicAdd(&work.lengths[first], change);",
         "BUG ? work.lengths[first] += change : atomicAdd(&work.lengths[first], change);",
         "a race on workspace in expand",
@@ -120,8 +120,8 @@ BUGS = {
     ),
     "too few bits in the sort": Bug(
         "cuda/handlers.cc",
-        "BitWidth(work_.max_key)",
-        "BitWidth(work_.max_key) - BUG",
+        "BitWidth(largest_key)",
+        "BitWidth(largest_key) - BUG",
         "outside every buffer|a race|unwritten workspace|Not equal",
     ),
     "scratch that is not zeroed": Bug(

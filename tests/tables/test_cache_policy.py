@@ -163,9 +163,9 @@ def test_passes_bound_the_workspace():
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     tables = cached(jtbe.Cache(0.2, "lfu"), rows=1 << 20)
-    # The row of each id of the batch is found first, and takes four bytes.
-    one_pass, many_passes = (workspace(size) - 4 * (1 << 18) for size in (1 << 18, 1 << 12))
-    assert many_passes < one_pass / 20 < 50 * (1 << 18) / 20
+    # Routing comes first, and takes eight bytes for each id of the batch. A pass adds its own.
+    one_pass, many_passes = (workspace(size) - 8 * (1 << 18) for size in (1 << 18, 1 << 12))
+    assert many_passes < one_pass / 20 < 45 * (1 << 18) / 20
 
 
 def test_lookahead():
