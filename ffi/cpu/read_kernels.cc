@@ -116,11 +116,12 @@ __attribute__((noinline)) void PoolCommonDim(const Span& shared, Range bags, boo
 }
 
 void Lookup(const Span& span, Range bags, bool is_large) {
+  const bool is_plain = span.table.format == Format::kFloat32 && !span.weights && !span.tags;
   bool is_done = false;
   VisitCommonDim(span.dim, [&]<int kDim>(Dim<kDim>) {
     // The sums must fit the registers.
     if constexpr (kDim > 0 && kDim <= 16 * kLanes<Vec>) {
-      is_done = span.table.format == Format::kFloat32 && !span.weights && !span.tags;
+      is_done = is_plain;
       if (is_done) PoolCommonDim<kDim>(span, bags, is_large);
     }
   });
@@ -128,7 +129,7 @@ void Lookup(const Span& span, Range bags, bool is_large) {
   VisitFormat(span.table.format, [&]<class Codec>(Codec) {
     VisitShape(span.dim, [&]<class Shape>(Shape) {
       if constexpr (Codec::kFormat == Format::kFloat32) {
-        if (!span.weights && !span.tags) return Pool<Codec, Shape, false>(span, bags);
+        if (is_plain) return Pool<Codec, Shape, false>(span, bags);
       }
       Pool<Codec, Shape, true>(span, bags);
     });

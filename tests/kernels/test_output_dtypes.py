@@ -183,3 +183,15 @@ def test_xla_makes_no_pass_over_them(dtype, name):
         assert kernel_types(compiled, (77, 24)) == {name}
     # This one has no arithmetic of its own on them.
     assert "f32[77,24]" not in programs[0].as_text()
+
+
+@pytest.mark.parametrize("dims", [(64, 64), (128, 1)], ids=str)
+@sweeps.sample(0, on=("xla", "emulated", "neon", "asan", "tsan"))
+def test_an_output_too_large_for_the_caches(backend, dims):
+    """AVX2 writes it with streaming stores, unless an odd dim leaves its rows out of line."""
+    specs = {name: jtbe.TableSpec(50, dim) for name, dim in zip("ab", dims, strict=True)}
+    tables = jtbe.init(0, specs, optimizer=jtbe.optim.sgd(1), backend=backend)
+    ids = np.random.default_rng(0).integers(0, 50, (2, 1 << 15, 2))
+    output = jtbe.lookup(tables, jtbe.Batch.from_padded({"a": ids[0], "b": ids[1]}))
+    expected = [np.asarray(tables.weight(name))[ids[i]].sum(axis=1) for i, name in enumerate("ab")]
+    np.testing.assert_array_equal(output, np.hstack(expected))

@@ -250,13 +250,14 @@ def test_global_batch_takes_a_capacity_for_each_feature():
     for value, capacity, message in [
         (bags, {"history": 3}, r"batch\['history'\] has 4 ids in one shard.*capacity of 3"),
         ((bags["user"], [1, 0]), {"user": 9}, "entry for 'user', which no input takes"),
-        (bags, "pow2", "unless a dict"),
         (bags, {"histroy": 9}, r"'histroy'.*\['history', 'user'\]"),
         (bags, {"user": -1}, "the capacity of 'user'"),
         (jtbe.Batch.from_lists(lists), {"user": 9}, "no entry for 'history'"),
     ]:
-        with pytest.raises((ValueError, TypeError), match=message):
+        with pytest.raises(ValueError, match=message):
             spread(value, capacity=capacity)
+    with pytest.raises(TypeError, match="unless a dict"):
+        spread(bags, capacity="pow2")
 
 
 def test_the_default_capacity_is_tight_and_takes_few_values():

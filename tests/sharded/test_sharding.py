@@ -101,10 +101,13 @@ def test_an_unpooled_batch_over_several_stacks():
 
 
 @quick.parametrize("sharding", [P("x"), P("x", "h"), TableWise("h", within=P("x"))], ids=str)
-def test_ids_that_overflow_a_round_are_not_lost(sharding):
+@sweeps.sample(1, on=sweeps.SECONDARY)
+@pytest.mark.unpiped  # The pipe takes no buffer of over three axes.
+def test_ids_that_overflow_a_round_are_not_lost(backend, sharding):
     """All ids are for one shard, and pooled and unpooled features share rows in one Adam step."""
     tables, features = {"t": (999, 3, "partial_adam")}, {"p": ("t", "mean"), "u": ("t", None)}
-    case = Case(3, tables, features, "cpu", shardings={"t": sharding}, mesh=meshes.make(2, 4))
+    mesh = meshes.make(2, 4, platform="cuda" if backend == "cuda" else "cpu")
+    case = Case(3, tables, features, backend, shardings={"t": sharding}, mesh=mesh)
     case.ids = lambda feature, shape: (1 + 4 * case.rng.integers(0, 240, shape)).astype(np.int32)
     case.check_dict({"p": case.ragged(["p"], 2, 40, True, 8), "u": case.dense("u", (8, 30))})
     meshes.assert_replicas_are_equal(case.tables)
