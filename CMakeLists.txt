@@ -36,7 +36,8 @@ else()
   include(cmake/Cpu.cmake)
 endif()
 
-nanobind_add_module(_cpu STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN jtbe ffi/cpu/module.cc)
+nanobind_add_module(_cpu STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN jtbe
+                    ffi/cpu/module.cc ffi/host/bindings.cc)
 target_link_libraries(_cpu PRIVATE jtbe_common jtbe_cpu)
 install(TARGETS _cpu LIBRARY DESTINATION jtbe)
 

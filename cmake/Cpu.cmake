@@ -2,13 +2,14 @@
 
 add_library(jtbe_cpu STATIC
   ffi/cpu/handlers.cc ffi/cpu/work_list.cc ffi/cpu/read.cc ffi/cpu/update.cc ffi/cpu/route.cc
-  ffi/cpu/deduplicate.cc ffi/cpu/blocks.cc ffi/cpu/admit.cc)
+  ffi/cpu/deduplicate.cc ffi/cpu/blocks.cc ffi/cpu/admit.cc ffi/cpu/index.cc)
 target_link_libraries(jtbe_cpu PRIVATE jtbe_common)
 # As nanobind sets them for the module's own source.
 target_compile_options(jtbe_cpu PRIVATE -fno-stack-protector -ffunction-sections -fdata-sections)
 
 function(add_cpu_kernels isa)
-  add_library(kernels_${isa} OBJECT ffi/cpu/read_kernels.cc ffi/cpu/step_kernels.cc)
+  add_library(kernels_${isa} OBJECT
+    ffi/cpu/read_kernels.cc ffi/cpu/step_kernels.cc ffi/cpu/index_kernels.cc)
   target_compile_definitions(kernels_${isa} PRIVATE JTBE_ISA=${isa})
   target_compile_options(kernels_${isa} PRIVATE ${ARGN})
   target_link_libraries(kernels_${isa} PRIVATE jtbe_common)

@@ -56,7 +56,8 @@ add_library(cuda_kernels OBJECT
   ffi/cuda/general_update.cu ffi/cuda/column_update.cu ffi/cuda/update.cu ffi/cuda/lookup.cu
   ffi/cuda/weight_grad.cu
   ffi/cuda/expand.cu ffi/cuda/prepare.cu ffi/cuda/count.cu ffi/cuda/fill.cu ffi/cuda/move.cu
-  ffi/cuda/route.cu ffi/cuda/deduplicate.cu ffi/cuda/blocks.cu ffi/cuda/admit.cu)
+  ffi/cuda/route.cu ffi/cuda/deduplicate.cu ffi/cuda/blocks.cu ffi/cuda/admit.cu
+  ffi/cuda/find.cu ffi/cuda/claim.cu)
 target_link_libraries(cuda_kernels PRIVATE jtbe_common)
 # nvcc would fuse multiplies and adds differently in each kernel, so that a cache or a neighbouring
 # bag could change the last bits of a result. The kernels wait for memory, not for arithmetic.

@@ -10,10 +10,11 @@ from jtbe._src.base import install as _install
 from jtbe import linen, migrate, optim, quant, sharding
 from jtbe._src import old_modules as _old_modules
 from jtbe._src.inputs.batch import Batch
-from jtbe._src.inputs.hashing import hash_ids
+from jtbe._src.inputs.hashing import hash_ids, raw_ids
 from jtbe._src.inputs.jagged import Jagged
+from jtbe._src.inputs.raw import RawIds
 from jtbe._src.kernels import lookup_derivatives as _lookup_derivatives
-from jtbe._src.layout.specs import Cache, FeatureSpec, TableSpec
+from jtbe._src.layout.specs import Cache, Dynamic, FeatureSpec, TableSpec
 from jtbe._src.nn.dense_module import DenseEmbeddingBag
 from jtbe._src.nn.nnx_module import EmbeddingBag
 from jtbe._src.nn.transforms import sparse_value_and_grad, value_and_grad
@@ -43,9 +44,11 @@ __all__ = [
     "Batch",
     "Cache",
     "DenseEmbeddingBag",
+    "Dynamic",
     "EmbeddingBag",
     "FeatureSpec",
     "Jagged",
+    "RawIds",
     "SparseGrad",
     "TableSpec",
     "Tables",
@@ -64,6 +67,7 @@ __all__ = [
     "optim",
     "prefetch",
     "quant",
+    "raw_ids",
     "sharding",
     "sparse_value_and_grad",
     "split_batch",

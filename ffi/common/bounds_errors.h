@@ -1,4 +1,5 @@
-// The messages about bad ids and offsets. For the host only.
+// The messages about bad ids and offsets, and about ids that a dynamic table has refused. For the
+// host only.
 #pragma once
 
 #include <algorithm>
@@ -33,6 +34,11 @@ inline std::string_view Label(std::string_view labels, int32_t index) {
 inline std::string Describe(BoundsErrorKind kind, std::string_view label, int32_t value) {
   const size_t tab = label.find('\t');
   const std::string feature(label.substr(0, tab)), table(label.substr(tab + 1));
+  if (kind == kRefusedIds) {
+    return table +
+           " had no room for some new ids, which were not trained. Give it more rows with "
+           "Tables.resized, or let it evict sooner.";
+  }
   if (kind == BoundsErrorKind::kBadIds) {
     return feature + ": id " + std::to_string(value) + " is outside " + table +
            ". If these are raw ids, use jtbe.hash_ids. Padding is -1.";
@@ -49,7 +55,7 @@ inline bool ShouldWarn(BoundsErrorKind kind, std::string_view label) {
   constexpr auto kQuietTime = std::chrono::seconds(60);
   static std::mutex mutex;
   // When each label may next be logged. It is never destroyed, since a call may be running at exit.
-  static auto* next = new std::unordered_map<std::string, Clock::time_point>[kBoundsErrorKinds];
+  static auto* next = new std::unordered_map<std::string, Clock::time_point>[kBoundsErrorKinds + 1];
   const std::lock_guard lock(mutex);
   const auto now = Clock::now();
   auto [entry, is_new] = next[static_cast<int>(kind)].try_emplace(std::string(label), now);

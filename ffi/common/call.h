@@ -8,6 +8,9 @@
 //   route        segments, tables, remap, id batches
 //                  -> rows, workspace, shards, positions, weights, offsets, scales
 //
+// index_call.h adds the calls on dynamic tables. They have no hyper, and their first result is a
+// token.
+//
 // A column_update is one pass of column_shard.h. It is an update with the known sums and range
 // after its token, and the new ones after its workspace. Those, and the route's remap and optional
 // results, are empty where they are not needed.
@@ -45,29 +48,9 @@ struct Attributes {
 // One call's buffers. The constructor throws if their types or shapes do not fit each other.
 class Call {
  public:
-  Call(Op asked, Buffers buffers, const Attributes& attributes)
-      : op(asked == Op::kColumnUpdate ? Op::kUpdate : asked),
-        is_column_shard(asked == Op::kColumnUpdate),
-        bounds(attributes.bounds),
-        labels(attributes.labels) {
-    Require(bounds >= Bounds::kIgnore && bounds <= Bounds::kError, "unknown bounds mode");
-    in.num_labels = CountLabels(labels);
-    ReadDescriptors(buffers);
-    if (op == Op::kRoute) {
-      ReadRoute(buffers, attributes.stacks);
-    } else {
-      ReadFirstResults(buffers);
-      if (is_column_shard) ReadColumnPass(buffers);
-      ReadStacks(buffers, attributes.stacks);
-    }
-    for (int32_t flags : attributes.flags) ReadIdBatch(buffers, flags);
+  Call(Op asked, Buffers buffers, const Attributes& attributes) : Call(asked, attributes) {
+    Read(buffers, attributes);
     buffers.Finish();
-    Require(op != Op::kRoute || route.size == num_ids, "a queue must have room for every id");
-    Require(!is_column_shard || columns.entries == num_entries, "each id must have an entry");
-    in.stacks = stacks.data();
-    in.id_batches = id_batches.data();
-    in.num_stacks = static_cast<int32_t>(stacks.size());
-    in.num_id_batches = static_cast<int32_t>(id_batches.size());
   }
   Call(const Call&) = delete;
 
@@ -98,15 +81,46 @@ class Call {
   float* token = nullptr;
   std::span<char> workspace;
 
+ protected:
+  Call(Op asked, const Attributes& attributes)
+      : op(asked == Op::kColumnUpdate ? Op::kUpdate : asked),
+        is_column_shard(asked == Op::kColumnUpdate),
+        bounds(attributes.bounds),
+        labels(attributes.labels) {}
+
+  // Reads all the buffers that are listed above.
+  void Read(Buffers& buffers, const Attributes& attributes) {
+    Require(bounds >= Bounds::kIgnore && bounds <= Bounds::kError, "unknown bounds mode");
+    in.num_labels = CountLabels(labels);
+    ReadDescriptors(buffers);
+    if (op == Op::kRoute) {
+      ReadRoute(buffers, attributes.stacks);
+    } else {
+      ReadFirstResults(buffers);
+      if (is_column_shard) ReadColumnPass(buffers);
+      ReadStacks(buffers, attributes.stacks);
+    }
+    for (int32_t flags : attributes.flags) ReadIdBatch(buffers, flags);
+    Require(op != Op::kRoute || route.size == num_ids, "a queue must have room for every id");
+    Require(!is_column_shard || columns.entries == num_entries, "each id must have an entry");
+    in.stacks = stacks.data();
+    in.id_batches = id_batches.data();
+    in.num_stacks = static_cast<int32_t>(stacks.size());
+    in.num_id_batches = static_cast<int32_t>(id_batches.size());
+  }
+
  private:
+  bool HasArrays() const { return ReadsRows(op) || WritesStacks(op); }
+
   void ReadDescriptors(Buffers& buffers) {
     in.segments = buffers.Rows<Segment>(ffi::S32, "segments must be int32 rows", in.num_segments);
     in.tables = buffers.Rows<Table>(ffi::S32, "tables must be int32 rows", in.num_tables);
-    if (op == Op::kRoute) return;
-    int32_t hyper_rows = 0;
-    hyper = buffers.Rows<Hyper>(ffi::U32, "hyper must be uint32 rows", hyper_rows);
-    Require(hyper_rows == in.num_tables, "hyper must have one row per table");
-    if (op == Op::kUpdate) buffers.Arg(ffi::F32, "the token must be float32");
+    if (op != Op::kRoute && !TakesRawIds(op)) {
+      int32_t hyper_rows = 0;
+      hyper = buffers.Rows<Hyper>(ffi::U32, "hyper must be uint32 rows", hyper_rows);
+      Require(hyper_rows == in.num_tables, "hyper must have one row per table");
+    }
+    if (WritesStacks(op)) buffers.Arg(ffi::F32, "the token must be float32");
   }
 
   // Reads the two results that come before any output or stack.
@@ -134,7 +148,7 @@ class Call {
     const auto remap = buffers.Args<int32_t>(ffi::S32, "a remap must be int32");
     const int64_t local_shards = int64_t{route.spec.owners} * route.spec.row_shards;
     Require(route.spec.owners >= 1 && route.spec.row_shards >= 1 && local_shards <= kMaxDim &&
-                remap.empty() == (route.spec.kept_rows < 0),
+                Within(route.spec.block_bits, 1, 31) && remap.empty() == (route.spec.kept_rows < 0),
             "a route's placement is out of range");
     route.remap = remap.data();
     route.remap_length = static_cast<int32_t>(remap.size());
@@ -197,7 +211,7 @@ class Call {
       StackSpec spec;
       memcpy(&spec, &specs[i * kFields], sizeof spec);
       Stack stack = ReadStack(buffers, spec);
-      if (spec.sets != 0 && op != Op::kNorm) ReadCache(buffers, spec, stack);
+      if (spec.sets != 0 && HasArrays()) ReadCache(buffers, spec, stack);
       stacks[i] = stack;
     }
   }
@@ -211,7 +225,7 @@ class Call {
     stack.dim = spec.dim;
     stack.rule = spec.rule;
     stack.bfloat16_slots = spec.bfloat16_slots != 0;
-    if (op == Op::kNorm) return stack;
+    if (!HasArrays()) return stack;
 
     stack.weights = ReadWeights(buffers, spec);
     Require(!is_column_shard || !columns.IsLast() || !stack.weights.scales || columns.range,
@@ -260,7 +274,7 @@ class Call {
       Require(stack.rule == RuleId::kFrozen && op != Op::kUpdate, "unknown optimizer");
     }
     for (int i = 0; i < kMaxSlots && slots.kind[i] != Slot::kNone; ++i) {
-      if (op != Op::kUpdate && !(stack.decays && i == kPrevIter)) continue;
+      if (!WritesStacks(op) && !(stack.decays && i == kPrevIter)) continue;
       const Storage storage = SlotStorage(stack, i, slots.kind[i]);
       const ffi::DataType type = slots.kind[i] == Slot::kCount ? ffi::S32 : TypeOf(storage.format);
       stack.slots[i] = ReadArray(buffers, type, int64_t{stack.rows} * storage.row_bytes);
@@ -285,7 +299,7 @@ class Call {
   void* ReadArray(Buffers& buffers, ffi::DataType type, int64_t bytes) {
     const ffi::AnyBuffer array = buffers.Arg(type, "an array of a stack has the wrong type");
     Require(static_cast<int64_t>(array.size_bytes()) == bytes, "an array does not fit its stack");
-    if (op == Op::kUpdate) {
+    if (WritesStacks(op)) {
       const ffi::AnyBuffer result = buffers.Result(type, "an array of a stack has the wrong type");
       Require(result.untyped_data() == array.untyped_data() && Size(result) == Size(array),
               "an update's results must alias its stacks");
@@ -298,7 +312,8 @@ class Call {
   }
 
   void ReadIdBatch(Buffers& buffers, int32_t flags) {
-    const ffi::AnyBuffer ids = buffers.Arg(ffi::S32, "ids must be int32");
+    const ffi::AnyBuffer ids =
+        buffers.Arg(op == Op::kFind ? ffi::U32 : ffi::S32, "ids must be int32");
     IdBatch id_batch = ReadBags(buffers, ids, Has(flags, IdBatchFlag::kOffsets));
     if (Has(flags, IdBatchFlag::kWeights)) {
       const ffi::AnyBuffer weights = buffers.Arg(ffi::F32, "weights must be float32");
@@ -306,8 +321,9 @@ class Call {
       id_batch.weights = Data<float>(weights);
     }
     const bool has_cotangent = Has(flags, IdBatchFlag::kCotangent);
-    Require(SumsRows(op) || has_cotangent == (op == Op::kWeightGrad), "wrong flags");
-    if (op == Op::kLookup || has_cotangent) {
+    const bool needs_cotangent = op == Op::kWeightGrad || op == Op::kInitialGrad;
+    Require(SumsRows(op) || has_cotangent == needs_cotangent, "wrong flags");
+    if (op == Op::kLookup || op == Op::kAddInitial || has_cotangent) {
       const ffi::AnyBuffer data = has_cotangent ? buffers.AnyArg() : buffers.AnyResult();
       SetDataFormat(FloatFormat(data));
       id_batch.data = Data<char>(data);
@@ -372,12 +388,12 @@ auto BindCall(Binding&& binding) {
 }
 
 // The function behind BindCall's binding. It decodes the call, then runs kRun(context, call).
-template <Op kOp, class Context, void (*kRun)(Context, Call&)>
+template <class Decoded, Op kOp, class Context, void (*kRun)(Context, Decoded&)>
 ffi::Error HandleCall(Context context, ffi::RemainingArgs args, ffi::RemainingRets results,
                       ffi::Span<const int32_t> stacks, ffi::Span<const int32_t> flags,
                       int32_t bounds, std::string_view labels) {
   return Guarded([&] {
-    Call call(kOp, {args, results}, {stacks, flags, Bounds{bounds}, labels});
+    Decoded call(kOp, {args, results}, {stacks, flags, Bounds{bounds}, labels});
     kRun(context, call);
   });
 }

@@ -22,6 +22,8 @@ JTBE_ENUM(Bounds, kIgnore, kWarn, kError)
 // An update counts each kind for each table, in the column with the kind's value.
 JTBE_ENUM(BoundsErrorKind, kBadIds, kBadOffsets)
 inline constexpr int kBoundsErrorKinds = 2;
+// A dynamic table's refusal of new ids is logged in the same way, whatever the bounds mode.
+inline constexpr BoundsErrorKind kRefusedIds{kBoundsErrorKinds};
 
 // The optional operands of an id batch, in the order in which they follow its ids. Each value is
 // the index of a bit in the batch's entry of the `flags` attribute.
@@ -51,9 +53,10 @@ struct Table {
   int32_t stack;  // Negative if the call does not hold the table, whose ids are then only checked.
   int32_t first_row;
   int32_t rows;
-  int32_t owner;  // Only a route reads this.
+  int32_t owner;       // Only a route reads this.
+  int32_t is_dynamic;  // Nonzero if the ids are what a find gave, of which none is bad.
 
-  JTBE_FIELDS(stack, first_row, rows, owner)
+  JTBE_FIELDS(stack, first_row, rows, owner, is_dynamic)
 };
 
 // One row of the `segments` operand: consecutive bags of one id batch that read one table.

@@ -17,16 +17,18 @@ struct Hyper {
   uint32_t seed[2];    // The seed of stochastic rounding, for this table and step.
   float max_gradient;  // The limit on each element of a cotangent, or zero for no limit.
   int32_t stochastic;  // Nonzero to round stochastically, and zero to round to nearest.
-  // Row i of the table belongs to shard i % (last_shard + 1), and the call holds `shard`.
-  uint32_t shard;
+  // Row shards take the table's blocks of `in_block` + 1 rows in turn, which is a power of two.
+  // The call holds the shard whose first row is `first_row`.
+  uint32_t first_row;
   uint32_t last_shard;
+  uint32_t in_block;
   // A column shard holds the columns from this one on, of rows that have `whole_dim` in all.
   int32_t first_column;
   int32_t whole_dim;
   uint32_t settings[kSettingsWords];  // The `Settings` of the table's rule. See SettingsOf.
 
-  JTBE_FIELDS(rate, step, wrapped_step, seed, max_gradient, stochastic, shard, last_shard,
-              first_column, whole_dim, settings)
+  JTBE_FIELDS(rate, step, wrapped_step, seed, max_gradient, stochastic, first_row, last_shard,
+              in_block, first_column, whole_dim, settings)
 };
 
 // Returns the settings that `hyper` holds for a table of this rule.
@@ -47,7 +49,8 @@ JTBE_INLINE decltype(auto) SettingsOf(const Hyper& hyper) {
 
 // Returns how a row is rounded in this step. `row` counts from the start of its table's shard.
 JTBE_INLINE Rounding RoundingOf(const Hyper& hyper, int32_t row) {
-  const RowRandom random(hyper.seed, row * (hyper.last_shard + 1) + hyper.shard);
+  const uint32_t others_before = (row & ~hyper.in_block) * hyper.last_shard + hyper.first_row;
+  const RowRandom random(hyper.seed, row + others_before);
   return {random.From(hyper.first_column), hyper.stochastic != 0};
 }
 

@@ -8,13 +8,36 @@
 namespace jtbe {
 
 // A Call turns kColumnUpdate into kUpdate with a ColumnPass, so no kernel sees it.
-enum class Op { kLookup, kWeightGrad, kUpdate, kColumnUpdate, kNorm, kRoute };
+enum class Op {
+  kLookup,
+  kWeightGrad,
+  kUpdate,
+  kColumnUpdate,
+  kNorm,
+  kRoute,
+  kFind,
+  kClaim,
+  kAddInitial,
+  kInitialGrad
+};
 
 // Returns whether the operation reads the row of each id.
 JTBE_INLINE bool ReadsRows(Op op) { return op == Op::kLookup || op == Op::kWeightGrad; }
 
 // Returns whether the operation sums the gradient of each row.
 JTBE_INLINE bool SumsRows(Op op) { return op == Op::kUpdate || op == Op::kNorm; }
+
+// Returns whether the operation serves dynamic tables, as index_call.h describes.
+JTBE_INLINE bool TakesRawIds(Op op) { return op >= Op::kFind; }
+
+// Returns whether the operation gives the row of each raw id.
+JTBE_INLINE bool GivesRows(Op op) { return op == Op::kFind || op == Op::kClaim; }
+
+// Returns whether the operation writes a result for the positions that are in no bag, too.
+JTBE_INLINE bool CoversPositions(Op op) { return op == Op::kLookup || GivesRows(op); }
+
+// Returns whether the operation changes its stacks in place.
+JTBE_INLINE bool WritesStacks(Op op) { return op == Op::kUpdate || op == Op::kClaim; }
 
 // The most slots that an optimizer can have.
 inline constexpr int kMaxSlots = 3;

@@ -13,9 +13,10 @@ namespace jtbe {
 struct RouteSpec {
   int32_t owners;
   int32_t row_shards;
-  int32_t kept_rows;  // The stored rows of a pruned table, whose remap is an operand. Else -1.
+  int32_t block_bits;  // Row shards take blocks of 2^block_bits rows in turn.
+  int32_t kept_rows;   // The stored rows of a pruned table, whose remap is an operand. Else -1.
 
-  JTBE_FIELDS(owners, row_shards, kept_rows)
+  JTBE_FIELDS(owners, row_shards, block_bits, kept_rows)
 };
 
 // Where an id's row lies. `row` is kPadding if the id reads none.
@@ -48,11 +49,15 @@ struct Route {
   }
   JTBE_INLINE int32_t SlotGroups() const { return partitions > 1 ? spec.owners : 1; }
 
+  // Returns a bound on the rows that a table has in one row shard.
+  JTBE_INLINE int64_t LocalRows(const Table& table) const {
+    return table.rows / spec.row_shards + (int64_t{1} << spec.block_bits) - 1;
+  }
+
   // Returns whether a segment's table and slots exist.
   JTBE_INLINE bool Accepts(const Segment& segment, const Table& table) const {
     if (!Within(table.owner, 1, spec.owners) || (remap && table.rows > remap_length)) return false;
-    if (!Within(table.first_row, remap ? spec.kept_rows : table.rows / spec.row_shards,
-                INT32_MAX)) {
+    if (!Within(table.first_row, remap ? spec.kept_rows : LocalRows(table), INT32_MAX)) {
       return false;
     }
     if (segment.pooling == Pooling::kNone) return partitions == 1;
@@ -71,8 +76,10 @@ struct Route {
     const int32_t first_shard = table.owner * spec.row_shards;
     if (!reads) return {first_shard, kPadding};
     if (row_shards == 1) return {first_shard, table.first_row + static_cast<int32_t>(number)};
-    return {first_shard + static_cast<int32_t>(number % row_shards),
-            table.first_row + static_cast<int32_t>(number / row_shards)};
+    const uint32_t block = number >> spec.block_bits;
+    const uint32_t others_before = (block - block / row_shards) << spec.block_bits;
+    return {first_shard + static_cast<int32_t>(block % row_shards),
+            table.first_row + static_cast<int32_t>(number - others_before)};
   }
 
   JTBE_INLINE void Write(int32_t place, Destination to, int32_t position, float weight) const {

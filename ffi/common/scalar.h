@@ -41,6 +41,22 @@ JTBE_INLINE constexpr int BitWidth(uint64_t largest) {
   return bits;
 }
 
+// Returns what std::popcount does, which is a function call unless the instruction is enabled.
+JTBE_INLINE int32_t CountBits(uint32_t bits) {
+  bits -= bits >> 1 & 0x55555555u;
+  bits = (bits & 0x33333333u) + (bits >> 2 & 0x33333333u);
+  return static_cast<int32_t>(((bits + (bits >> 4)) & 0x0F0F0F0Fu) * 0x01010101u >> 24);
+}
+
+// Returns the index of the lowest bit that is set. There must be one.
+JTBE_INLINE int32_t LowestBit(uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __ffs(bits) - 1;
+#else
+  return __builtin_ctz(bits);
+#endif
+}
+
 // The integers from `begin` up to, but not including, `end`.
 struct Range {
   int32_t begin;

@@ -16,6 +16,7 @@
 #include "common/blocks.h"
 #include "common/column_shard.h"
 #include "common/fill.h"
+#include "common/index.h"
 #include "common/optimizers.h"
 #include "common/route.h"
 
@@ -56,6 +57,7 @@ constexpr int CountValues() {
 }
 static_assert(CountValues<BoundsErrorKind>() == kBoundsErrorKinds);
 static_assert(CountValues<CacheCounter>() == kCacheCounters);
+static_assert(CountValues<IndexCounter>() == kIndexCounters);
 
 // Returns the names of an enum's values, each at the index that is its value.
 template <class Enum>
@@ -145,6 +147,7 @@ inline nb::dict Describe() {
   enums["CacheCounter"] = DescribeEnum<CacheCounter>();
   enums["Format"] = DescribeEnum<Format>();
   enums["IdBatchFlag"] = DescribeEnum<IdBatchFlag>();
+  enums["IndexCounter"] = DescribeEnum<IndexCounter>();
   enums["Pooling"] = DescribeEnum<Pooling>();
   enums["RateMode"] = DescribeEnum<RateMode>();
 
@@ -153,6 +156,7 @@ inline nb::dict Describe() {
   structs["CallSizes"] = DescribeStruct<CallSizes>();
   structs["Fill"] = DescribeStruct<Fill>();
   structs["Hyper"] = DescribeStruct<Hyper>();
+  structs["Policy"] = DescribeStruct<Policy>();
   structs["RouteSpec"] = DescribeStruct<RouteSpec>();
   structs["Segment"] = DescribeStruct<Segment>();
   structs["StackSpec"] = DescribeStruct<StackSpec>();
@@ -166,6 +170,11 @@ inline nb::dict Describe() {
   constants["kMaxDim"] = kMaxDim;
   constants["kMaxIds"] = kMaxIds;
   constants["kRangeFields"] = kRangeFields;
+  constants["kAbsent"] = kAbsent;
+  constants["kElsewhere"] = kElsewhere;
+  constants["kMaxUses"] = kMaxUses;
+  constants["kSetRows"] = kSetRows;
+  constants["kSetsPerGroup"] = kSetsPerGroup;
   constants["kWays"] = kWays;
 
   nb::dict description;

@@ -9,13 +9,6 @@
 namespace jtbe::cpu {
 namespace {
 
-// Returns what std::popcount does, which is a function call unless the instruction is enabled.
-JTBE_INLINE int32_t CountBits(uint32_t bits) {
-  bits -= bits >> 1 & 0x55555555u;
-  bits = (bits & 0x33333333u) + (bits >> 2 & 0x33333333u);
-  return static_cast<int32_t>(((bits + (bits >> 4)) & 0x0F0F0F0Fu) * 0x01010101u >> 24);
-}
-
 // Sorts the keys by each word in turn, from the least significant.
 void BySorting(const Deduplication& work) {
   thread_local Scratch<Key> first_scratch, second_scratch;

@@ -6,6 +6,7 @@
 #include "common/array_calls.h"
 #include "common/call.h"
 #include "cpu/exchange.h"
+#include "cpu/index.h"
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
 #include "cpu/read.h"
@@ -35,16 +36,17 @@ std::vector<const Kernels*> SupportedKernels() {
 std::atomic<const Kernels*> selected_kernels = SupportedKernels().front();
 std::atomic<void (*)(const std::string&)> warning_sink = nullptr;
 
+void Warn(const Call& call, const BoundsError& error) {
+  const auto sink = warning_sink.load();
+  if (sink && ShouldWarn(error.kind, Label(call.labels, error.label))) sink(call.Describe(error));
+}
+
 // Counts bad ids and offsets, and throws or warns as the call's bounds mode asks.
 void CheckInput(const Call& call, const WorkList& work, const Threads& threads) {
   if (call.bounds == Bounds::kIgnore && !call.error_counts) return;
   for (const BoundsError& error : work.FindBoundsErrors(threads)) {
     if (call.bounds == Bounds::kError) throw std::invalid_argument(call.Describe(error));
-    const auto sink = warning_sink.load();
-    if (call.bounds == Bounds::kWarn && sink &&
-        ShouldWarn(error.kind, Label(call.labels, error.label))) {
-      sink(call.Describe(error));
-    }
+    if (call.bounds == Bounds::kWarn) Warn(call, error);
   }
 }
 
@@ -63,6 +65,19 @@ void Run(ffi::ThreadPool pool, Call& call) {
     Lookup(call, work, kernels.read, threads);
   } else {
     WeightGrad(call, work, kernels.read, threads);
+  }
+}
+
+void RunOnIndex(ffi::ThreadPool pool, IndexCall& call) {
+  const IndexKernels& kernels = selected_kernels.load()->index;
+  const WorkList work(call, pool);
+  *call.token = 0.0f;
+  if (call.op == Op::kFind) return FindRows(call, work, kernels, Threads(pool, work.cost()));
+  if (call.op != Op::kClaim) return ReadAbsent(call, work, kernels, Threads(pool, work.cost()));
+  ClaimRows(call, work, kernels, Threads(pool, work.cost()));
+  for (int32_t table = 0; table < call.in.num_tables; ++table) {
+    const int32_t* counters = call.index.counters + int64_t{table} * kIndexCounters;
+    if (counters[static_cast<int>(IndexCounter::kRefused)] > 0) Warn(call, {kRefusedIds, table, 0});
   }
 }
 
@@ -126,7 +141,9 @@ constexpr auto kHandleDeduplicate = kHandleWithSettings<DeduplicateCall, Dedupli
 constexpr auto kHandleCopyBlocks = kHandleWithSettings<CopyBlocksCall, RunCopyBlocks>;
 constexpr auto kHandleAdmit = kHandleWithSettings<AdmitCall, Admit>;
 template <Op kOp>
-constexpr auto kHandle = HandleCall<kOp, ffi::ThreadPool, Run>;
+constexpr auto kHandle = HandleCall<Call, kOp, ffi::ThreadPool, Run>;
+template <Op kOp>
+constexpr auto kHandleOnIndex = HandleCall<IndexCall, kOp, ffi::ThreadPool, RunOnIndex>;
 auto Bind() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
 
 XLA_FFI_DEFINE_HANDLER(kLookup, kHandle<Op::kLookup>, BindCall(Bind()));
@@ -135,6 +152,10 @@ XLA_FFI_DEFINE_HANDLER(kUpdate, kHandle<Op::kUpdate>, BindCall(Bind()));
 XLA_FFI_DEFINE_HANDLER(kColumnUpdate, kHandle<Op::kColumnUpdate>, BindCall(Bind()));
 XLA_FFI_DEFINE_HANDLER(kNorm, kHandle<Op::kNorm>, BindCall(Bind()));
 XLA_FFI_DEFINE_HANDLER(kRoute, kHandle<Op::kRoute>, BindCall(Bind()));
+XLA_FFI_DEFINE_HANDLER(kFind, kHandleOnIndex<Op::kFind>, BindCall(Bind()));
+XLA_FFI_DEFINE_HANDLER(kClaim, kHandleOnIndex<Op::kClaim>, BindCall(Bind()));
+XLA_FFI_DEFINE_HANDLER(kAddInitial, kHandleOnIndex<Op::kAddInitial>, BindCall(Bind()));
+XLA_FFI_DEFINE_HANDLER(kInitialGrad, kHandleOnIndex<Op::kInitialGrad>, BindCall(Bind()));
 XLA_FFI_DEFINE_HANDLER(kFill, HandleFill, Bind().RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER(kMove, HandleMove, Bind().RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER(kDeduplicate, kHandleDeduplicate, BindWithSettings(Bind()));
@@ -156,6 +177,10 @@ const std::map<std::string_view, XLA_FFI_Handler*>& Handlers() {
       {"deduplicate", kDeduplicate},
       {"copy_blocks", kCopyBlocks},
       {"admit", kAdmit},
+      {"find", kFind},
+      {"claim", kClaim},
+      {"add_initial", kAddInitial},
+      {"initial_grad", kInitialGrad},
   };
   return handlers;
 }

@@ -1,4 +1,4 @@
-// The inner loops of the CPU backend. read_kernels.cc and step_kernels.cc are compiled once per
+// The inner loops of the CPU backend. The files *_kernels.cc are compiled once per
 // instruction set, with JTBE_ISA naming the namespace, and one copy is chosen at run time. They
 // must call no function of the C++ library that is not inlined, or the linker may share one copy of
 // it among the instruction sets.
@@ -7,6 +7,7 @@
 #include "common/blocks.h"
 #include "common/column_shard.h"
 #include "common/fill.h"
+#include "common/index.h"
 #include "common/optimizers.h"
 #include "common/span.h"
 
@@ -74,18 +75,42 @@ struct StepKernels {
   void (*measure)(int32_t dim, const Runs& runs, float* scratch, float* squares);
 };
 
+// A distinct id that its dynamic table does not hold.
+struct Newcomer {
+  RawId id;
+  uint32_t count;
+  Home home;
+  int32_t place;  // The place that it takes, or -1.
+};
+
+// The kernels of dynamic tables.
+struct IndexKernels {
+  // Writes the row of the id at each of some positions.
+  void (*find)(const TableIndex& index, const RawBatch& raw, Range positions);
+  // Gives places to newcomers in turn, and adds to the table's IndexCounters.
+  void (*admit)(const TableIndex& index, Newcomer* newcomers, int32_t count, int32_t* counters);
+  // Writes the initial rows of the newcomers that have a place.
+  void (*initialize)(const Operands& in, const Table& table, const Policy& policy,
+                     const Newcomer* newcomers, int32_t count);
+  // Adds the initial values of some bags' absent ids to their outputs. If `raw` has weights'
+  // gradients, it writes those of the absent ids instead.
+  void (*read_absent)(const Span& span, const RawBatch& raw, const Policy& policy, Range bags);
+};
+
 // The kernels of one instruction set.
 struct Kernels {
   const char* name;
   const ReadKernels& read;
   const StepKernels& step;
+  const IndexKernels& index;
 };
 
-#define JTBE_DECLARE_KERNELS(isa)                        \
-  namespace isa {                                        \
-  extern const ReadKernels kRead;                        \
-  extern const StepKernels kStep;                        \
-  inline constexpr Kernels kKernels{#isa, kRead, kStep}; \
+#define JTBE_DECLARE_KERNELS(isa)                                \
+  namespace isa {                                                \
+  extern const ReadKernels kRead;                                \
+  extern const StepKernels kStep;                                \
+  extern const IndexKernels kIndex;                              \
+  inline constexpr Kernels kKernels{#isa, kRead, kStep, kIndex}; \
   }
 JTBE_DECLARE_KERNELS(baseline)
 JTBE_DECLARE_KERNELS(avx2)

@@ -1,10 +1,12 @@
-// jtbe._cpu: hands the CPU handlers, and the description of the kernels' ABI, to Python.
+// jtbe._cpu: hands Python the CPU handlers, the description of the kernels' ABI, and the functions
+// that hash and pack ids on the host.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "cpu/abi.h"
 #include "cpu/handlers.h"
+#include "host/bindings.h"
 
 namespace nb = nanobind;
 
@@ -56,6 +58,7 @@ NB_MODULE(_cpu, m) {
     return handlers;
   });
   m.def("describe_abi", jtbe::python_abi::Describe);
+  jtbe::host::Bind(m);
   m.def("instruction_sets", InstructionSets);
   m.def("select_instruction_set", SelectInstructionSet);
   m.def("set_warning_callback", SetWarningCallback);

@@ -18,8 +18,8 @@ class RoutedPiece {
         span_(*piece.span),
         bags_(piece.bags),
         table_(call.in.tables[span_.table_index]),
-        first_slot_(static_cast<int32_t>(work.SegmentOf(piece).base_low)),
-        first_position_(FirstPosition(call.in, work.SegmentOf(piece))),
+        first_slot_(static_cast<int32_t>(work.SegmentOf(piece.span).base_low)),
+        first_position_(FirstPosition(call.in, work.SegmentOf(piece.span))),
         // Where ids keep their order, they all go to this one partition.
         first_partition_(route_.SlotGroup(table_) * route_.spec.row_shards) {}
 

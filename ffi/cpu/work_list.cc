@@ -69,7 +69,7 @@ WorkList::WorkList(Call& call, xla::ffi::ThreadPool& pool) : call_(call) {
   for (int32_t i = 0; i < in.num_segments; ++i) {
     const Segment& segment = in.segments[i];
     Span& span = spans_[i];
-    Require(IsValid(in, segment) && Resolve(in, segment, call.op == Op::kLookup, span),
+    Require(IsValid(in, segment) && Resolve(in, segment, CoversPositions(call.op), span),
             "a segment leaves its buffers");
     Require(span.HasTable() || span.bags == 0 || !ReadsRows(call.op), "a segment has no table");
     ids += span.live.size();
@@ -168,6 +168,7 @@ std::vector<BoundsError> WorkList::FindBoundsErrors(const Threads& threads) cons
   std::vector<int32_t> counts(pieces_.size());
   threads.For(pieces_.size(), [&](int64_t i) {
     const Span& span = *pieces_[i].span;
+    if (call_.in.tables[span.table_index].is_dynamic) return;
     const Range positions = pieces_[i].positions();
     int32_t count = 0;
     for (int32_t p = positions.begin; p < positions.end; ++p) {

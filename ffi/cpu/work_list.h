@@ -44,9 +44,9 @@ class WorkList {
   const std::vector<Piece>& pieces() const { return pieces_; }
   const std::vector<LongBag>& long_bags() const { return long_bags_; }
   int64_t cost() const { return cost_; }
-  // Returns the segment of a piece that is no slice.
-  const Segment& SegmentOf(const Piece& piece) const {
-    return call_.in.segments[piece.span - spans_.data()];
+  // Returns the segment of a span that is no slice's.
+  const Segment& SegmentOf(const Span* span) const {
+    return call_.in.segments[span - spans_.data()];
   }
 
  private:

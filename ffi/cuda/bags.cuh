@@ -37,6 +37,15 @@ JTBE_DEVICE int32_t BagAt(const Span& span, int32_t position) {
   return bags.begin;
 }
 
+// Returns how many of these positions are not padding. The group's lanes share the count.
+JTBE_DEVICE int32_t CountIds(const Span& span, const Group& group, Range positions) {
+  int32_t count = 0;
+  for (int32_t p = positions.begin + group.lane; p < positions.end; p += group.lanes) {
+    count += __ldg(span.ids + p) != kPadding ? 1 : 0;
+  }
+  return group.Sum(count);
+}
+
 // Counts position p, which has this entry, towards its bag's length. Returns the index of that
 // length in Work::lengths, which is the bag's first entry. The first position adds the bag's size,
 // and each padding id takes one off, so most ids need no atomic.

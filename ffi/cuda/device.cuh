@@ -208,9 +208,15 @@ JTBE_DEVICE void Report(const Work& work, int kind, int32_t label, int32_t value
   }
 }
 
+// Returns whether a span's ids are the rows that a find gave, of which none is bad.
+JTBE_DEVICE bool IsDynamic(const Work& work, const Span& span) {
+  return work.in.tables[span.table_index].is_dynamic != 0;
+}
+
 // Reports only the first bad id of a span, since a store to the host is slow.
 JTBE_DEVICE void ReportBadId(const Work& work, int32_t span, int32_t id) {
-  if (work.bounds != Bounds::kIgnore && atomicExch(&work.span_shares[span].reported, 1) == 0) {
+  if (work.bounds == Bounds::kIgnore || IsDynamic(work, work.spans[span])) return;
+  if (atomicExch(&work.span_shares[span].reported, 1) == 0) {
     Report(work, static_cast<int>(BoundsErrorKind::kBadIds), work.spans[span].label, id);
   }
 }

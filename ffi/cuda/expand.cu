@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kThreads, 4) ExpandKernel(const __grid_constan
     if (at >= span.live.size()) return;
     const int32_t p = span.live.begin + at;
     const int32_t id = __ldg(span.ids + p);
-    if (span.IsBad(id)) {
+    if (span.IsBad(id) && !IsDynamic(work, span)) {
       CountBoundsErrors(work, span.table_index, BoundsErrorKind::kBadIds, 1);
       ReportBadId(work, index, id);
     }

@@ -7,6 +7,8 @@
 #include "common/array_calls.h"
 #include "common/call.h"
 #include "common/exchange_calls.h"
+#include "common/index_call.h"
+#include "cuda/index_space.h"
 #include "cuda/initialize.h"
 #include "cuda/launchers.h"
 #include "cuda/mailbox.h"
@@ -23,6 +25,14 @@ bool IsAligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer
 void RequireRoom(std::span<char> workspace, int64_t bytes) {
   Require(std::ssize(workspace) >= bytes && IsAligned(workspace.data()),
           "the workspace is too small or misaligned");
+}
+
+// Copies some structs into the words of an upload, from a byte on.
+template <class T>
+void Put(std::vector<uint64_t>& words, int64_t offset, const std::vector<T>& items) {
+  if (items.empty()) return;
+  std::memcpy(reinterpret_cast<char*>(words.data()) + offset, items.data(),
+              items.size() * sizeof(T));
 }
 
 CallSizes SizesOf(const Call& call) {
@@ -82,6 +92,28 @@ class Runner {
     if (sizes_.entries > 0) SortAndStep();
   }
 
+  // Runs a call on dynamic tables, whose IndexSpace takes the room of the partial sums.
+  void RunOnIndex(const IndexCall& call) const {
+    const int64_t claimed_ids = call.op == Op::kClaim ? call.num_ids : -1;
+    const IndexSpace space(sizes_, claimed_ids);
+    RequireRoom(call.workspace, layout_.partials + space.end);
+    LaunchPrepare(stream_, work_, WordsToUpload(), call.id_batches);
+
+    std::vector<uint64_t> words(CeilDiv<int64_t>(space.uploaded, sizeof(uint64_t)));
+    Put(words, space.indexes, call.indexes);
+    Put(words, space.raw_batches, call.raw_batches);
+    LaunchUpload(stream_, words, At<uint64_t>(layout_.partials));
+    IndexOperands index = call.index;
+    index.indexes = At<Index>(layout_.partials + space.indexes);
+    index.raw = At<RawBatch>(layout_.partials + space.raw_batches);
+
+    const int64_t tiles = Max(call.num_ids, call.num_offsets) / kThreads + sizes_.segments;
+    if (call.op == Op::kFind) return LaunchFind(stream_, work_, index, tiles);
+    if (call.op != Op::kClaim) return LaunchReadAbsent(stream_, work_, index, tiles);
+    LaunchClaim(stream_, work_, index, tiles, call.num_ids, call.num_groups,
+                At<char>(layout_.partials + space.claim));
+  }
+
  private:
   template <class T>
   T* At(int64_t offset) const {
@@ -121,7 +153,7 @@ class Runner {
 
   // Gives partial sums the rest of the workspace. AssignTiles checks that it is enough.
   void PlacePartials() {
-    if (call_.op == Op::kRoute) return;
+    if (call_.op == Op::kRoute || TakesRawIds(call_.op)) return;
     const int64_t bytes = std::ssize(call_.workspace) - layout_.partials;
     work_.partials = At<float>(layout_.partials);
     if (SumsRows(call_.op)) {
@@ -149,14 +181,9 @@ class Runner {
       if (id_batch.offsets) offsets += id_batch.shards * (id_batch.bags + 1);
     }
     std::vector<uint64_t> words(CeilDiv<int64_t>(layout_.uploaded, sizeof(uint64_t)));
-    const auto put = [&](int64_t offset, const auto& items) {
-      if (items.empty()) return;
-      std::memcpy(reinterpret_cast<char*>(words.data()) + offset, items.data(),
-                  items.size() * sizeof items[0]);
-    };
-    put(layout_.stacks, call_.stacks);
-    put(layout_.id_batches, call_.id_batches);
-    put(layout_.id_batch_states, states);
+    Put(words, layout_.stacks, call_.stacks);
+    Put(words, layout_.id_batches, call_.id_batches);
+    Put(words, layout_.id_batch_states, states);
     return words;
   }
 
@@ -240,6 +267,8 @@ void Run(cudaStream_t stream, Call& call) {
   RunChecked(stream, call);
 }
 
+void RunOnIndex(cudaStream_t stream, IndexCall& call) { Runner(stream, call).RunOnIndex(call); }
+
 ffi::Error HandleFill(cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRets results) {
   return Guarded([&] {
     const FillCall call({args, results});
@@ -306,9 +335,11 @@ ffi::Error HandleInitialize(cudaStream_t stream, ffi::RemainingArgs, ffi::Remain
 }
 
 template <Op kOp>
-constexpr auto kHandle = HandleCall<kOp, cudaStream_t, Run>;
+constexpr auto kHandle = HandleCall<Call, kOp, cudaStream_t, Run>;
 template <Op kOp>
-constexpr auto kHandleChecked = HandleCall<kOp, cudaStream_t, RunChecked>;
+constexpr auto kHandleOnIndex = HandleCall<IndexCall, kOp, cudaStream_t, RunOnIndex>;
+template <Op kOp>
+constexpr auto kHandleChecked = HandleCall<Call, kOp, cudaStream_t, RunChecked>;
 constexpr auto kHandleDeduplicate =
     HandleWithSettings<DeduplicateCall, cudaStream_t, RunDeduplicate>;
 constexpr auto kHandleCopyBlocks = HandleWithSettings<CopyBlocksCall, cudaStream_t, RunCopyBlocks>;
@@ -322,6 +353,12 @@ XLA_FFI_DEFINE_HANDLER(kUpdate, kHandle<Op::kUpdate>, BindCall(Bind()), {kGraphS
 XLA_FFI_DEFINE_HANDLER(kNorm, kHandle<Op::kNorm>, BindCall(Bind()), {kGraphSafe});
 XLA_FFI_DEFINE_HANDLER(kColumnUpdate, kHandle<Op::kColumnUpdate>, BindCall(Bind()), {kGraphSafe});
 XLA_FFI_DEFINE_HANDLER(kRoute, kHandle<Op::kRoute>, BindCall(Bind()), {kGraphSafe});
+XLA_FFI_DEFINE_HANDLER(kFind, kHandleOnIndex<Op::kFind>, BindCall(Bind()), {kGraphSafe});
+XLA_FFI_DEFINE_HANDLER(kClaim, kHandleOnIndex<Op::kClaim>, BindCall(Bind()), {kGraphSafe});
+XLA_FFI_DEFINE_HANDLER(kAddInitial, kHandleOnIndex<Op::kAddInitial>, BindCall(Bind()),
+                       {kGraphSafe});
+XLA_FFI_DEFINE_HANDLER(kInitialGrad, kHandleOnIndex<Op::kInitialGrad>, BindCall(Bind()),
+                       {kGraphSafe});
 XLA_FFI_DEFINE_HANDLER(kDeduplicate, kHandleDeduplicate, BindWithSettings(Bind()), {kGraphSafe});
 XLA_FFI_DEFINE_HANDLER(kCopyBlocks, kHandleCopyBlocks, BindWithSettings(Bind()), {kGraphSafe});
 XLA_FFI_DEFINE_HANDLER(kAdmit, kHandleAdmit, BindWithSettings(Bind()), {kGraphSafe});
@@ -350,6 +387,10 @@ std::span<const NamedHandler> Handlers() {
       {"deduplicate", kDeduplicate},
       {"copy_blocks", kCopyBlocks},
       {"admit", kAdmit},
+      {"find", kFind},
+      {"claim", kClaim},
+      {"add_initial", kAddInitial},
+      {"initial_grad", kInitialGrad},
       {"fill", kFill},
       {"move", kMove},
       {"count", kCount},
@@ -362,6 +403,10 @@ std::span<const NamedHandler> Handlers() {
 XLA_FFI_Handler* Initializer() { return kInitialize; }
 
 int64_t WorkspaceBytes(const CallSizes& sizes) { return Workspace(sizes, CurrentTuning()).end; }
+
+int64_t IndexBytes(const CallSizes& sizes, int64_t claimed_ids) {
+  return IndexSpace(sizes, claimed_ids).end;
+}
 
 int64_t SortingBytes(int64_t count) { return SortSpace(nullptr, count).bytes(); }
 

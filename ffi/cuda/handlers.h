@@ -30,6 +30,10 @@ int64_t PartialBytes(const CallSizes& sizes, int64_t entries, int32_t dim);
 // ids, whose bags have at most `longest` ids and `dim` columns.
 int64_t LongBagBytes(const CallSizes& sizes, int64_t ids, int64_t longest, int32_t dim);
 
+// Returns what a call on dynamic tables needs in place of partial sums. `claimed_ids` is the number
+// of a claim's ids, and negative for the other calls.
+int64_t IndexBytes(const CallSizes& sizes, int64_t claimed_ids);
+
 // Returns the workspace for deduplicating or admitting so many keys.
 int64_t SortingBytes(int64_t count);
 

@@ -9,6 +9,7 @@
 #include "common/blocks.h"
 #include "common/deduplicate.h"
 #include "common/fill.h"
+#include "common/index.h"
 #include "common/move.h"
 #include "cuda/work.h"
 
@@ -38,6 +39,14 @@ void LaunchColumnStep(cudaStream_t stream, const Work& work, int64_t tiles);
 void LaunchNorm(cudaStream_t stream, const Work& work, int64_t tiles);
 void LaunchLocate(cudaStream_t stream, const Work& work, int64_t tiles);
 void LaunchQueue(cudaStream_t stream, const Work& work, int64_t tiles);
+
+// These serve dynamic tables, after LaunchPrepare. A claim's `workspace` is a ClaimSpace, for so
+// many ids, and its stacks have so many groups.
+void LaunchFind(cudaStream_t stream, const Work& work, const IndexOperands& index, int64_t tiles);
+void LaunchReadAbsent(cudaStream_t stream, const Work& work, const IndexOperands& index,
+                      int64_t tiles);
+void LaunchClaim(cudaStream_t stream, const Work& work, const IndexOperands& index, int64_t tiles,
+                 int64_t ids, int64_t groups, char* workspace);
 
 // Each of these is a call by itself. Those with a workspace lay it out as a SortSpace.
 void LaunchUpload(cudaStream_t stream, std::span<const uint64_t> words, uint64_t* target);

@@ -38,6 +38,9 @@ NB_MODULE(_cuda, m) {
   m.def("long_bag_bytes", [](Fields sizes, int64_t ids, int64_t longest, int32_t dim) {
     return LongBagBytes(std::bit_cast<CallSizes>(sizes), ids, longest, dim);
   });
+  m.def("index_bytes", [](Fields sizes, int64_t claimed_ids) {
+    return IndexBytes(std::bit_cast<CallSizes>(sizes), claimed_ids);
+  });
   m.def("sorting_bytes", SortingBytes);
   m.def("tuning", [] {
     nb::dict values;

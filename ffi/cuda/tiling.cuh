@@ -55,7 +55,7 @@ JTBE_DEVICE void ReportRepairs(const Work& work, const Segment& segment) {
 JTBE_DEVICE Demand ResolveSpan(const Work& work, int32_t index, int32_t findings) {
   const Segment segment = work.in.segments[index];
   Span span;
-  if (!IsValid(work.in, segment) || !Resolve(work.in, segment, work.op == Op::kLookup, span) ||
+  if (!IsValid(work.in, segment) || !Resolve(work.in, segment, CoversPositions(work.op), span) ||
       !(span.HasTable() || span.bags == 0 || !ReadsRows(work.op)) ||
       (work.op == Op::kRoute && !work.route.Accepts(segment, work.in.tables[segment.table]))) {
     Reject(work);
@@ -65,6 +65,8 @@ JTBE_DEVICE Demand ResolveSpan(const Work& work, int32_t index, int32_t findings
   ReportRepairs(work, segment);
   if (span.bags == 0) return {};
   if (ReadsRows(work.op)) return DemandOfRead(work, span, findings);
+  // These calls give a thread to each bag, and a find or a claim makes a bag of each position.
+  if (TakesRawIds(work.op)) return {CeilDiv(span.bags, kThreads), 0, 0, 0, 0};
   if (span.HasTable() && !HasAlignedData<4>(span)) {
     atomicExch(&work.table_shares[span.table_index].unaligned, 1);
   }

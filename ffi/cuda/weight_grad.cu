@@ -6,15 +6,6 @@
 namespace jtbe::cuda {
 namespace {
 
-// Returns how many of these positions are not padding. The group's lanes share the count.
-JTBE_DEVICE int32_t CountIds(const Span& span, const Group& group, Range positions) {
-  int32_t count = 0;
-  for (int32_t p = positions.begin + group.lane; p < positions.end; p += group.lanes) {
-    count += __ldg(span.ids + p) != kPadding ? 1 : 0;
-  }
-  return group.Sum(count);
-}
-
 // Returns where a long bag's length is kept. This call adds no sums of slices, so a ticket is free
 // to hold it.
 JTBE_DEVICE Ticket* LengthOf(const Work& work, int32_t index, const Span& span, int32_t bag) {

@@ -17,16 +17,15 @@ namespace jtbe::cuda {
 
 // A report of bad input as one word, so that a single store delivers it. Zero is no report.
 using ErrorWord = unsigned long long;
-// This kind of report follows those of BoundsErrorKind, and is of a descriptor that cannot be
-// right.
-inline constexpr int kMalformed = kBoundsErrorKinds;
-inline constexpr int kMailboxSlots = 1024;
+// This kind of report follows kRefusedIds, and is of a descriptor that cannot be right.
+inline constexpr int kMalformed = static_cast<int>(kRefusedIds) + 1;
+inline constexpr int kMailboxSlots = 2048;
 
 JTBE_INLINE ErrorWord PackError(int kind, int32_t label, int32_t value) {
-  return ErrorWord(label) << 34 | ErrorWord(kind + 1) << 32 | static_cast<uint32_t>(value);
+  return ErrorWord(label) << 35 | ErrorWord(kind + 1) << 32 | static_cast<uint32_t>(value);
 }
-JTBE_INLINE int KindOf(ErrorWord word) { return static_cast<int>(word >> 32 & 3) - 1; }
-JTBE_INLINE int32_t LabelOf(ErrorWord word) { return static_cast<int32_t>(word >> 34); }
+JTBE_INLINE int KindOf(ErrorWord word) { return static_cast<int>(word >> 32 & 7) - 1; }
+JTBE_INLINE int32_t LabelOf(ErrorWord word) { return static_cast<int32_t>(word >> 35); }
 JTBE_INLINE int32_t ValueOf(ErrorWord word) { return static_cast<int32_t>(word); }
 
 // What the first kernels find out about a call. It is uploaded as zeros.

@@ -40,7 +40,7 @@ class Emulator:
         for function in (*texts, "tuning", "tune"):
             getattr(library, function).restype = ctypes.c_char_p
         sizes = ["workspace_bytes", "partial_bytes", "long_bag_bytes", "sorting_bytes"]
-        for function in (*sizes, "take_traffic"):
+        for function in (*sizes, "index_bytes", "take_traffic"):
             getattr(library, function).restype = ctypes.c_int64
         library.handler.restype = ctypes.c_void_p
         library.handler.argtypes = library.handler_name.argtypes = [ctypes.c_size_t]
@@ -71,6 +71,9 @@ class Emulator:
 
     def long_bag_bytes(self, counts, ids, longest, dim):
         return self._bytes(self._library.long_bag_bytes, counts, ids, longest, dim)
+
+    def index_bytes(self, counts, claimed_ids):
+        return self._bytes(self._library.index_bytes, counts, claimed_ids)
 
     def sorting_bytes(self, count):
         return self._library.sorting_bytes(ctypes.c_int64(count))

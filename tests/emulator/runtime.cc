@@ -245,6 +245,9 @@ int64_t partial_bytes(const jtbe::CallSizes* sizes, int64_t entries, int32_t dim
 int64_t long_bag_bytes(const jtbe::CallSizes* sizes, int64_t ids, int64_t longest, int32_t dim) {
   return jtbe::cuda::LongBagBytes(*sizes, ids, longest, dim);
 }
+int64_t index_bytes(const jtbe::CallSizes* sizes, int64_t claimed_ids) {
+  return jtbe::cuda::IndexBytes(*sizes, claimed_ids);
+}
 int64_t sorting_bytes(int64_t count) { return jtbe::cuda::SortingBytes(count); }
 const char* tuning() {
   std::string lines;

@@ -87,6 +87,14 @@ class Struct:
         }
         return jnp.asarray(with_columns(rows, blocks))
 
+    def replace(self, rows: Array, /, **values: Array | float) -> jax.Array:
+        """Returns `rows` `[n, words]` with each of these fields set to one value in all of them."""
+        blocks = {
+            self.columns(name).start: jnp.full((len(rows), 1), self.to_words(name, value))
+            for name, value in values.items()
+        }
+        return jnp.asarray(with_columns(rows, blocks))
+
 
 def with_columns(rows: Array, blocks: Mapping[int, Array]) -> Array:
     """Returns a matrix with blocks of columns replaced, each given by its first column.
@@ -139,6 +147,7 @@ BOUNDS_ERROR_KIND = _enum("BoundsErrorKind")
 CACHE_COUNTER = _enum("CacheCounter")
 FORMAT = _enum("Format")
 ID_BATCH_FLAG = _enum("IdBatchFlag")
+INDEX_COUNTER = _enum("IndexCounter")
 POOLING = _enum("Pooling")
 RATE_MODE = _enum("RateMode")
 
@@ -146,18 +155,24 @@ BLOCK_COPY = _struct("BlockCopy")
 CALL_SIZES = _struct("CallSizes")
 FILL = _struct("Fill")
 HYPER = _struct("Hyper")
+POLICY = _struct("Policy")
 ROUTE_SPEC = _struct("RouteSpec")
 SEGMENT = _struct("Segment")
 STACK_SPEC = _struct("StackSpec")
 TABLE = _struct("Table")
 WINDOW = _struct("Window")
 
+ABSENT: int = _DESCRIPTION["constants"]["kAbsent"]
 BUFFER_BYTES: int = _DESCRIPTION["constants"]["kBufferBytes"]
 COUNTER_DIGITS: int = _DESCRIPTION["constants"]["kCounterDigits"]
+ELSEWHERE: int = _DESCRIPTION["constants"]["kElsewhere"]
 LARGEST_SCALED: float = _DESCRIPTION["constants"]["kLargestScaled"]
 MAX_DIM: int = _DESCRIPTION["constants"]["kMaxDim"]
 MAX_IDS: int = _DESCRIPTION["constants"]["kMaxIds"]
+MAX_USES: int = _DESCRIPTION["constants"]["kMaxUses"]
 RANGE_FIELDS: int = _DESCRIPTION["constants"]["kRangeFields"]
+SET_ROWS: int = _DESCRIPTION["constants"]["kSetRows"]
+SETS_PER_GROUP: int = _DESCRIPTION["constants"]["kSetsPerGroup"]
 WAYS: int = _DESCRIPTION["constants"]["kWays"]
 
 RULES: Mapping[str, NativeRule] = {

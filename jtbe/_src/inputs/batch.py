@@ -7,10 +7,19 @@ from typing import Any, Self
 import jax
 import numpy.typing as npt
 
-from jtbe._src.inputs import frames, host_arrays, leaves, padding, ragged, variable_batch
+from jtbe._src.inputs import (
+    frames,
+    host_arrays,
+    leaves,
+    padding,
+    ragged,
+    raw_columns,
+    variable_batch,
+)
 from jtbe._src.inputs.frames import ByFeature, HostData
 from jtbe._src.inputs.ragged import Bags, Capacity, Keep
 from jtbe._src.inputs.variable_batch import BatchSizes
+from jtbe._src.layout.structure import layout_of
 
 
 @leaves.register_pytree
@@ -24,7 +33,7 @@ class Batch:
     `B / S`.
 
     Attributes:
-      values: integer ids, `[capacity]`, or `[S, capacity]` with a shard axis.
+      values: integer ids or `RawIds`, `[capacity]`, or `[S, capacity]` with a shard axis.
       offsets: where each bag starts, and where the last ends: `[F * B + 1]`, or `[S, F * b + 1]`
         and local to each shard.
       weights: optional float weights, of the shape of `values`.
@@ -194,6 +203,66 @@ class Batch:
         packed = ragged.pack(bags, capacity, shards=shards, max_lengths=max_lengths, keep=keep)
         return cls(packed.values, packed.offsets, packed.weights, sizes, names)
 
+    @classmethod
+    def from_raw(
+        cls,
+        tables: object,
+        columns: ByFeature,
+        capacity: Capacity = None,
+        *,
+        features: Sequence[str] | None = None,
+        weights: ByFeature | None = None,
+        max_length: int | Mapping[str, int] | None = None,
+        keep: Keep = "first",
+        shards: int | None = None,
+        batch_sizes: BatchSizes = None,
+        batch_capacity: Capacity = None,
+    ) -> Self:
+        """Cuts, hashes and packs raw ids, such as strings and 64-bit integers.
+
+        A fixed table's feature gets `jtbe.hash_ids` to that table's rows, and a dynamic table's
+        gets `jtbe.raw_ids`. It calls nothing in JAX, so it works in a loader's forked processes.
+
+        Args:
+          tables: `Tables` or an embedding module. Only their features and sizes are read, so the
+            result of `jax.eval_shape` serves too.
+          columns: a pandas, polars or Arrow frame, or a dict, with a column for each feature. A
+            column has an id or a list of ids for each example. A null or None is an empty bag, or
+            within a bag, padding. Other columns, such as labels, are passed over.
+          features: those to read, in order. The default is all of the tables', in their declared
+            order. If every column is a feature, it is just those.
+          capacity, weights, max_length, keep, shards, batch_sizes, batch_capacity: as in
+            `from_lists`.
+
+        Returns:
+          A `Batch` with the shapes that `from_lists` gives. If any of its tables is dynamic, its
+          `values` are `RawIds`.
+
+        Raises:
+          ValueError: if a feature has no column, and for what `from_lists` or `jtbe.hash_ids`
+            refuses.
+          TypeError: if `columns` is not by feature, or an id is no integer, string or bytes.
+
+        Example:
+          >>> specs = {"user": jtbe.TableSpec(1000, 8), "tags": jtbe.TableSpec(50, 8)}
+          >>> tables = jtbe.init(0, specs, optimizer=jtbe.optim.sgd(0.1))
+          >>> columns = {"user": ["u1", "u2"], "tags": [["new", "red"], []], "label": [1, 0]}
+          >>> jtbe.lookup(tables, jtbe.Batch.from_raw(tables, columns)).shape
+          (2, 16)
+        """
+        layout, by_name = layout_of(tables), _columns(columns)
+        chosen = None if features is None else _feature_names(features)
+        names = raw_columns.chosen_features(layout, by_name, chosen)
+        all_weights = ragged.by_feature(frames.columns_of(frames.load(weights)), names, "weights")
+        max_lengths = ragged.checked_cuts(_max_lengths(max_length, names), keep)
+        bags = [
+            raw_columns.read(layout, name, by_name[name], its_weights, limit, keep)
+            for name, its_weights, limit in zip(names, all_weights, max_lengths, strict=True)
+        ]
+        bags, sizes = variable_batch.apply_batch_sizes(bags, batch_sizes, batch_capacity, shards)
+        packed = ragged.pack(bags, capacity, shards=shards)
+        return cls(packed.values, packed.offsets, packed.weights, sizes, names)
+
     def to_padded(
         self, rows: npt.ArrayLike, max_length: int | Mapping[str, int], *, keep: Keep = "first"
     ) -> dict[str, tuple[jax.Array, jax.Array]]:
@@ -253,17 +322,23 @@ def _max_lengths(
     return [max_length] * len(features)
 
 
+def _columns(ids: ByFeature) -> Mapping[Any, object]:
+    """Returns a frame or a dict as a dict of its columns."""
+    columns = frames.columns_of(frames.load(ids))
+    if not isinstance(columns, Mapping):
+        raise TypeError(
+            "a Batch is built from a frame or a dict by feature, not "
+            f"{type(columns).__name__}. For one feature, use Jagged."
+        )
+    return columns
+
+
 def _read_features(
     read: Callable[[object, object, str], Bags], ids: ByFeature, weights: ByFeature | None
 ) -> tuple[tuple[str, ...], list[Bags]]:
     """Returns the features' names, and the bags that `read` makes of each one's ids and weights."""
-    id_columns = frames.columns_of(frames.load(ids))
+    id_columns = _columns(ids)
     weight_columns = frames.columns_of(frames.load(weights))
-    if not isinstance(id_columns, Mapping):
-        raise TypeError(
-            "a Batch is built from a frame or a dict by feature, not "
-            f"{type(id_columns).__name__}. For one feature, use Jagged."
-        )
     names = _feature_names(id_columns)
     all_weights = ragged.by_feature(weight_columns, names, "weights")
     bags = [

@@ -27,3 +27,11 @@ def describe(layout: Layout, kind: str, feature: str, value: int) -> str:
         f"feature {feature!r} of {table}: offset {value} is out of order or out of range. "
         "Offsets must not fall, and must lie between 0 and len(values)."
     )
+
+
+def describe_refusal(table: str) -> str:
+    """Returns the message for new ids that a dynamic table has refused, in the kernels' words."""
+    return (
+        f"table {table!r} had no room for some new ids, which were not trained. Give it more rows "
+        "with Tables.resized, or let it evict sooner."
+    )

@@ -3,6 +3,7 @@
 The native kernels walk the offsets themselves. Code in `jax.numpy` works on this form instead.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -13,9 +14,10 @@ from jax.typing import DTypeLike
 
 from jtbe._src.base.arrays import find_last, group_by
 from jtbe._src.base.types import Array, Arrays, Cotangents
-from jtbe._src.inputs import output_layout
+from jtbe._src.inputs import output_layout, raw
 from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.inputs.output_layout import OutputBlock
+from jtbe._src.inputs.raw import RawIds
 from jtbe._src.layout.structure import Layout, Stack, Table
 
 
@@ -206,22 +208,45 @@ def sum_by_row(
     return groups.distinct(size, fill=end), groups.sum(jnp.concatenate(values), size)
 
 
+def _sum_by_raw_id(ids: Sequence[RawIds], values: Sequence[jax.Array]) -> tuple[RawIds, jax.Array]:
+    """Returns the distinct ids `[n]`, rising and then filled with padding, and their sums."""
+    joined = jax.tree.map(lambda *words: jnp.concatenate(words), *ids)
+    groups = group_by(joined.hi, joined.lo, is_stable=True)
+    no_ids = raw.padded_where(True, joined)
+    distinct = jax.tree.map(
+        lambda words, keys: words.at[groups.group].set(keys), no_ids, RawIds(*groups.keys)
+    )
+    sums = groups.sum(jnp.concatenate(values), joined.size)
+    return distinct, jnp.where(raw.is_padding(distinct)[:, None], 0, sums)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def merged(
     layout: Layout, table: Table, id_batches: Sequence[IdBatch], cotangents: Cotangents
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array | RawIds, jax.Array]:
     """Returns one table's gradient, as `SparseGrad.merged` describes it."""
-    rows, values = [], []
+    keys, values = [], []
     for id_batch, cotangent in zip(id_batches, cotangents, strict=True):
         if cotangent is None or table not in map(layout.table_of, id_batch.features):
             continue
+        given = id_batch.ids
+        if isinstance(given, RawIds):
+            id_batch = dataclasses.replace(id_batch, ids=raw.narrowed(given))
         coo = CooIds(layout, id_batch)
-        if not coo.is_empty:
-            reads_table = coo.is_valid & (coo.table_index == table.index)
-            rows.append(jnp.where(reads_table, coo.ids, table.rows))
-            values.append(coo.factor[:, None] * coo.cotangents(cotangent, table.dim))
-    if not rows:
-        return jnp.zeros(0, jnp.int32), jnp.zeros((0, table.dim), jnp.float32)
-    ids, sums = sum_by_row(rows, values, table.rows)
+        if coo.is_empty:
+            continue
+        is_its = (coo.ids != -1) & (coo.table_index == table.index)
+        if table.dynamic is None:
+            keys.append(jnp.where(is_its & coo.is_valid, coo.ids, table.rows))
+        else:
+            keys.append(raw.padded_where(~is_its, given.reshape(-1)))
+        values.append(coo.factor[:, None] * coo.cotangents(cotangent, table.dim))
+    if not keys:
+        no_words = jnp.zeros(0, jnp.uint32)
+        no_ids = RawIds(no_words, no_words) if table.dynamic else jnp.zeros(0, jnp.int32)
+        return no_ids, jnp.zeros((0, table.dim), jnp.float32)
+    if table.dynamic is not None:
+        return _sum_by_raw_id(keys, values)
+    ids, sums = sum_by_row(keys, values, table.rows)
     is_row = ids < table.rows
     return jnp.where(is_row, ids, -1), jnp.where(is_row[:, None], sums, 0)

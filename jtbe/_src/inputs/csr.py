@@ -15,15 +15,16 @@ import numpy as np
 from jtbe._src.base import abi, checks
 from jtbe._src.base.checks import INT32_MAX
 from jtbe._src.base.types import Array, Cotangents
-from jtbe._src.inputs import frames, host_arrays, output_layout, variable_batch
+from jtbe._src.inputs import frames, host_arrays, output_layout, raw, variable_batch
 from jtbe._src.inputs.batch import Batch
 from jtbe._src.inputs.frames import HostData
 from jtbe._src.inputs.jagged import Jagged
 from jtbe._src.inputs.output_layout import OutputBlock
+from jtbe._src.inputs.raw import RawIds
 from jtbe._src.layout.structure import Layout
 
 # What a lookup takes: a Batch, or a dict with each feature's ids.
-Inputs = Batch | Mapping[str, Jagged | HostData]
+Inputs = Batch | Mapping[str, Jagged | RawIds | HostData]
 
 MAX_IDS = abi.MAX_IDS
 
@@ -43,7 +44,8 @@ class IdBatch:
     Any leading axes are shards, so an id batch stays valid when `vmap` or `scan` stacks it.
 
     Attributes:
-      ids: int32 `[..., capacity]`. With no offsets, it has the shape that the user gave.
+      ids: int32 `[..., capacity]`. With no offsets, it has the shape that the user gave. They
+        may be `RawIds`, which `ops/resolving.py` turns into rows before any other kernel runs.
       offsets: int32 `[..., bags + 1]`, by feature. None if each bag lies along the last axis of
         `ids`, or if the ids are not pooled and came with no offsets.
       weights: float32 of the shape of `ids`, or None.
@@ -56,7 +58,7 @@ class IdBatch:
         differs between devices. All the id batches of a call have this, or none has.
     """
 
-    ids: Any  # It is an array, but None in the cotangent of an id batch.
+    ids: Any  # It is None in the cotangent of an id batch.
     offsets: Array | None
     weights: Array | None
     features: tuple[str, ...] = dataclasses.field(metadata={"static": True})
@@ -158,7 +160,15 @@ def as_int32(value: object, what: str, noun: str = "id") -> Array:
     return array.astype(np.int32)
 
 
-def _as_weights(value: object, ids: Array, what: str) -> Array | None:
+def _as_ids(layout: Layout, features: Sequence[str], value: object, what: str) -> Array | RawIds:
+    """Returns some features' ids as int32, or as the `RawIds` that a dynamic table needs."""
+    for feature in features:
+        if layout.table_of(feature).dynamic is not None:
+            return raw.required(value, f"feature {feature!r}, whose table is dynamic,")
+    return raw.checked(value, what) if isinstance(value, RawIds) else as_int32(value, what)
+
+
+def _as_weights(value: object, ids: Array | RawIds, what: str) -> Array | None:
     """Returns one float32 weight per id, or None for None."""
     if value is None:
         return None
@@ -174,10 +184,10 @@ def _as_weights(value: object, ids: Array, what: str) -> Array | None:
 
 
 def _from_ragged(
-    bags: Jagged | Batch, features: tuple[str, ...], pooled: bool, what: str
+    layout: Layout, bags: Jagged | Batch, features: tuple[str, ...], pooled: bool, what: str
 ) -> IdBatch:
     """Checks the shapes and dtypes of a Jagged's or Batch's arrays, and returns its id batch."""
-    ids = as_int32(bags.values, what)
+    ids = _as_ids(layout, features, bags.values, what)
     offsets = as_int32(bags.offsets, what, "offset")
     if ids.ndim not in (1, 2) or offsets.ndim != ids.ndim or offsets.shape[:-1] != ids.shape[:-1]:
         raise ValueError(
@@ -231,7 +241,7 @@ def _from_batch(layout: Layout, batch: Batch) -> IdBatch:
     _require_one_output(layout, features)
     pooled = layout.features[features[0]].pooling is not None
     what = f"feature {features[0]!r}" if len(features) == 1 else "the Batch"
-    return _from_ragged(batch, features, pooled, what)
+    return _from_ragged(layout, batch, features, pooled, what)
 
 
 def _from_dict_entry(layout: Layout, feature: str, value: object) -> IdBatch:
@@ -240,10 +250,10 @@ def _from_dict_entry(layout: Layout, feature: str, value: object) -> IdBatch:
     if frames.is_sparse(value):
         value = Jagged.from_lists(value)
     if isinstance(value, Jagged):
-        return _from_ragged(value, (feature,), pooled, what)
+        return _from_ragged(layout, value, (feature,), pooled, what)
     if isinstance(value, Batch):
         raise TypeError(f"{what} holds a Batch. Use a jtbe.Jagged, or pass the Batch by itself.")
-    ids = as_int32(value, what)
+    ids = _as_ids(layout, [feature], value, what)
     return IdBatch(
         ids,
         offsets=None,

@@ -125,9 +125,9 @@ def columns_of(frame: object) -> Any:
     elif _is_instance(frame, "pyarrow", "Table", "RecordBatch"):
         # pandas stores a filtered frame's index as a column.
         index_names = (frame.schema.pandas_metadata or {}).get("index_columns", [])
-        kept = [i for i, name in enumerate(frame.schema.names) if name not in index_names]
-        names = [frame.schema.names[i] for i in kept]
-        columns = [frame.column(i) for i in kept]
+        pairs = zip(frame.schema.names, frame.columns, strict=True)
+        kept = [(name, column) for name, column in pairs if name not in index_names]
+        names, columns = [name for name, _ in kept], [column for _, column in kept]
     else:
         return frame
     if len(set(names)) < len(names):
@@ -135,8 +135,10 @@ def columns_of(frame: object) -> Any:
     return dict(zip(names, columns, strict=True))
 
 
-def convert_frame(frame: Any, convert: Callable[[object], np.ndarray]) -> np.ndarray | None:
-    """Returns a frame as int32 `[rows, columns]`, or None if `frame` is not one.
+def convert_frame(
+    frame: Any, convert: Callable[[object], np.ndarray], dtype: npt.DTypeLike = np.int32
+) -> np.ndarray | None:
+    """Returns a frame as integers `[rows, columns]`, or None if `frame` is not one.
 
     It applies `convert` to each column, since a frame converted whole could round its integers.
     """
@@ -146,7 +148,7 @@ def convert_frame(frame: Any, convert: Callable[[object], np.ndarray]) -> np.nda
     converted = [convert(column) for column in columns.values()]
     if any(column.ndim > 1 for column in converted):
         raise ValueError("the frame has a column of lists. Pass each column by itself.")
-    return np.array(converted, np.int32).reshape(len(converted), len(frame)).T.copy()
+    return np.array(converted, dtype).reshape(len(converted), len(frame)).T.copy()
 
 
 def holds(data: object) -> bool:
@@ -156,6 +158,22 @@ def holds(data: object) -> bool:
         or columns_of(data) is not data
         or read_column(data) is not None
     )
+
+
+def arrow_exporter(data: object) -> ArrowStream | ArrowArray | None:
+    """Returns what exports a column through Arrow's C interface with no conversion, or None."""
+    if _is_instance(data, "pyarrow", "ChunkedArray", "Array"):
+        column = data
+    elif _is_instance(data, "polars", "Series"):
+        # polars would export Python objects as their addresses.
+        column = None if data.dtype == sys.modules["polars"].Object else data
+    elif _is_instance(data, "pandas", "Series", "Index"):
+        is_arrow = _is_instance(data.array, "pandas.arrays", "ArrowExtensionArray")
+        column = data.array.__arrow_array__() if is_arrow else None
+    else:
+        return None
+    exports = hasattr(column, "__arrow_c_stream__") or hasattr(column, "__arrow_c_array__")
+    return column if exports else None
 
 
 def read_column(data: object) -> Column | None:

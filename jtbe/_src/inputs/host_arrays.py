@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from jtbe._src.base.checks import INT32_MAX, is_integer
-from jtbe._src.inputs import frames
+from jtbe._src.inputs import frames, raw
 from jtbe._src.inputs.ragged import PADDING, Bags
+from jtbe._src.inputs.raw import RawIds
 
 
 def _hint(noun: str, type_name: str = "") -> str:
@@ -87,6 +88,13 @@ def integers(data: object, what: str, noun: str) -> np.ndarray:
     return to_int32(objects, what, noun)
 
 
+def _ids(data: object, what: str) -> np.ndarray:
+    """Returns `RawIds` as int64, and any other ids as `integers` does."""
+    if isinstance(data, RawIds):
+        return raw.signed(raw.checked(data, what))
+    return integers(data, what, "id")
+
+
 def _weights_as_float32(data: object, what: str) -> np.ndarray:
     """Returns an array or a column of weights as float32, with NaN for each null."""
     data = frames.load(data)
@@ -100,7 +108,7 @@ def _weights_as_float32(data: object, what: str) -> np.ndarray:
     return weights if column is None else column.rectangular(weights, np.nan)
 
 
-def _read_weights(data: object, ids: np.ndarray, what: str) -> np.ndarray | None:
+def read_weights(data: object, ids: np.ndarray, what: str) -> np.ndarray | None:
     """Returns one float32 weight per id, or None for None. Only padding may lack a weight."""
     if data is None:
         return None
@@ -158,7 +166,7 @@ def _read_lists(data: object, what: str, noun: str) -> frames.Column:
     return frames.Column(present, missing, lengths)
 
 
-def _read_weight_lists(
+def read_weight_lists(
     data: object, ids: np.ndarray, lengths: np.ndarray, what: str
 ) -> np.ndarray | None:
     """Returns one list of weights per example as a flat array that matches the flat `ids`."""
@@ -174,7 +182,7 @@ def _read_weight_lists(
     if differs.any():
         i = differs.argmax()
         raise ValueError(f"{what}: example {i} has {lengths[i]:,} ids but {counts[i]:,} weights.")
-    return _read_weights(column._replace(lengths=None), ids, what)
+    return read_weights(column._replace(lengths=None), ids, what)
 
 
 def _from_sparse(matrix: Any, weights: object, what: str) -> Bags:
@@ -190,10 +198,28 @@ def _from_sparse(matrix: Any, weights: object, what: str) -> Bags:
     return from_lengths(csr.indices[: csr.nnz], np.diff(csr.indptr), csr.data[: csr.nnz], what)
 
 
+def _from_raw_lists(lists: Sequence[object], weights: object, what: str) -> Bags:
+    """Reads bags of which each is `RawIds` with one axis, or is empty."""
+    bags = []
+    for example, bag in enumerate(lists):
+        if isinstance(bag, RawIds) and bag.ndim == 1:
+            bags.append(_ids(bag, what))
+        elif bag is None or (isinstance(bag, list | tuple) and not bag):
+            bags.append(np.zeros(0, np.int64))
+        else:
+            raise TypeError(f"{what}: example {example} must be RawIds with one axis, not {bag!r}.")
+    ids, lengths = np.concatenate(bags), np.fromiter(map(len, bags), np.int64, len(bags))
+    return Bags(what, ids, lengths, read_weight_lists(weights, ids, lengths, what), is_raw=True)
+
+
 def from_lists(lists: object, weights: object, what: str) -> Bags:
     """Reads one list of ids per example, in any form that `Jagged.from_lists` takes."""
     if frames.is_sparse(lists):
         return _from_sparse(lists, weights, what)
+    if isinstance(lists, RawIds):
+        return from_padded(lists, weights, what)
+    if isinstance(lists, list | tuple) and RawIds in set(map(type, lists)):
+        return _from_raw_lists(lists, weights, what)
     lists = frames.load(lists)
     column = frames.read_column(lists)
     if column is not None and column.lengths is None and column.missing.ndim == 1:
@@ -202,12 +228,12 @@ def from_lists(lists: object, weights: object, what: str) -> Bags:
         column = _read_lists(lists, what, "id")
     ids = column.filled(_present_as_int32(column, what, "id"), PADDING)
     lengths = np.asarray(column.lengths)
-    return Bags(what, ids, lengths, _read_weight_lists(weights, ids, lengths, what))
+    return Bags(what, ids, lengths, read_weight_lists(weights, ids, lengths, what))
 
 
 def from_lengths(values: object, lengths: object, weights: object, what: str) -> Bags:
     """Reads flat ids and the lengths of their bags. The lengths keep the shape they came in."""
-    ids = integers(values, what, "id")
+    ids = _ids(values, what)
     counts = integers(lengths, what, "length").astype(np.int64)
     if ids.ndim != 1:
         raise ValueError(f"{what}: values must be flat, not of shape {ids.shape}.")
@@ -216,15 +242,16 @@ def from_lengths(values: object, lengths: object, weights: object, what: str) ->
     total = counts.sum()
     if total != len(ids):
         raise ValueError(f"{what}: lengths sum to {total:,} but there are {len(ids):,} values.")
-    return Bags(what, ids, counts, _read_weights(weights, ids, what))
+    return Bags(what, ids, counts, read_weights(weights, ids, what), isinstance(values, RawIds))
 
 
 def from_padded(padded: object, weights: object, what: str) -> Bags:
     """Reads ids `[B]` or `[B, L]`, and drops their padding."""
-    ids = integers(padded, what, "id")
+    ids = _ids(padded, what)
     if ids.ndim not in (1, 2):
         raise ValueError(f"{what}: padded ids must have shape [B] or [B, L], not {ids.shape}.")
-    all_weights = _read_weights(weights, ids, what)
+    all_weights = read_weights(weights, ids, what)
     is_id = ids != PADDING
     lengths = is_id.sum(axis=1) if is_id.ndim == 2 else is_id.astype(np.int64)
-    return Bags(what, ids[is_id], lengths, None if all_weights is None else all_weights[is_id])
+    kept_weights = None if all_weights is None else all_weights[is_id]
+    return Bags(what, ids[is_id], lengths, kept_weights, is_raw=isinstance(padded, RawIds))

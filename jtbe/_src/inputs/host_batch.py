@@ -9,9 +9,10 @@ import numpy as np
 import numpy.typing as npt
 
 from jtbe._src.base import checks
-from jtbe._src.inputs import host_arrays, shard_capacity
+from jtbe._src.inputs import host_arrays, raw, shard_capacity
 from jtbe._src.inputs.batch import Batch
 from jtbe._src.inputs.jagged import Jagged
+from jtbe._src.inputs.raw import RawIds
 from jtbe._src.layout.placements import MeshConfig
 from jtbe._src.layout.structure import Layout, layout_of
 
@@ -72,7 +73,11 @@ def _as_one_shard(bags: _Ragged, capacity: int, what: str) -> _Ragged:
         kept = values[:capacity]
         return np.pad(kept, (0, capacity - len(kept)), constant_values=fill)[None]
 
-    values = resized(host_arrays.integers(bags.values, what, "id"), -1)
+    values: np.ndarray | RawIds
+    if isinstance(bags.values, RawIds):
+        values = raw.from_integers(resized(raw.signed(bags.values), -1))
+    else:
+        values = resized(host_arrays.integers(bags.values, what, "id"), -1)
     weights = None if bags.weights is None else resized(np.asarray(bags.weights), 0)
     offsets = np.asarray(bags.offsets)[None]
     return dataclasses.replace(bags, values=values, offsets=offsets, weights=weights)
@@ -86,7 +91,7 @@ def _add_shard_axis(
         return _as_one_shard(bags, capacity, need.what)
     lengths, offsets = _lengths(bags, len(need.features), need.what), np.asarray(bags.offsets)
     live = slice(max(offsets[0], 0), offsets[-1])
-    values = np.asarray(bags.values)[live]
+    values = (bags.values if isinstance(bags.values, RawIds) else np.asarray(bags.values))[live]
     weights = None if bags.weights is None else np.asarray(bags.weights)[live]
     with checks.errors_about(need.what):
         split = Batch.from_lengths(values, lengths, capacity, weights=weights, shards=shards)

@@ -1,6 +1,7 @@
 """Checks the values of ids, offsets and weights on the host, for `Tables.check` and `summary`."""
 
 import bisect
+import dataclasses
 import math
 import warnings
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from types import EllipsisType
 import jax
 import numpy as np
 
-from jtbe._src.inputs import bounds_check
+from jtbe._src.inputs import bounds_check, raw
 from jtbe._src.inputs.csr import IdBatch, Inputs, to_id_batches
 from jtbe._src.inputs.ragged import PADDING
 from jtbe._src.layout.structure import Layout
@@ -19,12 +20,18 @@ Positions = tuple[int | slice, ...] | EllipsisType
 
 
 def host_id_batches(layout: Layout, inputs: Inputs, caller: str) -> tuple[IdBatch, ...]:
-    """Returns the id batches of inputs that are not traced. `caller` is named in the error."""
+    """Returns the id batches of inputs that are not traced, with any raw ids as int64.
+
+    `caller` is named in the error.
+    """
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(inputs)):
         raise TypeError(
             f"{caller} needs the values on the host. Call it before jax.jit, not inside."
         )
-    return to_id_batches(layout, inputs)
+    return tuple(
+        dataclasses.replace(id_batch, ids=raw.signed(id_batch.ids))
+        for id_batch in to_id_batches(layout, inputs)
+    )
 
 
 def _check_offsets(id_batch: IdBatch, offsets: np.ndarray) -> None:
@@ -67,7 +74,7 @@ def _check_feature(layout: Layout, id_batch: IdBatch, feature: str, positions: P
     table = layout.table_of(feature)
     ids = np.asarray(id_batch.ids)[positions]
     bad_ids = ids[(ids < PADDING) | (ids >= table.rows)]
-    if bad_ids.size:
+    if bad_ids.size and table.dynamic is None:
         raise ValueError(bounds_check.describe(layout, "bad_ids", feature, bad_ids[0]))
     if id_batch.weights is None:
         return

@@ -21,7 +21,7 @@ class Jagged:
     host. Below, `B` is the batch size, `S` the number of shards, and `b` is `B / S`.
 
     Attributes:
-      values: integer ids, `[capacity]`, or `[S, capacity]` with a shard axis.
+      values: integer ids or `RawIds`, `[capacity]`, or `[S, capacity]` with a shard axis.
       offsets: where each bag starts, and where the last ends: `[B + 1]`, or `[S, b + 1]` and local
         to each shard.
       weights: optional float weights, of the shape of `values`.
@@ -57,6 +57,7 @@ class Jagged:
           lists: a list, tuple or 1-D array of ids for each example, or a pandas, polars or Arrow
             column of lists or of single ids. A null or None is an empty bag, or within a bag,
             padding. A SciPy sparse matrix gives one bag per row, with its entries as weights.
+            Bags that are `RawIds` give `RawIds` as the `values`, in every builder.
           capacity: the length of `values`, for each shard. None fits exactly, an int is fixed,
             a sequence of ints picks the smallest that fits, and `"pow2"` the smallest power of
             two. Spare capacity holds id -1 and weight 0.

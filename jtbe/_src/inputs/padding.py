@@ -9,8 +9,9 @@ import numpy.typing as npt
 
 from jtbe._src.base import checks
 from jtbe._src.base.types import Array
-from jtbe._src.inputs import host_arrays, ragged
+from jtbe._src.inputs import host_arrays, ragged, raw
 from jtbe._src.inputs.ragged import Keep
+from jtbe._src.inputs.raw import RawIds
 
 
 def _as_int32(array: npt.ArrayLike, noun: str) -> jax.Array:
@@ -22,9 +23,11 @@ def _as_int32(array: npt.ArrayLike, noun: str) -> jax.Array:
 
 
 def check_arrays(
-    values: Array, offsets: Array, rows: npt.ArrayLike
+    values: Array | RawIds, offsets: Array, rows: npt.ArrayLike
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Checks the arguments of `to_padded`, and returns them as JAX arrays, the first two int32."""
+    if isinstance(values, RawIds):  # Only their padding matters.
+        values = raw.narrowed(raw.checked(values, "to_padded"))
     values = _as_int32(values, "id")
     offsets = _as_int32(offsets, "offset")
     rows = jnp.asarray(rows)

@@ -1,7 +1,8 @@
-"""Cuts, splits and packs bags of ids into values and offsets, in NumPy on the host."""
+"""Cuts, splits and packs bags of ids into values and offsets, on the host."""
 
 import dataclasses
 import difflib
+import importlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
@@ -9,6 +10,10 @@ import numpy as np
 
 from jtbe._src.base import checks
 from jtbe._src.base.checks import INT32_MAX
+from jtbe._src.inputs.raw import RawIds
+
+# The functions of ffi/host/bindings.cc.
+native = importlib.import_module("jtbe._cpu")
 
 # The id that stands for no id.
 PADDING = -1
@@ -24,7 +29,7 @@ _T = TypeVar("_T")
 class Packed(NamedTuple):
     """The arrays of a `Jagged` or a `Batch`."""
 
-    values: np.ndarray
+    values: np.ndarray | RawIds
     offsets: np.ndarray
     weights: np.ndarray | None
 
@@ -35,15 +40,17 @@ class Bags:
 
     Attributes:
       what: the feature as error messages name it.
-      values: int32 ids, `[lengths.sum()]`.
+      values: ids `[lengths.sum()]`. They are int64 if raw, and otherwise fit an int32.
       lengths: the number of ids in each bag, int64 `[bags]`.
       weights: one float32 weight per id, or None.
+      is_raw: whether they must be packed as `RawIds`.
     """
 
     what: str
     values: np.ndarray
     lengths: np.ndarray
     weights: np.ndarray | None
+    is_raw: bool = False
 
 
 def check_keep(keep: str) -> None:
@@ -85,30 +92,48 @@ def split(bags: Bags, names: Sequence[str], counts: Sequence[int]) -> list[Bags]
         ids = slice(first_ids[i], first_ids[i + 1])
         weights = None if bags.weights is None else bags.weights[ids]
         feature_lengths = lengths[first_bags[i] : first_bags[i + 1]]
-        features.append(Bags(name, bags.values[ids], feature_lengths, weights))
+        features.append(Bags(name, bags.values[ids], feature_lengths, weights, bags.is_raw))
     return features
 
 
-def _gather_runs(bags: Bags, starts: np.ndarray, lengths: np.ndarray) -> Bags:
-    """Returns bags whose ids are the runs of `bags.values` with these starts and lengths."""
+def _runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Returns the positions in the runs that have these starts and lengths."""
     offsets = _offsets(lengths)
-    kept = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
-    weights = None if bags.weights is None else bags.weights[kept]
-    return Bags(bags.what, bags.values[kept], lengths, weights)
+    return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+
+
+def _gather(bags: Bags, positions: np.ndarray, lengths: np.ndarray) -> Bags:
+    """Returns bags of these lengths, with the ids at these positions."""
+    weights = None if bags.weights is None else bags.weights[positions]
+    return Bags(bags.what, bags.values[positions], lengths, weights, bags.is_raw)
 
 
 def take(bags: Bags, indices: np.ndarray) -> Bags:
     """Returns the bags at these indices, which may repeat."""
-    return _gather_runs(bags, _offsets(bags.lengths)[indices], bags.lengths[indices])
+    lengths = bags.lengths[indices]
+    return _gather(bags, _runs(_offsets(bags.lengths)[indices], lengths), lengths)
+
+
+def checked_cuts(max_lengths: Sequence[int | None], keep: Keep) -> list[int | None]:
+    """Checks how some features' bags are to be cut, and returns each one's `max_length`."""
+    check_keep(keep)
+    if keep == "last" and max_lengths and all(limit is None for limit in max_lengths):
+        raise ValueError("keep='last' does nothing without max_length=. Pass both or neither.")
+    return [None if limit is None else checks.count(limit, "max_length") for limit in max_lengths]
+
+
+def kept_positions(lengths: np.ndarray, max_length: int | None, keep: Keep) -> np.ndarray:
+    """Returns the positions of the ids that stay when bags of these lengths are cut."""
+    offsets = _offsets(lengths)
+    kept = lengths if max_length is None else np.minimum(lengths, max_length)
+    return _runs(offsets[:-1] if keep == "first" else offsets[1:] - kept, kept)
 
 
 def _truncate(bags: Bags, max_length: int | None, keep: Keep) -> Bags:
     if max_length is None:
         return bags
-    lengths = np.minimum(bags.lengths, checks.count(max_length, "max_length"))
-    offsets = _offsets(bags.lengths)
-    starts = offsets[:-1] if keep == "first" else offsets[1:] - lengths
-    return _gather_runs(bags, starts, lengths)
+    kept = kept_positions(bags.lengths, max_length, keep)
+    return _gather(bags, kept, np.minimum(bags.lengths, max_length))
 
 
 def choose_capacity(capacity: Capacity, needed: int, name: str = "capacity") -> int:
@@ -159,24 +184,26 @@ def shard_count(features: Sequence[Bags], shards: int | None) -> int:
     return num_shards
 
 
-def _copy_into_shards(
-    features: Sequence[Bags], id_counts: np.ndarray, capacity: int
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """Returns values and weights `[shards, capacity]`, given id counts `[features, shards]`."""
-    num_shards = id_counts.shape[1]
-    values = np.full((num_shards, capacity), PADDING, np.int32)
+def _copy_into_shards(features: Sequence[Bags], num_shards: int, capacity: int) -> Packed:
+    """Returns arrays that have a shard axis. The ids must fit."""
+    shape, bags = (num_shards, capacity), sum(len(feature.lengths) for feature in features)
+    offsets, low = (
+        np.empty((num_shards, bags // num_shards + 1), np.int32),
+        np.empty(shape, np.uint32),
+    )
+    high = np.empty_like(low) if any(feature.is_raw for feature in features) else None
     is_weighted = any(feature.weights is not None for feature in features)
-    weights = np.zeros((num_shards, capacity), np.float32) if is_weighted else None
-    sources = _offsets(id_counts)  # Where each shard starts in each feature.
-    targets = _offsets(id_counts.T)  # Where each feature starts in each shard.
-    for f, feature in enumerate(features):
-        for shard in range(num_shards):
-            source = slice(sources[f, shard], sources[f, shard + 1])
-            target = slice(targets[shard, f], targets[shard, f + 1])
-            values[shard, target] = feature.values[source]
-            if weights is not None:
-                weights[shard, target] = 1 if feature.weights is None else feature.weights[source]
-    return values, weights
+    weights = np.empty(shape, np.float32) if is_weighted else None
+    native.pack(
+        [np.ascontiguousarray(feature.values, np.int64) for feature in features],
+        [feature.lengths for feature in features],
+        [feature.weights for feature in features],
+        offsets,
+        low,
+        high,
+        weights,
+    )
+    return Packed(low.view(np.int32) if high is None else RawIds(high, low), offsets, weights)
 
 
 def pack(
@@ -191,25 +218,18 @@ def pack(
 
     `max_lengths` has one entry per feature. The other options are those of `Jagged.from_lists`.
     """
-    check_keep(keep)
-    if max_lengths is None:
-        max_lengths = [None] * len(features)
-    if keep == "last" and features and all(limit is None for limit in max_lengths):
-        raise ValueError("keep='last' does nothing without max_length=. Pass both or neither.")
-    features = [_truncate(f, limit, keep) for f, limit in zip(features, max_lengths, strict=True)]
-
+    limits = checked_cuts([None] * len(features) if max_lengths is None else max_lengths, keep)
+    features = [_truncate(f, limit, keep) for f, limit in zip(features, limits, strict=True)]
     num_shards = shard_count(features, shards)
-    lengths = [f.lengths.reshape(num_shards, len(f.lengths) // num_shards) for f in features]
-    id_counts = np.array([by_shard.sum(axis=1) for by_shard in lengths], np.int64)
+
+    id_counts = native.count_ids([feature.lengths for feature in features], num_shards)
     id_counts = id_counts.reshape(len(features), num_shards)
     needed = int(id_counts.sum(axis=0).max())
     size = choose_capacity(capacity, needed)
     if needed > size:
         raise _overflow_error(features, id_counts, size)
 
-    values, weights = _copy_into_shards(features, id_counts, size)
-    all_lengths = np.hstack(lengths) if lengths else np.zeros((num_shards, 0), np.int64)
-    offsets = _offsets(all_lengths).astype(np.int32)
+    values, offsets, weights = _copy_into_shards(features, num_shards, size)
     if shards is None:
         return Packed(values[0], offsets[0], None if weights is None else weights[0])
     return Packed(values, offsets, weights)

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import jax
 
-from jtbe._src.base import exact_counter, ordering
+from jtbe._src.base import abi, exact_counter, ordering
 from jtbe._src.base.types import Array, Arrays, Cotangents, Stacks, Token
 from jtbe._src.formats.column_shards import RowTotals
 from jtbe._src.formats.row_formats import Format
@@ -125,6 +125,44 @@ class Backend(Protocol):
         stack_rows: int,
     ) -> tuple[jax.Array, jax.Array, jax.Array, Arrays]: ...
 
+    def find(
+        self, layout: Layout, stacks: Stacks, policies: Array, id_batches: Sequence[IdBatch]
+    ) -> tuple[Token, Sequence[jax.Array]]: ...
+
+    def claim(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        policies: Array,
+        id_batches: Sequence[IdBatch],
+        rows: Sequence[jax.Array],
+        counts: Sequence[jax.Array | None],
+        token: Token,
+        *,
+        whole_dim: int | None,
+    ) -> tuple[jax.Array, Sequence[jax.Array], Stacks]: ...
+
+    def add_initial(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        policies: Array,
+        id_batches: Sequence[IdBatch],
+        rows: Sequence[jax.Array],
+        outputs: Sequence[jax.Array],
+    ) -> tuple[Token, Sequence[jax.Array]]: ...
+
+    def initial_grad(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        policies: Array,
+        id_batches: Sequence[IdBatch],
+        rows: Sequence[jax.Array],
+        grads: Sequence[jax.Array],
+        cotangents: Sequence[Array],
+    ) -> tuple[Token, Sequence[jax.Array]]: ...
+
     def put(
         self, layout: Layout, arrays: Arrays, rows: jax.Array, new: Arrays, token: Token
     ) -> Arrays: ...
@@ -162,7 +200,7 @@ class Backend(Protocol):
         self, layout: Layout, stacks: Stacks, id_batches: Sequence[IdBatch], cotangents: Cotangents
     ) -> Stacks:
         """Runs a step of SGD at a rate of -1."""
-        hyper = hyperparams.replace(hyperparams.fixed(layout), rate=ASCENT_RATE)
+        hyper = abi.HYPER.replace(hyperparams.fixed(layout), rate=ASCENT_RATE)
         _, sums = self.update(layout, stacks, hyper, id_batches, cotangents, ordering.no_token())
         return sums
 

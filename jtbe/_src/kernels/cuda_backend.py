@@ -14,6 +14,7 @@ import numpy as np
 from jtbe._src.base import abi
 from jtbe._src.inputs import bounds_check
 from jtbe._src.kernels.ffi_backend import FfiBackend, KernelCall, shape_of
+from jtbe._src.kernels.index_calls import IndexCall
 from jtbe._src.layout.structure import Layout, Stack
 
 _POLL_SECONDS = 0.25
@@ -31,15 +32,17 @@ class CudaModule(Protocol):
     def workspace_bytes(self, sizes: list[int]) -> int: ...
     def partial_bytes(self, sizes: list[int], ids: int, dim: int) -> int: ...
     def long_bag_bytes(self, sizes: list[int], ids: int, capacity: int, dim: int) -> int: ...
+    def index_bytes(self, sizes: list[int], claimed_ids: int) -> int: ...
+
     def sorting_bytes(self, count: int) -> int: ...
 
 
-def _sums_rows(call: KernelCall) -> bool:
+def _sums_rows(call: KernelCall | IndexCall) -> bool:
     """Returns whether a call sorts its ids, to sum each row's gradient."""
     return call.op in ("update", "column_update", "norm")
 
 
-def _stacks_of(call: KernelCall) -> list[Stack]:
+def _stacks_of(call: KernelCall | IndexCall) -> list[Stack]:
     return [call.layout.stacks[key] for key in call.stacks]
 
 
@@ -126,12 +129,12 @@ class CudaBackend(FfiBackend):
         step, *counters = handler(*inputs, *arrays)
         return step, counters
 
-    def _call_sizes(self, call: KernelCall, segments: int) -> list[int]:
+    def _call_sizes(self, call: KernelCall | IndexCall, segments: int) -> list[int]:
         """Returns the shapes that decide a call's workspace, as the fields of `CallSizes`."""
         stacks = _stacks_of(call)
         caches = sum(stack.sets > 0 for stack in stacks)
         offsets = [id_batch.offsets for id_batch in call.id_batches if id_batch.offsets is not None]
-        entries = self.norm_terms(call) if _sums_rows(call) else 0
+        entries = self.norm_terms(call) if isinstance(call, KernelCall) and _sums_rows(call) else 0
         if call.op == "route":
             entries = sum(id_batch.ids.size for id_batch in call.id_batches)
         sizes = abi.CALL_SIZES.pack(
@@ -167,6 +170,11 @@ class CudaBackend(FfiBackend):
                 ids, dim = id_batch.ids, max(id_batch.dims(call.layout))
                 total += self._module.long_bag_bytes(sizes, ids.size, ids.shape[-1], dim)
         return total
+
+    def index_bytes(self, call: IndexCall) -> int:
+        sizes = self._call_sizes(call, len(call.segments))
+        ids = sum(id_batch.ids.size for id_batch in call.id_batches) if call.op == "claim" else -1
+        return self._module.workspace_bytes(sizes) + self._module.index_bytes(sizes, ids)
 
     def workspace_bytes(self, call: KernelCall, segments: int) -> int:
         sizes = self._call_sizes(call, segments)

@@ -162,6 +162,7 @@ def tables(layout: Layout, stacks: Collection[str]) -> np.ndarray:
         first_row=[table.first_row for table in members],
         rows=[table.rows for table in members],
         owner=0,
+        is_dynamic=[table.dynamic is not None for table in members],
     ).view(np.int32)
 
 

@@ -14,9 +14,10 @@ from jtbe._src.formats.column_shards import RowTotals
 from jtbe._src.inputs import bounds_check
 from jtbe._src.inputs.csr import IdBatch, as_float32
 from jtbe._src.kernels import blocks as block_descriptors
-from jtbe._src.kernels import descriptors, routes
+from jtbe._src.kernels import descriptors, index_calls, routes
 from jtbe._src.kernels.backend import Backend
 from jtbe._src.kernels.blocks import Block, Swaps
+from jtbe._src.kernels.index_calls import IndexCall
 from jtbe._src.kernels.routes import Routed, RoutePlan
 from jtbe._src.layout import stack_arrays
 from jtbe._src.layout.structure import Layout
@@ -91,6 +92,11 @@ def _int32(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.int32)
 
 
+def _workspace(size: int) -> jax.ShapeDtypeStruct:
+    rows = ceil_div(size, _WORKSPACE_ROW_BYTES)
+    return jax.ShapeDtypeStruct((rows, _WORKSPACE_ROW_BYTES), jnp.uint8)
+
+
 class FfiBackend(Backend):
     """Registers a module's handlers for a platform, and builds calls to them.
 
@@ -134,6 +140,18 @@ class FfiBackend(Backend):
         """Returns the scratch memory for deduplicating or admitting so many keys."""
         return 0
 
+    def index_bytes(self, call: IndexCall) -> int:
+        """Returns the scratch memory of a call on dynamic tables."""
+        return 0
+
+    def _run_on_index(self, call: IndexCall) -> tuple[Token, list[jax.Array]]:
+        """Returns a call's token and its other results."""
+        shapes = [_TOKEN, _workspace(self.index_bytes(call)), *call.results]
+        aliases = {operand: 2 + result for operand, result in call.aliases.items()}
+        handler = self.handler(call.op, "ignore", shapes, aliases)
+        token, _, *results = handler(*call.operands, **call.attributes)
+        return token, results
+
     def _call(
         self,
         op: str,
@@ -150,9 +168,7 @@ class FfiBackend(Backend):
         Args:
           in_place: the indices of the operands that it changes. They are returned last.
         """
-        rows = ceil_div(workspace_bytes, _WORKSPACE_ROW_BYTES)
-        workspace = jax.ShapeDtypeStruct((rows, _WORKSPACE_ROW_BYTES), jnp.uint8)
-        shapes = [results[0], workspace, *results[1:]]
+        shapes = [results[0], _workspace(workspace_bytes), *results[1:]]
         aliases = {operand: len(shapes) + i for i, operand in enumerate(in_place)}
         shapes += [shape_of(operands[operand]) for operand in in_place]
         first, _, *others = self.handler(op, bounds, shapes, aliases)(*operands, **attributes)
@@ -360,6 +376,54 @@ class FfiBackend(Backend):
             attributes={"settings": np.array([stack_rows], np.int32)},
         )
         return lines, evicted, counted, {name: changed[names.index(name)] for name in state}
+
+    def find(
+        self, layout: Layout, stacks: Stacks, policies: Array, id_batches: Sequence[IdBatch]
+    ) -> tuple[Token, Sequence[jax.Array]]:
+        return self._run_on_index(index_calls.find(layout, stacks, policies, id_batches))
+
+    def claim(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        policies: Array,
+        id_batches: Sequence[IdBatch],
+        rows: Sequence[jax.Array],
+        counts: Sequence[jax.Array | None],
+        token: Token,
+        *,
+        whole_dim: int | None,
+    ) -> tuple[jax.Array, Sequence[jax.Array], Stacks]:
+        call, places = index_calls.claim(layout, stacks, policies, id_batches, rows, counts, token)
+        _, results = self._run_on_index(call)
+        return jax.tree.map(results.__getitem__, places)
+
+    def add_initial(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        policies: Array,
+        id_batches: Sequence[IdBatch],
+        rows: Sequence[jax.Array],
+        outputs: Sequence[jax.Array],
+    ) -> tuple[Token, Sequence[jax.Array]]:
+        call = index_calls.read_absent(layout, stacks, policies, id_batches, rows, outputs)
+        return self._run_on_index(call)
+
+    def initial_grad(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        policies: Array,
+        id_batches: Sequence[IdBatch],
+        rows: Sequence[jax.Array],
+        grads: Sequence[jax.Array],
+        cotangents: Sequence[Array],
+    ) -> tuple[Token, Sequence[jax.Array]]:
+        call = index_calls.read_absent(
+            layout, stacks, policies, id_batches, rows, grads, cotangents
+        )
+        return self._run_on_index(call)
 
     def put(
         self, layout: Layout, arrays: Arrays, rows: jax.Array, new: Arrays, token: Token

@@ -29,8 +29,9 @@ class Shared(NamedTuple):
     seed1: jax.Array
     max_gradient: jax.Array
     stochastic: jax.Array
-    shard: jax.Array
+    first_row: jax.Array
     last_shard: jax.Array
+    in_block: jax.Array
     first_column: jax.Array
     whole_dim: jax.Array
 
@@ -94,8 +95,9 @@ def _constant_rows(layout: Layout, groups: list[_Group]) -> np.ndarray:
         seed=0,
         max_gradient=max_gradient,
         stochastic=stochastic,
-        shard=0,
+        first_row=0,
         last_shard=0,
+        in_block=0,
         first_column=0,
         whole_dim=0,
         settings=settings,
@@ -190,15 +192,6 @@ def current(
     return abi.HYPER.with_traced(rows, **fields)
 
 
-def replace(hyper: Array, **values: Array | float) -> jax.Array:
-    """Returns `hyper` with each of these shared fields set to one value for every table."""
-    blocks = {
-        abi.HYPER.columns(name).start: jnp.full((len(hyper), 1), abi.HYPER.to_words(name, value))
-        for name, value in values.items()
-    }
-    return jnp.asarray(abi.with_columns(hyper, blocks))
-
-
 def unpack(hyper: Array) -> Shared:
     """Returns the shared fields of rows `[..., words]` of `hyper`."""
 
@@ -213,8 +206,9 @@ def unpack(hyper: Array) -> Shared:
         seed1=seed[..., 1:],
         max_gradient=field("max_gradient"),
         stochastic=field("stochastic"),
-        shard=field("shard"),
+        first_row=field("first_row"),
         last_shard=field("last_shard"),
+        in_block=field("in_block"),
         first_column=field("first_column"),
         whole_dim=field("whole_dim"),
     )

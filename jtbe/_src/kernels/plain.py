@@ -1,5 +1,6 @@
 """The kernels on a plain array of float32 rows, such as those that a device has been sent."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import jax
@@ -11,6 +12,7 @@ from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.kernels import hyperparams, primitives
 from jtbe._src.layout import stacking
 from jtbe._src.layout.specs import FeatureSpec
+from jtbe._src.layout.structure import Layout, Stack
 from jtbe._src.optimizers.record import ASCENT
 
 POOLED, UNPOOLED = "bags", "rows"
@@ -19,6 +21,19 @@ POOLED, UNPOOLED = "bags", "rows"
 def features(table: str) -> dict[str, FeatureSpec]:
     """Returns the two features by which ids can read a table: summed in bags, or one by one."""
     return {POOLED: FeatureSpec(table), UNPOOLED: FeatureSpec(table, None)}
+
+
+def local_layout(layout: Layout, stack: Stack) -> Layout:
+    """Returns one device's share of a stack as a collection, with those features and no mesh."""
+    tables = [dataclasses.replace(table, index=i) for i, table in enumerate(stack.local.tables)]
+    return dataclasses.replace(
+        layout,
+        tables={table.name: table for table in tables},
+        stacks={stack.key: dataclasses.replace(stack.local, tables=tuple(tables))},
+        features=features(tables[0].name),
+        bounds="ignore",
+        mesh_config=None,
+    )
 
 
 def id_batch(

@@ -1,7 +1,7 @@
 """One JAX primitive for each operation on one device's arrays.
 
 Each function's body gives only the shapes of the results. A `Backend` computes them. `hyper` is
-from `hyperparams`, with one row per table of the layout.
+from `hyperparams`, and `policies` from its own module. Each has one row per table of the layout.
 """
 
 from collections.abc import Sequence
@@ -231,6 +231,73 @@ def admit(
     by_row = result(rows.shape, jnp.int32)
     counters = result([first_rows.shape[0], len(abi.CACHE_COUNTER.names)], jnp.int32)
     return by_row, by_row, counters, dict(state)
+
+
+@kernel(UnderVmap.ADDS_SHARD_AXIS)
+def find(
+    layout: Layout, stacks: Stacks, policies: Array, id_batches: Sequence[IdBatch]
+) -> tuple[Token, Sequence[jax.Array]]:
+    """Returns a token, and the int32 rows of some id batches' raw ids. It reports no bad input.
+
+    An id of a dynamic table gets `abi.ABSENT` if that does not hold it, and `abi.ELSEWHERE` less
+    the table's index if its stack is not given. Padding and unused positions get -1.
+    """
+    _check_size(id_batches)
+    return result([1]), tuple(result(id_batch.ids.shape, jnp.int32) for id_batch in id_batches)
+
+
+@kernel(UnderVmap.RAISES)
+def claim(
+    layout: Layout,
+    stacks: Stacks,
+    policies: Array,
+    id_batches: Sequence[IdBatch],
+    rows: Sequence[jax.Array],
+    counts: Sequence[jax.Array | None],
+    token: Token,
+    *,
+    whole_dim: int | None,
+) -> tuple[jax.Array, Sequence[jax.Array], Stacks]:
+    """Records the use of held ids and admits the others, in place and after `token`.
+
+    Args:
+      rows: what `find` gives for these id batches and stacks.
+      counts: how many ids each of an id batch's stands for. None means 1.
+      whole_dim: the dim of all the column shards together. None is each stack's own.
+
+    Returns:
+      The `policies.COUNTERS` of each table, `[tables, 5]`. The rows, with those of the ids that
+      were admitted. And the stacks, in which those have their initial values and fresh slots.
+    """
+    counters = result([len(layout.tables), len(abi.INDEX_COUNTER.names)], jnp.int32)
+    return counters, tuple(rows), stacks
+
+
+@kernel(UnderVmap.ADDS_SHARD_AXIS)
+def add_initial(
+    layout: Layout,
+    stacks: Stacks,
+    policies: Array,
+    id_batches: Sequence[IdBatch],
+    rows: Sequence[jax.Array],
+    outputs: Sequence[jax.Array],
+) -> tuple[Token, Sequence[jax.Array]]:
+    """Adds the initial values of absent ids to float32 outputs, in place. Stacks need no arrays."""
+    return result([1]), tuple(outputs)
+
+
+@kernel(UnderVmap.ADDS_SHARD_AXIS)
+def initial_grad(
+    layout: Layout,
+    stacks: Stacks,
+    policies: Array,
+    id_batches: Sequence[IdBatch],
+    rows: Sequence[jax.Array],
+    grads: Sequence[jax.Array],
+    cotangents: Sequence[Array],
+) -> tuple[Token, Sequence[jax.Array]]:
+    """Sets the gradients of absent ids' weights in place, given float32 cotangents."""
+    return result([1]), tuple(grads)
 
 
 @kernel()

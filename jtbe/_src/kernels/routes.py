@@ -122,6 +122,7 @@ def tables(stack: Stack, plan: RoutePlan) -> np.ndarray:
         first_row=[0 if plan.by_local_shard else table.first_row for table in stack.tables],
         rows=[table.rows for table in stack.tables],
         owner=[table.owner for table in stack.tables],
+        is_dynamic=stack.index is not None,
     ).view(np.int32)
 
 
@@ -131,6 +132,7 @@ def spec(stack: Stack) -> np.ndarray:
         1,
         owners=stack.placement.owners,
         row_shards=stack.placement.row_shards,
+        block_bits=stack.placement.block.bit_length() - 1,
         kept_rows=-1 if stack.kept_rows is None else stack.kept_rows,
     )
     return words.view(np.int32).ravel()

@@ -15,9 +15,17 @@ from jtbe._src.base.types import Array, Arrays, Cotangents, Stacks, Token
 from jtbe._src.formats.column_shards import ALL_COLUMNS, ColumnPass, Columns, RowTotals
 from jtbe._src.inputs.coo import CooIds, sum_by_row
 from jtbe._src.inputs.csr import IdBatch
-from jtbe._src.kernels import host_memory, hyperparams, xla_bounds_check, xla_exchange, xla_update
+from jtbe._src.kernels import (
+    host_memory,
+    hyperparams,
+    xla_bounds_check,
+    xla_exchange,
+    xla_index,
+    xla_update,
+)
 from jtbe._src.kernels.backend import Backend
 from jtbe._src.kernels.blocks import Block, Swaps
+from jtbe._src.kernels.policies import COUNTERS
 from jtbe._src.kernels.routes import Routed, RoutePlan
 from jtbe._src.layout.structure import Layout, Stack
 from jtbe._src.optimizers.record import DECAY_SLOT
@@ -33,10 +41,9 @@ def _read(stack: Stack, arrays: Arrays, hyper: Array, coo: CooIds) -> tuple[jax.
     return reads[:, None], values
 
 
-def _clipped_cotangents(hyper: Array, coo: CooIds, cotangent: Array, dim: int) -> jax.Array:
-    """Returns each position's cotangent `[n, dim]`, within its table's `max_gradient`."""
-    limit = hyperparams.unpack(hyper).max_gradient
-    limit = jnp.where(limit > 0, limit, jnp.inf)[coo.table_index]
+def _clipped_cotangents(limits: Array, coo: CooIds, cotangent: Array, dim: int) -> jax.Array:
+    """Returns each position's cotangent `[n, dim]`, within the `max_gradient`s `[tables, 1]`."""
+    limit = jnp.where(limits > 0, limits, jnp.inf)[coo.table_index]
     return jnp.clip(coo.cotangents(cotangent, dim), -limit, limit)
 
 
@@ -55,7 +62,8 @@ def _gradient(
         if cotangent is None or coo.is_empty or all(t.stack != stack.key for t in coo.tables):
             continue
         reads, rows = coo.stored_rows(stack, {})
-        values = coo.factor[:, None] * _clipped_cotangents(hyper, coo, cotangent, stack.dim)
+        limits = hyperparams.unpack(hyper).max_gradient
+        values = coo.factor[:, None] * _clipped_cotangents(limits, coo, cotangent, stack.dim)
         all_rows.append(rows)
         all_values.append(jnp.where(reads[:, None], values, 0))
     return sum_by_row(all_rows, all_values, stack.rows) if all_rows else None
@@ -156,14 +164,14 @@ class XlaBackend(Backend):
         id_batches: Sequence[IdBatch],
         cotangents: Cotangents,
     ) -> tuple[Token, Sequence[jax.Array]]:
-        grads = []
+        grads, limits = [], hyperparams.unpack(hyper).max_gradient
         for id_batch, cotangent in zip(id_batches, cotangents, strict=True):
             assert cotangent is not None
             coo = CooIds(layout, id_batch)
             total = jnp.zeros(coo.ids.shape, jnp.float32)
             for stack in _stacks_read(layout, coo):
                 reads, rows = _read(stack, stacks[stack.key], hyper, coo)
-                products = rows * _clipped_cotangents(hyper, coo, cotangent, stack.dim)
+                products = rows * _clipped_cotangents(limits, coo, cotangent, stack.dim)
                 total += coo.scale * jnp.where(reads, products, 0).sum(axis=1)
             grads.append(total.reshape(id_batch.ids.shape))
         return ordering.token_of(grads), grads
@@ -293,6 +301,94 @@ class XlaBackend(Backend):
         stack_rows: int,
     ) -> tuple[jax.Array, jax.Array, jax.Array, Arrays]:
         raise ValueError(host_memory.NEEDS_KERNELS)
+
+    def find(
+        self, layout: Layout, stacks: Stacks, policies: Array, id_batches: Sequence[IdBatch]
+    ) -> tuple[Token, Sequence[jax.Array]]:
+        return xla_index.find(layout, stacks, policies, id_batches)
+
+    def claim(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        policies: Array,
+        id_batches: Sequence[IdBatch],
+        rows: Sequence[jax.Array],
+        counts: Sequence[jax.Array | None],
+        token: Token,
+        *,
+        whole_dim: int | None,
+    ) -> tuple[jax.Array, Sequence[jax.Array], Stacks]:
+        total, changed = jnp.zeros((len(layout.tables), len(COUNTERS)), jnp.int32), dict(stacks)
+        if all(id_batch.ids.size == 0 for id_batch in id_batches):
+            return total, rows, changed
+        for key, arrays in stacks.items():
+            stack = layout.stacks[key]
+            counters, rows, changed[key] = xla_index.claim_in_stack(
+                layout,
+                stack,
+                arrays,
+                policies,
+                id_batches,
+                rows,
+                counts,
+                token,
+                whole_dim or stack.dim,
+            )
+            total += counters
+        if self._for_export:
+            warnings.warn(
+                "an exported program cannot warn of the ids that a dynamic table refuses. "
+                "Tables.stats counts them.",
+                stacklevel=1,
+            )
+            return total, rows, changed
+        reported = xla_bounds_check.report_refusals(layout, total[:, COUNTERS.index("refused")])
+        return ordering.after(reported, total), rows, changed
+
+    def add_initial(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        policies: Array,
+        id_batches: Sequence[IdBatch],
+        rows: Sequence[jax.Array],
+        outputs: Sequence[jax.Array],
+    ) -> tuple[Token, Sequence[jax.Array]]:
+        results = []
+        for id_batch, its_rows, output in zip(id_batches, rows, outputs, strict=True):
+            coo, sums = xla_index.positions(layout, id_batch, its_rows), {}
+            for stack in _stacks_read(layout, coo):
+                is_absent, values = xla_index.absent_values(stack, policies, coo, id_batch.ids)
+                sums[stack.key] = coo.sum_bags(
+                    jnp.where(is_absent, coo.factor[:, None] * values, 0)
+                )
+            results.append(output + coo.to_output(sums) if sums else output)
+        return ordering.no_token(), results
+
+    def initial_grad(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        policies: Array,
+        id_batches: Sequence[IdBatch],
+        rows: Sequence[jax.Array],
+        grads: Sequence[jax.Array],
+        cotangents: Sequence[Array],
+    ) -> tuple[Token, Sequence[jax.Array]]:
+        results, limits = [], abi.POLICY.read(policies, "max_gradient")
+        for id_batch, its_rows, grad, cotangent in zip(
+            id_batches, rows, grads, cotangents, strict=True
+        ):
+            coo = xla_index.positions(layout, id_batch, its_rows)
+            for stack in _stacks_read(layout, coo):
+                is_absent, values = xla_index.absent_values(stack, policies, coo, id_batch.ids)
+                products = values * _clipped_cotangents(limits, coo, cotangent, stack.dim)
+                grad += (coo.scale * jnp.where(is_absent, products, 0).sum(axis=1)).reshape(
+                    grad.shape
+                )
+            results.append(grad)
+        return ordering.no_token(), results
 
     def put(
         self, layout: Layout, arrays: Arrays, rows: jax.Array, new: Arrays, token: Token

@@ -1,8 +1,9 @@
-"""Bad ids and offsets on the xla backend: counted in the program, reported by a callback."""
+"""Bad ids and offsets on the xla backend, and refused ids: counted, and reported by a callback."""
 
 import functools
+import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -18,7 +19,7 @@ from jtbe._src.layout.structure import Layout
 
 # Each kind of error in each feature is logged at most once in this time.
 _QUIET_SECONDS = 60
-_quiet_until: dict[tuple[str, str, str], float] = {}
+_quiet_until: dict[tuple[str, ...], float] = {}
 
 
 class _Errors(NamedTuple):
@@ -41,7 +42,8 @@ def _find(coo: CooIds) -> Iterator[_Errors]:
         bag = jnp.maximum(jax.lax.broadcasted_iota(jnp.int32, coo.offsets.shape, 1) - 1, 0)
         is_repaired = coo.offsets != coo.repaired_offsets
         yield by_feature("bad_offsets", is_repaired, coo.feature_of_bag(bag), coo.offsets)
-    yield by_feature("bad_ids", ~coo.is_valid & (coo.ids != -1), coo.feature, coo.ids)
+    is_fixed = coo.by_table(lambda table: table.dynamic is None, bool)
+    yield by_feature("bad_ids", is_fixed & ~coo.is_valid & (coo.ids != -1), coo.feature, coo.ids)
 
 
 def count(layout: Layout, coos: Sequence[CooIds]) -> jax.Array:
@@ -54,6 +56,12 @@ def count(layout: Layout, coos: Sequence[CooIds]) -> jax.Array:
     return total
 
 
+def _warn(key: tuple[str, ...], message: str) -> None:
+    if time.monotonic() >= _quiet_until.get(key, -np.inf):
+        _quiet_until[key] = time.monotonic() + _QUIET_SECONDS
+        bounds_check.warn(message)
+
+
 def _report_on_host(
     layout: Layout, labels: list[tuple[str, str]], counts: Array, examples: Array
 ) -> np.ndarray:
@@ -63,11 +71,18 @@ def _report_on_host(
         message = bounds_check.describe(layout, kind, feature, int(np.asarray(examples)[index]))
         if layout.bounds == "error":
             raise ValueError(message)
-        key = kind, feature, str(layout.table_of(feature))
-        if time.monotonic() >= _quiet_until.get(key, -np.inf):
-            _quiet_until[key] = time.monotonic() + _QUIET_SECONDS
-            bounds_check.warn(message)
+        _warn((kind, feature, str(layout.table_of(feature))), message)
     return np.zeros(1, np.float32)
+
+
+def _if_any(callback: Callable[..., np.ndarray], counts: jax.Array, *others: jax.Array) -> Token:
+    """Calls the host if any count is not zero."""
+
+    def call_host() -> Token:
+        token = jax.ShapeDtypeStruct((1,), jnp.float32)
+        return jax.pure_callback(callback, token, counts, *others)
+
+    return jax.lax.cond(counts.any(), call_host, ordering.no_token)
 
 
 def report(layout: Layout, coos: Sequence[CooIds]) -> Token:
@@ -80,9 +95,15 @@ def report(layout: Layout, coos: Sequence[CooIds]) -> Token:
     counts = jnp.concatenate([errors.counts for errors in all_errors])
     examples = jnp.concatenate([errors.examples for errors in all_errors])
 
-    def call_host() -> Token:
-        callback = functools.partial(_report_on_host, layout, labels)
-        token = jax.ShapeDtypeStruct((1,), jnp.float32)
-        return jax.pure_callback(callback, token, counts, examples)
+    return _if_any(functools.partial(_report_on_host, layout, labels), counts, examples)
 
-    return jax.lax.cond(counts.any(), call_host, ordering.no_token)
+
+def report_refusals(layout: Layout, refused: jax.Array) -> Token:
+    """Logs each table that has refused some ids, given their counts. Returns a token."""
+
+    def report_on_host(refused: Array) -> np.ndarray:
+        for name in itertools.compress(layout.tables, np.asarray(refused)):
+            _warn(("refused", name), bounds_check.describe_refusal(name))
+        return np.zeros(1, np.float32)
+
+    return _if_any(report_on_host, refused)

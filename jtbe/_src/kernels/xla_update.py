@@ -28,7 +28,8 @@ def _rounding(
     if not any(table.stochastic for table in stack.tables):
         return None
     # By id, so that the result does not depend on how the table is sharded.
-    ids = numbers.astype(jnp.uint32)[:, None] * (shared.last_shard + 1) + shared.shard
+    rows = numbers.astype(jnp.uint32)[:, None]
+    ids = rows + (rows & ~shared.in_block) * shared.last_shard + shared.first_row
     random = RowRandom(shared.seed0, shared.seed1, ids)
     return Rounding(random, shared.stochastic != 0, first_column + shared.first_column)
 

@@ -86,9 +86,9 @@ def _spec_entry(axes: Axes) -> str | Axes | None:
 class Placement:
     """How a stack's tables are spread over a mesh.
 
-    Each table lies with one owner, whose row shard `id % row_shards` has an id's row. A local shard
-    is one row shard of one owner, and each of its devices has some of the columns. Each count is
-    the size of the mesh along the matching axes.
+    Each table lies with one owner, whose row shards take its rows in turn, `block` at a time. That
+    is 1, or a group of a dynamic table. A local shard is one row shard of one owner, and each of
+    its devices has some of the columns. The other counts are the mesh's sizes along their axes.
     """
 
     owner_axes: Axes = ()
@@ -97,6 +97,7 @@ class Placement:
     owners: int = 1
     row_shards: int = 1
     column_shards: int = 1
+    block: int = 1
 
     @property
     def local_shard_axes(self) -> Axes:
@@ -113,13 +114,19 @@ class Placement:
 
     def local_rows(self, rows: Count) -> Count:
         """Returns the room that a table of so many rows takes in each of its row shards."""
-        return ceil_div(rows, self.row_shards)
+        return ceil_div(ceil_div(rows, self.block), self.row_shards) * self.block
 
     def locate(
         self, owner: int | jax.Array, first_row: int | jax.Array, ids: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """Returns the local shard of each of a table's ids, and the id's row in that shard."""
-        return owner * self.row_shards + ids % self.row_shards, first_row + ids // self.row_shards
+        blocks = ids // self.block
+        rows = first_row + blocks // self.row_shards * self.block + ids % self.block
+        return owner * self.row_shards + blocks % self.row_shards, rows
+
+    def ids_of(self, rows: jax.Array, row_shard: jax.Array) -> jax.Array:
+        """Returns the ids of a row shard's rows, which count from the start of their table."""
+        return (rows // self.block * self.row_shards + row_shard) * self.block + rows % self.block
 
     def sharding(self, owner: int) -> Sharding:
         """Returns what a `TableSpec` would say of a table that lies with this owner."""

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jtbe._src.base import abi, checks
+from jtbe._src.base.arrays import ceil_div
 from jtbe._src.formats import row_formats
 from jtbe._src.layout import placements
+from jtbe._src.layout.index import GROUP_ROWS
 from jtbe._src.optimizers import record
 from jtbe._src.optimizers.record import Optimizer
 
@@ -49,6 +51,59 @@ class Cache:
 
 
 @dataclasses.dataclass(frozen=True)
+class Dynamic:
+    """Makes a table give each raw 64-bit id a row of its own. Its features take `RawIds`.
+
+    Lookups only read. An update admits the ids that the table does not hold, and time counts
+    updates. The first id finds no empty row when about 80% are full, so allow 1.35 rows per id.
+
+    Attributes:
+      eviction: which of 32 rows a new id takes if none of them is empty. `"lru"` is the one that
+        was used longest ago, and `"lfu"` the one that was used least often. With None the new id
+        is refused.
+      min_idle: an id is evicted only after so many updates without it.
+      admit_one_in: a new id that occurs `c` times in an update is admitted with probability
+        `c / admit_one_in`, which keeps most rare ids out.
+      half_life: under `"lfu"`, the counts of uses halve after every so many updates.
+      init_scale: an id's initial value is uniform in ± this. The default is 1/√dim.
+
+    Example:
+      >>> spec = jtbe.TableSpec(1_000_000, 32, dynamic=jtbe.Dynamic("lfu", half_life=10_000))
+    """
+
+    eviction: str | None = "lru"
+    _: dataclasses.KW_ONLY
+    min_idle: int = 1
+    admit_one_in: int = 1
+    half_life: int | None = None
+    init_scale: float | None = None
+
+    def __post_init__(self) -> None:
+        checks.known("eviction", self.eviction, ("lru", "lfu", None))
+        object.__setattr__(self, "min_idle", checks.steps(self.min_idle, "min_idle", minimum=1))
+        one_in = checks.count(self.admit_one_in, "admit_one_in", minimum=1)
+        object.__setattr__(self, "admit_one_in", one_in)
+        if self.eviction is None:
+            checks.unused("with eviction=None", min_idle=(self.min_idle, 1))
+        if self.eviction != "lfu":
+            checks.unused("without eviction='lfu'", half_life=(self.half_life, None))
+        if self.half_life is not None:
+            half_life = checks.steps(self.half_life, "half_life", minimum=1)
+            object.__setattr__(self, "half_life", half_life)
+        if self.init_scale is not None:
+            scale = checks.number(self.init_scale, "init_scale", below=abi.LARGEST_SCALED)
+            object.__setattr__(self, "init_scale", scale)
+
+
+def whole_groups(rows: int) -> int:
+    """Returns the rows that a dynamic table has if it asks for so many."""
+    most = checks.INT32_MAX // GROUP_ROWS * GROUP_ROWS
+    if rows > most:
+        raise ValueError(f"a dynamic table has at most {most:,} rows, not {rows:,}.")
+    return ceil_div(rows, GROUP_ROWS) * GROUP_ROWS
+
+
+@dataclasses.dataclass(frozen=True)
 class TableSpec:
     """An embedding table.
 
@@ -69,6 +124,8 @@ class TableSpec:
       memory: `"device"`; `"host"` for pinned host memory, which the kernels read and write in
         place; or `"host_slots"` for only the slots that are as large as the weights.
       cache: a `jtbe.Cache`, for a table in host memory.
+      dynamic: a `jtbe.Dynamic`, for a table whose ids are raw. Its rows are rounded up to a
+        multiple of 1,024.
 
     Example:
       >>> spec = jtbe.TableSpec(1_000_000, 32, initializer=jax.nn.initializers.normal(0.01))
@@ -84,6 +141,7 @@ class TableSpec:
     sharding: placements.Sharding = None
     memory: str = "device"
     cache: Cache | None = None
+    dynamic: Dynamic | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rows", checks.count(self.rows, "rows", minimum=1))
@@ -106,6 +164,15 @@ class TableSpec:
             raise TypeError(f"cache must be a jtbe.Cache, not {self.cache!r}.")
         if self.cache and self.memory != "host":
             raise ValueError(f"a cache needs memory='host', not {self.memory!r}.")
+        if not isinstance(self.dynamic, Dynamic | None):
+            raise TypeError(f"dynamic must be a jtbe.Dynamic, not {self.dynamic!r}.")
+        if self.dynamic is not None:
+            whole_groups(self.rows)
+        if self.dynamic is not None and self.initializer is not None:
+            raise ValueError(
+                "a dynamic table takes no initializer, since each id's first value follows from "
+                "the id. Use Dynamic(init_scale=), or Tables.with_weight."
+            )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jtbe._src.base import abi
+from jtbe._src.layout.index import NO_WORD
 from jtbe._src.optimizers.record import DECAY_SLOT, Slot
 
 if TYPE_CHECKING:
@@ -28,6 +29,10 @@ USES = "uses"
 TAGS = "cache_tags"
 STAMPS = "cache_stamps"
 CLOCK = "cache_clock"
+ID_HIGH = "id_high"
+ID_LOW = "id_low"
+LAST = "last"
+COUNT = "count"
 
 # The names under which a state dict holds each of the formats' arrays of scales.
 _SCALE_COLUMNS = {"scale": ("scale",), "scale_bias": ("scale", "bias")}
@@ -42,6 +47,7 @@ class Role(enum.Enum):
     SLOT = enum.auto()  # The optimizer's state.
     ROW_STATE = enum.auto()  # Anything else that belongs to a row. The kernels never see it.
     CACHE_POLICY = enum.auto()  # The same, but `reset_cache` resets it, and `reset_rows` does not.
+    INDEX = enum.auto()  # Which raw id a dynamic table's row holds. It is always on the device.
     # These do not.
     REMAP = enum.auto()  # The stored row of each id of a pruned table, or -1.
     CACHE = enum.auto()  # A cache's lines, and its record of what they hold.
@@ -57,7 +63,7 @@ class StackArray:
       dtype: the type of its elements.
       row_shape: its shape after the first axis, in the whole stack and not in a column shard.
       length: the size of its first axis. None means an entry for each stored row. Such an array is
-        sharded with the rows, and a cache line holds a row of it.
+        sharded with the rows, and unless it is of an index, a cache line holds a row of it.
       initial: the value that a new or reset entry has.
       splits_columns: whether column shards divide it. If not, each of them has a copy.
       is_replicated: whether every device of a mesh has all of it.
@@ -139,6 +145,18 @@ def _per_row_arrays(stack: "Stack") -> Iterator[StackArray]:
         yield StackArray(USES, Role.CACHE_POLICY, jnp.int32, is_saved=False)
 
 
+def _index_arrays(stack: "Stack") -> Iterator[StackArray]:
+    """Yields the index of a dynamic stack. ffi/common/index.h describes it."""
+    if stack.index is None:
+        return
+    for name in (ID_HIGH, ID_LOW):
+        yield StackArray(name, Role.INDEX, jnp.uint32, initial=int(NO_WORD))
+    if stack.index != "ids":
+        yield StackArray(LAST, Role.INDEX, jnp.uint32)
+    if stack.index == "counts":
+        yield StackArray(COUNT, Role.INDEX, jnp.uint32)
+
+
 def _cache_arrays(stack: "Stack", per_row: list[StackArray]) -> Iterator[StackArray]:
     """Yields the arrays of one device's cache, in the order that the kernels take them."""
     for array in per_row:
@@ -169,7 +187,7 @@ def _in_its_memory(stack: "Stack", array: StackArray) -> StackArray:
 def declare(stack: "Stack") -> dict[str, StackArray]:
     """Returns all of a stack's arrays by name, in the order that the kernels take them."""
     per_row = [_in_its_memory(stack, array) for array in _per_row_arrays(stack)]
-    arrays = list(per_row)
+    arrays = [*per_row, *_index_arrays(stack)]
     if stack.kept_rows is not None:
         arrays.append(
             StackArray(

@@ -17,8 +17,9 @@ from jtbe._src.base.arrays import ceil_div
 from jtbe._src.base.checks import INT32_MAX
 from jtbe._src.formats.row_formats import Format
 from jtbe._src.layout import placements
+from jtbe._src.layout.index import GROUP_ROWS
 from jtbe._src.layout.placements import MeshConfig, Placement, Sharding
-from jtbe._src.layout.specs import Cache, FeatureSpec, TableSpec
+from jtbe._src.layout.specs import Cache, Dynamic, FeatureSpec, TableSpec, whole_groups
 from jtbe._src.layout.stack_arrays import WAYS
 from jtbe._src.layout.structure import BOUNDS, Layout, Stack, Table
 from jtbe._src.optimizers import record
@@ -80,6 +81,22 @@ class Entry(NamedTuple):
     sharding: Sharding = None
     memory: str = "device"
     cache: Cache | None = None
+    dynamic: Dynamic | None = None
+    is_served: bool = False  # Whether it is quantized, so that no id is ever admitted to it.
+
+    @property
+    def stack_index(self) -> str | None:
+        """The `index` of its stack."""
+        if self.dynamic is None:
+            return None
+        if self.is_served:
+            return "ids"
+        return "counts" if self.dynamic.eviction == "lfu" else "times"
+
+    def placed(self, placement: Placement) -> Placement:
+        """Returns a placement with the block that this table needs."""
+        keeps_groups = self.dynamic is not None and placement.row_shards > 1
+        return dataclasses.replace(placement, block=GROUP_ROWS if keeps_groups else 1)
 
 
 def _entry(name: str, spec: TableSpec, default_optimizer: Optimizer | None) -> Entry:
@@ -95,7 +112,7 @@ def _entry(name: str, spec: TableSpec, default_optimizer: Optimizer | None) -> E
         )
     rounds = optimizer.rule.trains and (spec.dtype != jnp.float32 or optimizer.narrow_slots)
     return Entry(
-        spec.rows,
+        whole_groups(spec.rows) if spec.dynamic else spec.rows,
         spec.dim,
         Format(jnp.dtype(spec.dtype).name),
         optimizer,
@@ -103,6 +120,24 @@ def _entry(name: str, spec: TableSpec, default_optimizer: Optimizer | None) -> E
         sharding=spec.sharding,
         memory=spec.memory,
         cache=spec.cache,
+        dynamic=spec.dynamic,
+    )
+
+
+def entry_of(layout: Layout, table: Table) -> Entry:
+    """Returns an entry for one of a layout's tables. It has no remap, nor a fixed table's cache."""
+    stack = layout.stacks[table.stack]
+    return Entry(
+        table.rows,
+        table.dim,
+        stack.format,
+        table.optimizer,
+        stochastic=table.stochastic,
+        sharding=stack.placement.sharding(table.owner),
+        memory=stack.memory,
+        cache=table.cache,
+        dynamic=table.dynamic,
+        is_served=layout.read_only,
     )
 
 
@@ -137,6 +172,8 @@ def stack_prefix(entry: Entry) -> str:
         words.append(entry.memory)
     if entry.cache is not None:
         words.append(entry.cache.policy)
+    if entry.dynamic is not None:
+        words.append(f"dynamic_{entry.stack_index}")
     return "_".join(words)
 
 
@@ -203,6 +240,7 @@ def make_stack(
       placement: that of all of them.
       chosen_owners: each table's owner, or None to balance it against the others.
     """
+    placement = entries[next(iter(chosen_owners))].placed(placement)
     sizes = [entries[name].rows for name in chosen_owners]
     balanced = placements.balance(sizes, list(chosen_owners.values()), placement.owners)
     owners = dict(zip(chosen_owners, balanced, strict=True))
@@ -221,6 +259,8 @@ def make_stack(
                 first_row=rows_used[owner],
                 stochastic=entry.stochastic,
                 owner=owner,
+                dynamic=entry.dynamic,
+                cache=entry.cache if entry.dynamic else None,
             )
         )
         rows_used[owner] += placement.local_rows(entry.rows)
@@ -237,6 +277,7 @@ def make_stack(
         placement=placement,
         memory=shared.memory,
         policy=shared.cache.policy if shared.cache else None,
+        index=shared.stack_index,
     )
     return dataclasses.replace(stack, sets=_cache_sets(stack, entries)) if shared.cache else stack
 
@@ -259,6 +300,26 @@ def _make_stacks(entries: Mapping[str, Entry], mesh_config: MeshConfig | None) -
     ]
 
 
+def _in_order(stacks: list[Stack]) -> tuple[dict[str, Table], dict[str, Stack]]:
+    """Returns the `tables` and the `stacks` of a layout."""
+    tables = {table.name: table for stack in stacks for table in stack.tables}
+    return dict(sorted(tables.items())), dict(sorted((stack.key, stack) for stack in stacks))
+
+
+def with_rows(layout: Layout, table: Table, rows: int) -> Layout:
+    """Returns a layout in which a dynamic table has so many rows. Every table keeps its owner."""
+    old = layout.stacks[table.stack]
+    entries = {member.name: entry_of(layout, member) for member in old.tables}
+    entries[table.name] = entries[table.name]._replace(rows=whole_groups(rows))
+    indices = {member.name: member.index for member in old.tables}
+    stacks = [stack for stack in layout.stacks.values() if stack is not old]
+    for names in within_int32(list(entries), entries):
+        owners = {name: layout.tables[name].owner for name in names}
+        stacks.append(make_stack(entries, indices, old.placement, owners))
+    tables_by_name, stacks_by_key = _in_order(stacks)
+    return dataclasses.replace(layout, tables=tables_by_name, stacks=stacks_by_key)
+
+
 def build_layout(
     entries: Mapping[str, Entry],
     features: Mapping[str, FeatureSpec | str] | None,
@@ -277,11 +338,10 @@ def build_layout(
                 f"uint8 output has no gradient, so table {name!r} would never train. Ask for it "
                 "when serving, in jtbe.quant.quantize."
             )
-    stacks = _make_stacks(entries, mesh_config)
-    tables = [table for stack in stacks for table in stack.tables]
+    tables, stacks = _in_order(_make_stacks(entries, mesh_config))
     return Layout(
-        tables={table.name: table for table in sorted(tables, key=lambda table: table.name)},
-        stacks={stack.key: stack for stack in sorted(stacks, key=lambda stack: stack.key)},
+        tables=tables,
+        stacks=stacks,
         features=_feature_specs(features, entries),
         bounds=bounds,
         backend=backend,

@@ -19,7 +19,7 @@ from jtbe._src.base.types import Arrays
 from jtbe._src.formats.row_formats import Format
 from jtbe._src.layout import stack_arrays
 from jtbe._src.layout.placements import WHOLE, MeshConfig, Placement
-from jtbe._src.layout.specs import FeatureSpec
+from jtbe._src.layout.specs import Cache, Dynamic, FeatureSpec
 from jtbe._src.layout.stack_arrays import REMAP, TAGS, WAYS, Role, StackArray
 from jtbe._src.optimizers import record
 from jtbe._src.optimizers.record import Optimizer, Rule
@@ -41,11 +41,13 @@ class Table:
 
     Attributes:
       index: its place among the collection's tables, in order of name.
-      rows: the number of its ids. A pruned table stores fewer rows than that.
+      rows: the number of its ids, or a dynamic table's of rows. A pruned table stores fewer.
       stack: the key of its stack.
       first_row: where its rows start, in each of the local shards that has some of them.
       stochastic: whether an update rounds anything at random.
       owner: its index along the owner axes of its stack's placement.
+      dynamic: as in `TableSpec`.
+      cache: the same, but kept only for a dynamic table, which may be resized.
     """
 
     name: str
@@ -57,6 +59,8 @@ class Table:
     first_row: int
     stochastic: bool
     owner: int = 0
+    dynamic: Dynamic | None = None
+    cache: Cache | None = None
 
     @property
     def frozen(self) -> bool:
@@ -82,6 +86,8 @@ class Stack:
       memory: as in `TableSpec`.
       policy: that of its cache, if it has one.
       sets: the sets in each device's cache, or 0.
+      index: what its dynamic tables record of each row. That is its id for `"ids"`, also the time
+        of its last use for `"times"`, and also its count of uses for `"counts"`. None if fixed.
     """
 
     key: str
@@ -95,6 +101,7 @@ class Stack:
     memory: str = "device"
     policy: str | None = None
     sets: int = 0
+    index: str | None = None
 
     @property
     def rule(self) -> Rule:
@@ -138,7 +145,7 @@ class Stack:
     @property
     def line_bytes(self) -> int:
         """The size of a cache line, with its int32 tag and stamp."""
-        return total_bytes(map(self.whole_shape, self.per_row_names())) // self.rows + 8
+        return total_bytes(map(self.whole_shape, self.cached_names())) // self.rows + 8
 
     def alone(self, table: Table) -> "Stack":
         """Returns the stack that a table would have by itself, in one device's memory."""
@@ -172,6 +179,10 @@ class Stack:
         """Returns the names of the arrays that have an entry for each stored row."""
         return [name for name, array in self.declared.items() if array.is_per_row]
 
+    def cached_names(self) -> list[str]:
+        """Returns the names of the per-row arrays of which a cache line would hold a row."""
+        return [name for name in self.per_row_names() if self.declared[name].role is not Role.INDEX]
+
     def saved_names(self, *, per_row: bool) -> list[str]:
         """Returns the names of the saved arrays that have an entry per row, or of the others."""
         saved = [array for array in self.declared.values() if array.is_saved]
@@ -182,7 +193,8 @@ class Stack:
         names = list(names)
         if not self.sets:
             return names
-        return [*names, *map(stack_arrays.lines_name, names), TAGS]
+        cached = [name for name in names if name in self.cached_names()]
+        return [*names, *map(stack_arrays.lines_name, cached), TAGS]
 
     def read_by_lookup(self) -> list[str]:
         """Returns the names of the arrays that the lookup's kernel takes."""
@@ -192,6 +204,10 @@ class Stack:
     def written_by_update(self) -> list[str]:
         """Returns the names of the arrays that the update's kernel takes and returns."""
         return self.with_cache(self.names(Role.WEIGHT, Role.SCALE, Role.SLOT))
+
+    def written_by_claim(self) -> list[str]:
+        """Returns the names of the arrays that admitting an id to a dynamic table changes."""
+        return self.written_by_update() + self.names(Role.INDEX)
 
     def whole_shape(self, name: str) -> jax.ShapeDtypeStruct:
         """Returns the shape that an array would have if the stack were not sharded."""
@@ -264,6 +280,7 @@ class Layout:
       bounds, backend, output_dtype: as in `jtbe.init`.
       read_only: whether the tables are quantized for serving.
       mesh_config: None unless they lie on a mesh.
+      missing: as in `Tables.with_missing`.
     """
 
     tables: Mapping[str, Table]
@@ -274,11 +291,40 @@ class Layout:
     output_dtype: np.dtype
     read_only: bool
     mesh_config: MeshConfig | None = None
+    missing: str = "init"
 
     def table(self, name: str) -> Table:
         """Returns the table that a user has named, or raises with the nearest name."""
         checks.known("table", name, self.tables)
         return self.tables[name]
+
+    def dynamic_table(self, name: str, method: str) -> Table:
+        """Returns the table that a user has named to a method that is for dynamic ones."""
+        table = self.table(name)
+        if table.dynamic is None:
+            raise TypeError(
+                f"{method} is for dynamic tables, and {table} is fixed. Give its TableSpec "
+                "dynamic=jtbe.Dynamic()."
+            )
+        return table
+
+    def require_fixed(self, user: str) -> None:
+        """Raises if a table is dynamic. `user` names what takes a row's number for its id."""
+        for table in self.tables.values():
+            if table.dynamic is not None:
+                raise TypeError(
+                    f"{user} deals in rows, but table {table.name!r} is dynamic. Move its values "
+                    "by raw id, with Tables.state_dict, weight and with_weight."
+                )
+
+    @property
+    def has_dynamic_tables(self) -> bool:
+        return any(stack.index for stack in self.stacks.values())
+
+    @property
+    def reads_initial_values(self) -> bool:
+        """Whether an id that its dynamic table does not hold reads its initial value."""
+        return self.missing == "init" and not self.read_only
 
     def table_of(self, feature: str) -> Table:
         return self.tables[self.features[feature].table]
@@ -355,7 +401,14 @@ class Layout:
 
     @functools.cached_property
     def _identity(self) -> tuple[object, ...]:
-        options = self.bounds, self.backend, self.output_dtype, self.read_only, self.mesh_config
+        options = (
+            self.bounds,
+            self.backend,
+            self.output_dtype,
+            self.read_only,
+            self.mesh_config,
+            self.missing,
+        )
         placements = tuple((stack.placement, stack.sets) for stack in self.stacks.values())
         return tuple(self.tables.values()), tuple(self.features.items()), placements, options
 

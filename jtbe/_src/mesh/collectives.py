@@ -133,6 +133,13 @@ class AllToAll:
         joined, own = jnp.concatenate(parts), self.own_part()
         return joined if own is None else jnp.where(own == 0, joined, joined[::-1])
 
+    def of_this_replica(self, array: jax.Array) -> jax.Array:
+        """Returns the part of `[senders, ...]` that is this replica's to answer."""
+        if not self._replica_axes:
+            return array
+        by_replica = array.reshape(-1, self.mesh_config.size(self._crossed), *array.shape[1:])
+        return by_replica[jax.lax.axis_index(self._replica_axes)]
+
     def reply(self, array: jax.Array, summed_axes: Axes = ()) -> jax.Array:
         """Answers with `[senders, ...]`. Returns the answers, `[local shards, column shards, ...]`.
 

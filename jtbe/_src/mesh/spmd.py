@@ -152,6 +152,11 @@ def run(
     )
 
 
+def without_empty_operands(tree: _T) -> _T:
+    """Makes a device's empty arrays anew. JAX 0.11.2's partitioner crashes if one is used."""
+    return jax.tree.map(lambda array: array if array.size else jnp.zeros_like(array), tree)
+
+
 def stack_specs(
     layout: Layout, stacks: Mapping[str, Mapping[str, object]]
 ) -> dict[str, dict[str, jax.P]]:

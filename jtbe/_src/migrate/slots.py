@@ -212,6 +212,7 @@ def import_optimizer(
     """
     require_tables(tables)
     layout = tables.layout
+    layout.require_fixed("import_optimizer")
     by_table = _sort_by_table(layout, state, prefix)
     if step is None:
         step = _stored_step(by_table)
@@ -282,6 +283,7 @@ def export_optimizer(
     """
     require_tables(tables)
     layout = tables.layout
+    layout.require_fixed("export_optimizer")
     if column_shards is None:
         column_shards = {}
     if not isinstance(column_shards, Mapping):

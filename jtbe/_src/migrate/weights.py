@@ -60,6 +60,7 @@ def import_weights(
     """
     require_tables(tables)
     layout = tables.layout
+    layout.require_fixed("import_weights")
     entries = state_keys.collection_entries(state, prefix)
     keys = [f"{name}.weight" for name in layout.tables]
     value_checks.require_keys(entries, "the state dict", keys)
@@ -103,6 +104,7 @@ def export_weights(tables: Tables, prefix: str = "") -> dict[str, np.ndarray]:
     """
     require_tables(tables)
     layout = tables.layout
+    layout.require_fixed("export_weights")
     export = quantized.export_bytes if layout.read_only else _export_floats
     return {
         state_keys.weight_key(layout, table, prefix): export(tables, table)

@@ -1,5 +1,6 @@
 """`DenseEmbeddingBag`: the same kernels, with ordinary gradients."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,8 +12,9 @@ from jax.typing import DTypeLike
 
 from jtbe._src.base import transfers
 from jtbe._src.base.types import Mesh, Stacks
-from jtbe._src.inputs import csr
+from jtbe._src.inputs import csr, raw
 from jtbe._src.inputs.csr import IdBatch, Inputs
+from jtbe._src.inputs.raw import RawIds
 from jtbe._src.kernels import hyperparams, primitives
 from jtbe._src.layout import stacking
 from jtbe._src.layout.placements import axes_of
@@ -30,6 +32,12 @@ def _read(
 ) -> Sequence[jax.Array]:
     """Returns each id batch's output. `kernels/lookup_derivatives.py` differentiates it."""
     stacks = {layout.tables[name].stack: {"weight": weight} for name, weight in weights.items()}
+    id_batches = [
+        dataclasses.replace(each, ids=raw.narrowed(each.ids))
+        if isinstance(each.ids, RawIds)
+        else each
+        for each in id_batches
+    ]
 
     def on_each_device(stacks: Stacks, id_batches: Sequence[IdBatch]) -> Sequence[jax.Array]:
         _, outputs = primitives.lookup(layout, stacks, hyperparams.fixed(layout), id_batches)
@@ -48,10 +56,12 @@ def _require_plain(name: str, spec: TableSpec) -> None:
         or spec.dtype != jnp.float32
         or any(axes_of(spec.sharding))
         or spec.memory != "device"
+        or spec.dynamic is not None
     ):
         raise ValueError(
             f"table {name!r} of a DenseEmbeddingBag must be float32 and have no optimizer, "
-            "sharding or host memory, since optax trains it. For those, use jtbe.EmbeddingBag."
+            "sharding or host memory, nor be dynamic, since optax trains it. For those, use "
+            "jtbe.EmbeddingBag."
         )
 
 

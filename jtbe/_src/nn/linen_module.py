@@ -48,6 +48,7 @@ def _settings(layout: Layout, trains: bool) -> dict[str, object]:
     }
     for name, table in layout.tables.items():
         settings[f"shape of table {name!r}"] = table.rows, table.dim
+        settings[f"dynamic= of table {name!r}"] = table.dynamic
         if trains:
             settings |= _training_settings(layout, table)
     if trains:

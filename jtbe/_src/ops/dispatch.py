@@ -17,8 +17,9 @@ from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.kernels import descriptors, hyperparams, primitives
 from jtbe._src.layout.structure import Layout
 from jtbe._src.mesh import spmd
+from jtbe._src.ops import resolving
 from jtbe._src.sharded import sharded_kernels
-from jtbe._src.storage import whole_stacks
+from jtbe._src.storage import index_counters, whole_stacks
 from jtbe._src.tables.pytree import Tables
 
 
@@ -45,7 +46,14 @@ def read(tables: Tables, id_batches: Sequence[IdBatch]) -> tuple[Token, tuple[ja
     layout = tables.layout
     lookup = sharded_kernels.lookup if layout.mesh_config else primitives.lookup
     stacks, hyper = _read_operands(tables, id_batches)
-    return lookup(layout, stacks, hyper, id_batches)
+    by_row = resolving.find(tables, id_batches)
+    if not resolving.reading_initial_values(layout, id_batches):
+        return lookup(layout, stacks, hyper, by_row)
+    # A bag is rounded only once its absent ids are in it.
+    unrounded = dataclasses.replace(layout, output_dtype=jnp.dtype(jnp.float32))
+    token, sums = lookup(unrounded, stacks, hyper, by_row)
+    sums = resolving.with_initial_values(tables, id_batches, by_row, sums)
+    return token, tuple(output.astype(layout.lookup_dtype) for output in sums)
 
 
 @jax.jit
@@ -57,7 +65,9 @@ def weight_grads(
     layout = tables.layout
     weight_grad = sharded_kernels.weight_grad if layout.mesh_config else primitives.weight_grad
     stacks, hyper = _read_operands(tables, id_batches)
-    return weight_grad(layout, stacks, hyper, id_batches, cotangents)
+    by_row = resolving.find(tables, id_batches)
+    token, grads = weight_grad(layout, stacks, hyper, by_row, cotangents)
+    return token, resolving.with_initial_values(tables, id_batches, by_row, grads, cotangents)
 
 
 def _trained(
@@ -82,6 +92,7 @@ def squared_norm(
 ) -> jax.Array:
     """Returns the squared norm of the gradient of the tables that are not frozen."""
     norm = sharded_kernels.norm if layout.mesh_config else primitives.norm
+    layout, id_batches = resolving.numbered(layout, id_batches)
     keys, cotangents = _trained(layout, id_batches, cotangents)
     # With no settings, so that max_gradient clips nothing.
     hyper = 0 * hyperparams.fixed(layout)
@@ -150,6 +161,11 @@ def _counted(
     return step, dict(zip(bounds_check.KINDS, new_counters, strict=True))
 
 
+def _merged(old: Stacks, changed: Stacks) -> Stacks:
+    """Returns all the arrays of both, with the changed ones where both have one."""
+    return {key: {**old.get(key, {}), **changed.get(key, {})} for key in {**old, **changed}}
+
+
 def _is_true_on_any_device(layout: Layout, flag: jax.Array) -> jax.Array:
     """Returns a boolean that all devices agree on, though each has its own in a `shard_map`."""
     if layout.mesh_config is None or not spmd.is_manual(layout.mesh_config):
@@ -175,8 +191,13 @@ def _step(
         skip = _is_true_on_any_device(tables.layout, skip)
         is_taken = ~skip
     tables = dataclasses.replace(tables, max_counter=_refreshed_max_counter(tables, is_taken))
-    bounds_errors, stacks = _updated_stacks(tables, id_batches, cotangents, token, skip)
+    claimed = resolving.claim(tables, id_batches, cotangents, token, is_taken)
+    tables = dataclasses.replace(tables, stacks=_merged(tables.stacks, claimed.stacks))
+    bounds_errors, stacks = _updated_stacks(tables, claimed.id_batches, cotangents, token, skip)
     step, counters = _counted(tables, bounds_errors, jnp.int32(is_taken))
+    if claimed.counters is not None:
+        counters |= index_counters.after_claim(tables.counters, claimed.counters)
+    stacks = _merged(claimed.stacks, stacks)
     return dataclasses.replace(tables, stacks=stacks, step=step, counters=counters)
 
 
@@ -205,6 +226,6 @@ def step(
             layout.require_writable(layout.table_of(id_batch.features[0]).name)
     _require_one_copy(layout)
     changed = _step(tables, id_batches, cotangents, token, skip)
-    stacks = {key: {**old, **changed.stacks.get(key, {})} for key, old in tables.stacks.items()}
+    stacks = _merged(tables.stacks, changed.stacks)
     counters = {**tables.counters, **changed.counters}
     return dataclasses.replace(changed, stacks=stacks, counters=counters)

@@ -16,8 +16,9 @@ from jtbe._src.formats.row_formats import Format
 from jtbe._src.inputs.batch import Batch
 from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.inputs.jagged import Jagged
+from jtbe._src.inputs.raw import RawIds
 from jtbe._src.layout.placements import Placement
-from jtbe._src.layout.specs import FeatureSpec
+from jtbe._src.layout.specs import Cache, Dynamic, FeatureSpec
 from jtbe._src.layout.structure import Layout, Stack, Table
 from jtbe._src.ops import stored_names
 from jtbe._src.ops.sparse_grad import SparseGrad
@@ -26,7 +27,8 @@ from jtbe._src.tables.pytree import Tables
 
 # The dataclasses that a static part may hold. Loading a program builds no others.
 _CLASSES: dict[str, type] = {
-    cls.__name__: cls for cls in (FeatureSpec, Format, Layout, Optimizer, Placement, Stack, Table)
+    cls.__name__: cls
+    for cls in (Cache, Dynamic, FeatureSpec, Format, Layout, Optimizer, Placement, Stack, Table)
 }
 _PASS_LEAVES = "Pass the tables as their leaves, from jax.tree.flatten, and unflatten them inside."
 
@@ -93,7 +95,7 @@ def _refuse_gradient(static: object) -> NoReturn:
 
 def register() -> None:
     """Tells JAX how to serialize each of the pytrees. Their names are a stored format."""
-    for cls in (Jagged, Batch, Tables):
+    for cls in (Jagged, Batch, RawIds, Tables):
         jax.export.register_pytree_node_serialization(
             cls,
             serialized_name=f"jtbe.{cls.__name__}",

@@ -79,7 +79,8 @@ def lookup(tables: Tables, inputs: Inputs) -> Any:
     Args:
       tables: from `jtbe.init`.
       inputs: a `Batch`, or a dict by feature. An entry of the dict is an int array `[B]` with one
-        id per example, an int array `[..., L]` padded with -1, or a `Jagged`.
+        id per example, an int array `[..., L]` padded with -1, or a `Jagged`. `RawIds` may
+        stand for any of the ids, and a dynamic table takes no others.
 
     Returns:
       One array for a `Batch`, and a dict of arrays by feature for a dict. They have the tables'
@@ -94,7 +95,7 @@ def lookup(tables: Tables, inputs: Inputs) -> Any:
       | `Batch` with `batch_sizes` | Flat, for `jtbe.split_batch` | `[*values.shape, dim]` |
 
     Raises:
-      TypeError: if `tables` is no `Tables`, or the ids are no integers.
+      TypeError: if `tables` is no `Tables`, or the ids are no integers or must be `RawIds`.
       ValueError: if a feature is unknown, or its ids, offsets and weights do not fit each other.
 
     Example:

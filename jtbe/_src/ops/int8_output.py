@@ -17,7 +17,7 @@ from jtbe._src.inputs.coo import CooIds
 from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.kernels import descriptors, primitives
 from jtbe._src.layout.structure import Layout
-from jtbe._src.ops import dispatch
+from jtbe._src.ops import dispatch, resolving
 from jtbe._src.sharded import sharded_kernels
 from jtbe._src.tables.pytree import Tables
 
@@ -81,8 +81,9 @@ def _with_copied_rows(
 def read(tables: Tables, id_batches: Sequence[IdBatch]) -> list[jax.Array]:
     """Returns each id batch's uint8 output. Rows that are stored in its format are only copied."""
     layout = tables.layout
-    only_copied = [id_batch for id_batch in id_batches if _is_all_copied(layout, id_batch)]
     looked_up = [id_batch for id_batch in id_batches if not _is_all_copied(layout, id_batch)]
+    id_batches = resolving.find(tables, id_batches)
+    only_copied = [id_batch for id_batch in id_batches if _is_all_copied(layout, id_batch)]
     floats: Iterator[jax.Array] = iter(())
     if looked_up:
         _, float_outputs = dispatch.read(tables, looked_up)

@@ -69,7 +69,7 @@ def operands_of(eqn: core.JaxprEqn, values: Sequence[_Leaf]) -> Operands[_Leaf]:
 
 def _output_type(layout: Layout, id_batch: IdBatch) -> jax.core.ShapedArray:
     """Returns the type of an id batch's output, which lies on a mesh as the ids do."""
-    ids: Any = id_batch.ids  # It is a type here, and no array.
+    ids: Any = jax.tree.leaves(id_batch.ids)[0]  # It is a type here, and no array.
     shape = id_batch.output_shape(layout)
     shared_axes = ids.ndim - 1 if id_batch.pooled else ids.ndim
     unsharded = [None] * (len(shape) - shared_axes)

@@ -9,7 +9,8 @@ from typing import TypeVar
 from jtbe._src.base import checks
 from jtbe._src.inputs.csr import Inputs
 from jtbe._src.kernels import descriptors
-from jtbe._src.ops import functional
+from jtbe._src.layout.stack_arrays import Role
+from jtbe._src.ops import functional, resolving
 from jtbe._src.sharded import cache_passes
 from jtbe._src.tables.pytree import Tables
 
@@ -21,9 +22,9 @@ def prefetch(
 ) -> Tables:
     """Returns the tables with a batch's rows admitted to their caches. It affects speed only.
 
-    Nothing else brings a row in. Tables with no cache, bad ids and padding are passed over. It
-    works in place in a jitted function that donates the tables, before its lookups or after its
-    update.
+    Nothing else brings a row in. Tables with no cache, bad ids, padding and the ids that a dynamic
+    table does not hold are passed over. It works in place in a jitted function that donates the
+    tables, before its lookups or after its update.
 
     Args:
       tables: from `jtbe.init`.
@@ -56,15 +57,17 @@ def prefetch(
         for id_batch in functional.to_id_batches(layout, inputs)
     )
     keys = descriptors.stacks_read(layout, id_batches)
-    cached = {key: tables.stacks[key] for key in keys if layout.stacks[key].sets}
+    cached = {}
+    for stack in (layout.stacks[key] for key in keys if layout.stacks[key].sets):
+        arrays, index = tables.stacks[stack.key], stack.names(Role.INDEX)
+        cached[stack.key] = {name: arrays[name] for name in arrays if name not in index}
     if not cached:
         return tables
-    stacks, counters = cache_passes.prefetch(
-        layout, ids_per_pass, ahead, cached, tables.counters, id_batches
+    changed, counters = cache_passes.prefetch(
+        layout, ids_per_pass, ahead, cached, tables.counters, resolving.find(tables, id_batches)
     )
-    return dataclasses.replace(
-        tables, stacks={**tables.stacks, **stacks}, counters={**tables.counters, **counters}
-    )
+    stacks = {key: {**arrays, **changed.get(key, {})} for key, arrays in tables.stacks.items()}
+    return dataclasses.replace(tables, stacks=stacks, counters={**tables.counters, **counters})
 
 
 def lookahead(batches: Iterable[_T], ahead: int = 1) -> Iterator[tuple[_T, _T]]:

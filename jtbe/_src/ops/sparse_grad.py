@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -115,7 +115,7 @@ class SparseGrad:
         )
         object.__setattr__(self, "_originals", remembered)
 
-    def merged(self, table: str) -> tuple[jax.Array, jax.Array]:
+    def merged(self, table: str) -> tuple[Any, jax.Array]:
         """Returns one table's gradient as distinct rows, with the duplicates of each summed.
 
         Nothing is clipped, and a frozen table has a gradient too.
@@ -126,7 +126,7 @@ class SparseGrad:
         Returns:
           Ascending ids `[n]`, and their gradients `[n, dim]`. Shapes are static: `n` is the table's
           rows or the ids that might name one, whichever is less, and the rest is filled with id -1
-          and zeros.
+          and zeros. A dynamic table gives `RawIds`, held or not, and `n` is not cut to its rows.
 
         Raises:
           ValueError: if the table is unknown, or inside a `shard_map` over the tables' mesh.

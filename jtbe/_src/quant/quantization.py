@@ -1,5 +1,6 @@
 """Makes a read-only copy of trained tables."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
@@ -14,13 +15,16 @@ from jtbe._src.formats.row_formats import Format
 from jtbe._src.kernels import hyperparams
 from jtbe._src.layout import stacking
 from jtbe._src.layout.placements import MeshConfig, Sharding
+from jtbe._src.layout.stack_arrays import ID_HIGH, ID_LOW
 from jtbe._src.layout.stacking import Entry
 from jtbe._src.layout.structure import Layout
+from jtbe._src.mesh import spmd
 from jtbe._src.optimizers.record import DECAY_SLOT
 from jtbe._src.optimizers.sgd import frozen
 from jtbe._src.quant import packed_table, serving
 from jtbe._src.quant.packed_table import EXPONENT_BIAS, EXPONENT_BITS
 from jtbe._src.storage import blocking, table_rows
+from jtbe._src.storage.index_counters import SIZE
 from jtbe._src.storage.local_rows import TableSpan
 from jtbe._src.storage.table_rows import TableRows
 from jtbe._src.tables import initialization
@@ -101,7 +105,15 @@ def _entries(
     for name, table in trained.tables.items():
         placement = trained.stacks[table.stack].placement
         sharding = placement.sharding(table.owner) if keep_sharding else None
-        entries[name] = Entry(table.rows, table.dim, formats[name], frozen(), sharding=sharding)
+        entries[name] = Entry(
+            table.rows,
+            table.dim,
+            formats[name],
+            frozen(),
+            sharding=sharding,
+            dynamic=table.dynamic,
+            is_served=True,
+        )
     return entries
 
 
@@ -123,7 +135,8 @@ def quantize(
     """Makes a read-only copy of trained tables, for serving.
 
     It works in blocks of rows, and never holds a float32 copy of a table. Any global weight decay
-    that a row owes is applied, as a lookup would apply it.
+    that a row owes is applied, as a lookup would apply it. A dynamic table keeps its ids, and reads
+    zeros for any other.
 
     Args:
       tables: the trained tables. They are left as they are.
@@ -175,4 +188,14 @@ def quantize(
             values, block.start, format_names[name], formats[name], f"table {name!r}"
         )
 
-    return serving.assemble(layout, read_rows, remaps={}, is_collective=True)
+    def read_ids(name: str, block: slice) -> dict[str, np.ndarray]:
+        table = trained.tables[name]
+        numbers = blocking.padded_ids(trained.stacks[table.stack], block)
+        stored = TableRows(trained, table, tables.stacks).read_stored([ID_HIGH, ID_LOW], numbers)
+        return {word: np.asarray(rows)[: block.stop - block.start] for word, rows in stored.items()}
+
+    served = serving.assemble(layout, read_rows, remaps={}, is_collective=True, read_ids=read_ids)
+    if not layout.has_dynamic_tables:
+        return served
+    sizes = spmd.replicated(mesh_config, jnp.array(np.asarray(tables.counters[SIZE])))
+    return dataclasses.replace(served, counters={**served.counters, SIZE: sizes})

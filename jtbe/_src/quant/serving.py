@@ -40,6 +40,7 @@ def assemble(
     remaps: Mapping[str, np.ndarray],
     *,
     is_collective: bool,
+    read_ids: Callable[[str, slice], Mapping[str, np.ndarray]] | None = None,
 ) -> Tables:
     """Fills new tables a block at a time, so that no other array is as large as a table.
 
@@ -48,13 +49,15 @@ def assemble(
       read_rows: returns a block of a named table's rows as FBGEMM's bytes, uint8 `[n, row_bytes]`.
       remaps: the remap of each pruned table, int32 `[ids]`.
       is_collective: whether every host must read every block, as in `TableSource`.
+      read_ids: returns a block of a dynamic table's index.
     """
 
     def source_of(table: Table) -> TableSource:
         stack = layout.stacks[table.stack]
 
         def read_block(block: slice) -> dict[str, np.ndarray]:
-            return packing.to_arrays(read_rows(table.name, block), stack.format, stack.dim)
+            arrays = packing.to_arrays(read_rows(table.name, block), stack.format, stack.dim)
+            return {**arrays, **read_ids(table.name, block)} if read_ids and stack.index else arrays
 
         return TableSource(
             read_block,

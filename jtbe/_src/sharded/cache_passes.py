@@ -4,7 +4,7 @@ A long batch is taken in several passes, which bounds the memory that `cache_pol
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -37,15 +37,6 @@ class _State(NamedTuple):
 
 # It makes one pass, given rows `[n]` and how many ids each stands for, if that is not one.
 _Admit = Callable[[_State, jax.Array, jax.Array | None], _State]
-
-
-def _requests(layout: Layout, stack: Stack, id_batches: Sequence[IdBatch]) -> Iterator[Request]:
-    """Yields a request for each id batch that has ids for the stack."""
-    for index, id_batch in enumerate(id_batches):
-        loads = enumerate(routing.feature_loads(layout, id_batch))
-        chosen = {i: load for i, load in loads if load.table.stack == stack.key and load.bags}
-        if chosen and id_batch.ids.size:
-            yield Request(index, id_batch, chosen)
 
 
 def _passes_without_mesh(
@@ -112,7 +103,7 @@ def _prefetch_on_device(
 
     no_counts = jnp.zeros((len(stack.tables), len(cache_policy.PASS_COUNTERS)), jnp.int32)
     state = _State({**arrays, CLOCK: arrays[CLOCK] + 1}, jnp.int32(0), no_counts)
-    requests = list(_requests(layout, stack, id_batches))
+    requests = list(routing.requests_for(layout, stack, id_batches))
     for axes in dict.fromkeys(split_axes[request.batch_index] for request in requests):
         alike = [request for request in requests if split_axes[request.batch_index] == axes]
         if layout.mesh_config is None:

@@ -151,16 +151,18 @@ class _Messages(NamedTuple):
     vectors: float
     # How many of the device's own ids a kernel partitions by row shard, or deduplicates.
     routed: float
+    raw_ids: float  # The room for those that ask for their rows first.
 
 
 def _messages(mesh_config: MeshConfig, stack: Stack, uses: Sequence[Sequence[Use]]) -> _Messages:
     row_shards, batch_shards = stack.placement.row_shards, mesh_config.size(mesh_config.batch_axes)
     slack = SLACK if row_shards > 1 else 1
     routed = 0.0
-    sent_bags, bag_ids, distinct_rows = np.zeros((3, stack.placement.owners))
+    sent_bags, bag_ids, distinct_rows, all_ids = np.zeros((4, stack.placement.owners))
     for table, table_uses in zip(stack.tables, uses, strict=True):
         for use in table_uses:
             bags, ids = use.bags / batch_shards, use.ids / batch_shards
+            all_ids[table.owner] += ids
             by_row = sends_rows(use.pooled, bags, ids, table.rows, row_shards)
             routed += ids if by_row or row_shards > 1 else 0
             if by_row:
@@ -170,7 +172,11 @@ def _messages(mesh_config: MeshConfig, stack: Stack, uses: Sequence[Sequence[Use
                 bag_ids[table.owner] += ids
     ids = ids_per_round(slack * bag_ids.max() / row_shards, bag_ids.max())
     rows = distinct_rows.max()
-    return _Messages(ids + rows, sent_bags.max(), sent_bags.max() + rows, routed)
+    raw_ids = 0.0
+    if stack.index is not None:
+        routed += all_ids.sum()
+        raw_ids = ids_per_round(slack * all_ids.max() / row_shards, all_ids.max())
+    return _Messages(ids + rows, sent_bags.max(), sent_bags.max() + rows, routed, raw_ids)
 
 
 def _traffic(mesh_config: MeshConfig, stack: Stack, messages: _Messages) -> float:
@@ -182,6 +188,11 @@ def _traffic(mesh_config: MeshConfig, stack: Stack, messages: _Messages) -> floa
     vector_bytes = stack.local.dim * mesh_config.exchange_dtype.itemsize
     # Ids travel once for both.
     words = max(in_copy, senders - 1) * (messages.ids + messages.offsets)
+    # A raw id is two words and a count. Its row comes back for the lookup and for the update, and
+    # the update's rows travel again, since some are new.
+    if stack.index is not None:
+        words += (3 * max(in_copy, senders - 1) + 2 * in_copy) * messages.raw_ids
+        words += in_copy * (messages.ids + messages.offsets)
     # Column shards combine some numbers for each id, in a ring or by a swap.
     combined = senders * messages.ids * column_update.words_per_id(stack)
     words += 2 * combined * (1 - 1 / placement.column_shards)

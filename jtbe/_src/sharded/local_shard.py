@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jtbe._src.base import abi
 from jtbe._src.base.arrays import count_below, find_last
 from jtbe._src.base.types import Array, Arrays, Cotangents, Stacks, Token
 from jtbe._src.inputs.csr import IdBatch
-from jtbe._src.kernels import hyperparams, plain, primitives
+from jtbe._src.kernels import plain, primitives
 from jtbe._src.layout.structure import Layout, Stack
 from jtbe._src.mesh import spmd
 from jtbe._src.mesh.members import Members
@@ -44,21 +45,14 @@ class LocalShard:
         assert layout.mesh_config is not None
         self._mesh_config, self.whole = layout.mesh_config, stack
         self.members = Members(stack)
-        tables = [dataclasses.replace(t, index=i) for i, t in enumerate(stack.local.tables)]
-        self._stack = dataclasses.replace(stack.local, tables=tuple(tables))
-        self._layout = dataclasses.replace(
-            layout,
-            tables={table.name: table for table in tables},
-            stacks={stack.key: self._stack},
-            features=plain.features(tables[0].name),
-            bounds="ignore",
-            mesh_config=None,
-        )
+        self._layout = plain.local_layout(layout, stack)
+        self._stack = self._layout.stacks[stack.key]
         # The senders have clipped their cotangents.
-        self._hyper = hyperparams.replace(
+        self._hyper = abi.HYPER.replace(
             hyper[np.array([table.index for table in stack.tables])],
             max_gradient=0,
-            shard=spmd.index(stack.placement.row_axes),
+            first_row=spmd.index(stack.placement.row_axes) * stack.placement.block,
+            in_block=stack.placement.block - 1,
             last_shard=stack.placement.row_shards - 1,
             first_column=spmd.index(stack.placement.column_axes) * stack.local.dim,
             whole_dim=stack.dim,

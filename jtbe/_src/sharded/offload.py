@@ -41,7 +41,7 @@ class _StackSize:
         uncached = {name: entry._replace(cache=None)}
         local = stacking.make_stack(uncached, {name: 0}, placement, {name: 0}).local
         self._local = dataclasses.replace(local, policy=entry.cache.policy if entry.cache else None)
-        self._placement, self._line_bytes = placement, self._local.line_bytes
+        self._placement, self._line_bytes = entry.placed(placement), self._local.line_bytes
         self._members: dict[str, _Member] = {}
         self._rows, self._lines = [0] * placement.owners, [0] * placement.owners
         self._unowned = 0

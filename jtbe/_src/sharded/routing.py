@@ -8,7 +8,7 @@ routes its ids and sends them once.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -69,6 +69,15 @@ class Request(NamedTuple):
     batch_index: int  # Among the call's id batches.
     id_batch: IdBatch
     loads: dict[int, FeatureLoad]  # By each chosen feature's index in the id batch.
+
+
+def requests_for(layout: Layout, stack: Stack, id_batches: Sequence[IdBatch]) -> Iterator[Request]:
+    """Yields a request for each id batch that has ids for the stack."""
+    for index, id_batch in enumerate(id_batches):
+        loads = enumerate(feature_loads(layout, id_batch))
+        chosen = {i: load for i, load in loads if load.table.stack == stack.key and load.bags}
+        if chosen and id_batch.ids.size:
+            yield Request(index, id_batch, chosen)
 
 
 def plan(

@@ -54,8 +54,7 @@ def _on_each_device(
         cotangents: Cotangents,
         controls: _Controls,
     ) -> _Result:
-        # JAX 0.11.2's partitioner crashes on a shard_map that uses an empty operand.
-        id_batches = jax.tree.map(lambda x: x if x.size else jnp.zeros_like(x), id_batches)
+        id_batches = spmd.without_empty_operands(id_batches)
         inputs = DeviceInputs(layout, hyper, id_batches, split_axes)
         return function(inputs, stacks, cotangents, controls)
 

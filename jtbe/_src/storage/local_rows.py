@@ -1,7 +1,7 @@
 """Sets one device's rows of a stack, outside an optimizer step.
 
 Once a stack has its first values, every change that is not a step goes through `write`: setting
-weights, resetting rows, initializers, restores and imports.
+weights, resetting rows, initializers, restores and imports. Only `clear` is apart.
 """
 
 from collections.abc import Mapping
@@ -100,3 +100,15 @@ def write_whole_rows(
             for name, whole in encoded(layout, stack, new).items()
         }
     return write(layout, stack, arrays, rows, new)
+
+
+def clear(layout: Layout, stack: Stack, arrays: Arrays, rows: jax.Array) -> dict[str, jax.Array]:
+    """Returns all of this device's arrays of a dynamic stack, with some rows empty as at first."""
+    if TAGS in arrays:
+        arrays = residency.evict(layout, stack.local, arrays, rows)
+    empty_row = {}
+    for name in stack.saved_names(per_row=True):
+        array = stack.local.declared[name]
+        empty_row[name] = jnp.full((1, *array.row_shape), array.initial, array.dtype)
+    targets = {name: arrays[name] for name in empty_row}
+    return {**arrays, **primitives.move(layout, targets, rows, empty_row, jnp.zeros_like(rows))}

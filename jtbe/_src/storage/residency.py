@@ -54,8 +54,10 @@ def _under_cache_names(lines: Arrays) -> dict[str, jax.Array]:
 def get(layout: Layout, stack: Stack, arrays: Arrays, rows: jax.Array) -> dict[str, jax.Array]:
     """Returns rows `[n]` of the per-row arrays among `arrays`, with zeros for any past the end."""
     sources = {name: arrays[name] for name in stack.per_row_names() if name in arrays}
-    if stack.memory == "device":
-        return {name: take(array, rows) for name, array in sources.items()}
+    on_device = list(sources) if stack.memory == "device" else stack.names(Role.INDEX)
+    taken = {name: take(sources.pop(name), rows) for name in on_device if name in sources}
+    if not sources:
+        return taken
     result = {
         name: jnp.zeros((len(rows), *array.shape[1:]), array.dtype)
         for name, array in sources.items()
@@ -65,7 +67,7 @@ def get(layout: Layout, stack: Stack, arrays: Arrays, rows: jax.Array) -> dict[s
         lines = find_lines(stack, arrays, rows)
         result = primitives.move(layout, result, positions, _cache_lines(arrays, sources), lines)
         rows = jnp.where(lines < stack.lines, stack.rows, rows)
-    return primitives.move(layout, result, positions, sources, rows)
+    return taken | primitives.move(layout, result, positions, sources, rows)
 
 
 def put(
@@ -88,8 +90,9 @@ def write_back(
     layout: Layout, stack: Stack, arrays: Arrays, lines: jax.Array, rows: jax.Array
 ) -> dict[str, jax.Array]:
     """Returns the arrays with distinct lines `[n]` copied to their rows in host memory."""
-    unchanging = [] if stack.rule.trains else stack.names(Role.WEIGHT, Role.SCALE)
-    targets = {name: arrays[name] for name in stack.per_row_names() if name not in unchanging}
+    # A new id takes its row where that lives, even in a table that does not train.
+    unchanging = [] if stack.rule.trains or stack.index else stack.names(Role.WEIGHT, Role.SCALE)
+    targets = {name: arrays[name] for name in stack.cached_names() if name not in unchanging}
     if not targets:
         return dict(arrays)
     return {
@@ -102,7 +105,7 @@ def load(
     layout: Layout, stack: Stack, arrays: Arrays, lines: jax.Array, rows: jax.Array
 ) -> dict[str, jax.Array]:
     """Returns the arrays with rows `[n]` copied from host memory to distinct lines."""
-    sources = {name: arrays[name] for name in stack.per_row_names()}
+    sources = {name: arrays[name] for name in stack.cached_names()}
     loaded = primitives.move(layout, _cache_lines(arrays, sources), lines, sources, rows)
     return {**arrays, **_under_cache_names(loaded)}
 
@@ -127,7 +130,7 @@ def empty_cache(layout: Layout, stack: Stack, arrays: Arrays) -> dict[str, jax.A
     return result
 
 
-def _fold_blocks(rows: int, body: Callable[[jax.Array, _T], _T], state: _T) -> _T:
+def fold_blocks(rows: int, body: Callable[[jax.Array, _T], _T], state: _T) -> _T:
     """Calls `body(rows of a block, state)` on every block. The last overlaps the one before it."""
     size = min(rows, _BLOCK_ROWS)
 
@@ -148,7 +151,7 @@ def largest(layout: Layout, stack: Stack, arrays: Arrays, name: str) -> jax.Arra
     def include(rows: jax.Array, most: jax.Array) -> jax.Array:
         return jnp.maximum(most, get(layout, stack, arrays, rows)[name].max())
 
-    return _fold_blocks(stack.rows, include, jnp.float32(0))
+    return fold_blocks(stack.rows, include, jnp.float32(0))
 
 
 def _filled(layout: Layout, array: jax.Array, value: float) -> jax.Array:
@@ -159,7 +162,7 @@ def _filled(layout: Layout, array: jax.Array, value: float) -> jax.Array:
         source_rows = jnp.zeros_like(rows)
         return primitives.move(layout, {"array": array}, rows, {"array": row}, source_rows)["array"]
 
-    return _fold_blocks(len(array), fill, array)
+    return fold_blocks(len(array), fill, array)
 
 
 def full_on_host(layout: Layout, shape: jax.ShapeDtypeStruct, value: float) -> jax.Array:

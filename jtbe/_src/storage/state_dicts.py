@@ -13,6 +13,8 @@ import numpy as np
 
 from jtbe._src.base import checks, exact_counter
 from jtbe._src.base.types import Stacks
+from jtbe._src.layout import index
+from jtbe._src.layout.stack_arrays import ID_HIGH, ID_LOW
 from jtbe._src.layout.structure import Layout, Shapes, Stack, Table
 from jtbe._src.mesh import spmd
 from jtbe._src.storage import streaming, value_checks
@@ -21,6 +23,9 @@ from jtbe._src.storage.table_rows import TableRows
 from jtbe._src.storage.value_checks import require_keys
 
 HostArrays = Mapping[str, np.ndarray]
+
+# The logical array that joins the two words of a dynamic table's ids.
+IDS = "ids"
 
 
 class TablesState(Protocol):
@@ -50,6 +55,9 @@ def logical_shapes(stack: Stack, table: Table) -> Shapes:
             shapes[column] = jax.ShapeDtypeStruct((alone.rows, 1), np.float32)
         if not array.saved_columns:
             shapes[name] = alone.whole_shape(name)
+    if stack.index is not None:
+        del shapes[ID_HIGH], shapes[ID_LOW]
+        shapes[IDS] = jax.ShapeDtypeStruct((alone.rows,), np.uint64)
     return shapes
 
 
@@ -62,7 +70,27 @@ def to_logical(stack: Stack, stored: HostArrays) -> dict[str, np.ndarray]:
             columns[column] = rows.reshape(len(rows), len(column_names))[:, [i]].astype(np.float32)
         if not column_names:
             plain[name] = rows
+    if ID_HIGH in plain:
+        plain[IDS] = index.join(plain.pop(ID_HIGH), plain.pop(ID_LOW))
     return plain | columns
+
+
+def _checked_ids(table: Table, ids: object, rows: int | None) -> np.ndarray:
+    """Checks all of a dynamic table's ids, or a block of so many."""
+    what = f"the ids of table {table.name!r}"
+    array = np.asarray(value_checks.real(ids, (table.rows if rows is None else rows,), what))
+    if array.dtype not in (np.uint64, np.int64):
+        raise TypeError(
+            f"{what} must be uint64, not {array.dtype}. JAX narrows them, so keep a state dict's "
+            "arrays in NumPy."
+        )
+    array = array.view(np.uint64)
+    if rows is None and (lost := index.misplaced(array)).size:
+        raise ValueError(
+            f"{what} have {lost[0]} twice, or in a row where no lookup would find it. Leave a "
+            "state dict's rows in their order. To load values by id, use with_weight."
+        )
+    return array
 
 
 def from_logical(
@@ -83,7 +111,9 @@ def from_logical(
         return value_checks.as_stored(logical[name], shape, dtype, what)
 
     stored = {}
-    for name in names:
+    if stack.index is not None:
+        stored[ID_HIGH], stored[ID_LOW] = index.split(_checked_ids(table, logical[IDS], rows))
+    for name in [name for name in names if name not in stored]:
         whole, column_names = alone.whole_shape(name), alone.declared[name].saved_columns
         shape = whole.shape if rows is None else (rows, *whole.shape[1:])
         if column_names:
@@ -112,7 +142,7 @@ def export_scalars(tables: TablesState) -> dict[str, Any]:
         state["learning_rates"] = overrides
     if tables.max_counter is not None:
         state["max_counter"] = float(tables.max_counter)
-    if any(table.stochastic for table in layout.tables.values()):
+    if any(table.stochastic or table.dynamic for table in layout.tables.values()):
         state["seed"] = exact_counter.decode(tables.seed)
     return state
 
@@ -132,6 +162,8 @@ def restore_scalars(layout: Layout, state: Mapping[str, Any]) -> dict[str, Any]:
     required = ["step", "tables"]
     if layout.refresh_every is not None:
         required.append("max_counter")
+    if layout.has_dynamic_tables:
+        required.append("seed")
     # A seed from a run that rounded otherwise does no harm.
     require_keys(state, "the state dict", required, ("learning_rates", "seed"))
     require_keys(state["tables"], "the state dict's 'tables'", layout.tables)
@@ -161,6 +193,11 @@ def _require_same_kind(stack: Stack, table: Table, logical: HostArrays) -> None:
                 f"{what} has the dim, bits, exponent bits and bias {logical[name]}, not "
                 f"{expected}. Restore it into tables that were quantized the same way."
             )
+
+
+def count_held(ids: np.ndarray) -> int:
+    """Returns how many of a dynamic table's logical ids are not those of empty rows."""
+    return int((np.asarray(ids).view(np.uint64) != index.NO_ID).sum())
 
 
 def restore(layout: Layout, state: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ Every host must make the same calls.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -67,7 +67,7 @@ def _rows_in_round(stack: Stack, span: TableSpan, first: jax.Array, size: int) -
     """Returns this device's rows among those of a round's blocks, which follow each other."""
     placement = stack.placement
     positions = jnp.arange(size * placement.column_shards, dtype=jnp.int32)
-    numbers = first + positions * placement.row_shards + spmd.index(placement.row_axes)
+    numbers = first + placement.ids_of(positions, spmd.index(placement.row_axes))
     return span.local_rows(stack, numbers)
 
 
@@ -92,8 +92,12 @@ def _gather_blocks(
         block = {}
         for name, local in residency.get(layout, stack.local, arrays, rows).items():
             row_shape = local.shape[1:]
-            by_sender = _exchange(stack, local).reshape(row_shards, column_shards, -1, *row_shape)
-            shares = jnp.moveaxis(by_sender, 2, 0).reshape(size, column_shards, *row_shape)
+            by_sender = _exchange(stack, local).reshape(
+                row_shards, column_shards, -1, stack.placement.block, *row_shape
+            )
+            shares = jnp.moveaxis(by_sender, (0, 1), (1, 3)).reshape(
+                size, column_shards, *row_shape
+            )
             block[name] = column_split.join(stack, name, shares)
         return block
 
@@ -109,12 +113,12 @@ def _scatter_blocks(
     stack = layout.stacks[key]
 
     def on_device(arrays: Arrays, span: TableSpan, first: jax.Array, block: NewRows) -> Arrays:
-        new = {}
+        new, placement = {}, stack.placement
         for name, whole in local_rows.encoded(layout, stack, block).items():
             shares = column_split.split(stack, name, whole)
-            shares = shares.reshape(-1, stack.placement.row_shards, *shares.shape[1:])
-            by_receiver = jnp.moveaxis(shares, 0, 2)
-            new[name] = _exchange(stack, by_receiver.reshape(-1, *by_receiver.shape[3:]))
+            shares = shares.reshape(-1, placement.row_shards, placement.block, *shares.shape[1:])
+            by_receiver = jnp.moveaxis(shares, (1, 3), (0, 1))
+            new[name] = _exchange(stack, by_receiver.reshape(-1, *by_receiver.shape[4:]))
         rows = _rows_in_round(stack, span, first, len(jax.tree.leaves(block)[0]))
         return local_rows.write(layout, stack, arrays, rows, new)
 
@@ -172,7 +176,7 @@ class TableStream:
         smallest_fit = min(size for size in sizes if size >= needed)
         largest_table = max(stack.most_rows, self._rows)
         enough_for_all = _power_of_two_from(ceil_div(largest_table, row_shards * devices))
-        return row_shards * min(smallest_fit, enough_for_all)
+        return row_shards * max(min(smallest_fit, enough_for_all), stack.placement.block)
 
     def _block_of(self, device: int, first: int) -> slice | None:
         """Returns the rows that a device moves in the round from `first`, if it moves any."""
@@ -276,6 +280,7 @@ def write_tables(
     *,
     onto: Stacks | None = None,
     block_elements: int | None = None,
+    keys: Collection[str] | None = None,
 ) -> dict[str, dict[str, jax.Array]]:
     """Returns all of a collection's stacks, with each table streamed from its source.
 
@@ -283,9 +288,12 @@ def write_tables(
       source_of: returns a table's source, or None to leave the table as it is.
       onto: stacks to copy, for all that the sources do not give. The default is new ones.
       block_elements: the size of a block, if it is not to be the usual one.
+      keys: those of the stacks to return, if not all.
     """
     stacks = {}
     for key, stack in layout.stacks.items():
+        if keys is not None and key not in keys:
+            continue
         if onto is None:
             arrays = whole_stacks.allocate(layout, key)
             # A new cache is empty, so nothing has to be evicted.

@@ -144,9 +144,11 @@ class TableRows:
         return np.asarray(values)[: block.stop - block.start]
 
     @transfers.explicit()
-    def to_host(self) -> dict[str, np.ndarray]:
-        """Returns a host copy of the table's part of each saved array, by name."""
-        stack, names = self._stack, self._stack.saved_names(per_row=True)
+    def to_host(self, names: list[str] | None = None) -> dict[str, np.ndarray]:
+        """Returns a host copy of the table's part of some per-row arrays, or of all saved ones."""
+        stack = self._stack
+        whole_names = stack.saved_names(per_row=False) if names is None else []
+        names = stack.saved_names(per_row=True) if names is None else names
         rows = stack.stored_rows(self._table)
         if self._layout.is_in_one_memory(stack):
             span = slice(self._table.first_row, self._table.first_row + rows)
@@ -154,7 +156,7 @@ class TableRows:
             result = {name: np.asarray(self._arrays[name])[span].copy() for name in names}
         else:
             result = self._gather_on_host(names, rows)
-        for name in stack.saved_names(per_row=False):
+        for name in whole_names:
             result[name] = np.array(self._arrays[name])
         return result
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jtbe._src.base.types import Arrays
 from jtbe._src.kernels import primitives
+from jtbe._src.layout.stack_arrays import Role
 from jtbe._src.layout.structure import Layout, Stack
 from jtbe._src.mesh import collectives, spmd
 from jtbe._src.storage import residency
@@ -19,6 +20,8 @@ def new_local_array(layout: Layout, stack: Stack, name: str) -> jax.Array:
         return residency.full_on_host(layout, shape, array.initial)
     if array.initial == 0:
         return primitives.zeros(layout, like=shape)
+    if array.role is Role.INDEX:  # XLA adds in place, so these keep the huge pages of the zeros.
+        return primitives.zeros(layout, like=shape) + jnp.array(array.initial, shape.dtype)
     return jnp.full(shape.shape, array.initial, shape.dtype)
 
 

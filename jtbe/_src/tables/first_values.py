@@ -75,7 +75,7 @@ def _uniform_on_device(layout: Layout, stack: Stack, weights: Arrays, seeds: jax
     def write_block(block: jax.Array, weights: Arrays) -> Arrays:
         rows = jnp.minimum(block * size, end - size) + jnp.arange(size, dtype=jnp.int32)
         table, numbers = members.find(rows)
-        ids = numbers * placement.row_shards + spmd.index(placement.row_axes)
+        ids = placement.ids_of(numbers, spmd.index(placement.row_axes))
         random = RowRandom(seeds[table, :1], seeds[table, 1:], ids.astype(jnp.uint32)[:, None])
         values = _bound(stack) * random.signed(jnp.arange(stack.dim, dtype=jnp.uint32))
         # The rest are padding, which makes every device's array the same size.
@@ -89,6 +89,8 @@ def _uniform_on_device(layout: Layout, stack: Stack, weights: Arrays, seeds: jax
 
 
 def _default_stack(layout: Layout, stack: Stack, seeds: jax.Array) -> dict[str, jax.Array]:
+    if stack.index:  # A row gets its values when an id takes it.
+        return whole_stacks.allocate(layout, stack.key)
     if layout.is_in_one_memory(stack):
         weights = _uniform_by_kernel(layout, stack, seeds)
         others = [name for name in stack.declared if name not in weights]

@@ -13,12 +13,21 @@ from numpy.typing import ArrayLike
 
 from jtbe._src.base import checks, exact_counter, transfers
 from jtbe._src.base.types import Array, Arrays, Stacks
-from jtbe._src.inputs import bounds_check, host_check
+from jtbe._src.inputs import bounds_check, host_check, raw
 from jtbe._src.inputs.csr import Inputs, as_int32
-from jtbe._src.kernels import backend_registry, host_memory
+from jtbe._src.inputs.raw import RawIds
+from jtbe._src.kernels import backend_registry, host_memory, policies
 from jtbe._src.layout.structure import Layout, Table
 from jtbe._src.mesh import spmd
-from jtbe._src.storage import cache_policy, state_dicts, value_checks, whole_stacks
+from jtbe._src.storage import (
+    cache_policy,
+    index_counters,
+    resizing,
+    state_dicts,
+    table_index,
+    value_checks,
+    whole_stacks,
+)
 from jtbe._src.storage.table_rows import TableRows
 
 # The shape of every leaf of a stand-in. A real `step` has another, which tells the two apart.
@@ -46,8 +55,27 @@ def _outside_loss(
     return checked
 
 
-def _checked_ids(table: Table, ids: ArrayLike, lowest: int = 0) -> Array:
+def _raw_ids(table: Table, ids: object) -> RawIds:
+    return raw.required(ids, f"table {table.name!r}, which is dynamic,")
+
+
+def _is_traced(tree: object) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def _require_distinct(table: Table, ids: Array | RawIds) -> None:
+    """Raises if an id repeats, unless the ids are traced. Padding may."""
+    if not _is_traced(ids):
+        values = raw.signed(ids)
+        if np.unique(values[values != -1]).size != (values != -1).sum():
+            raise ValueError(f"table {table.name!r}: ids repeat. Give each row once.")
+
+
+def _checked_ids(table: Table, ids: ArrayLike | RawIds, lowest: int = 0) -> Array:
     """Returns the ids as int32. Unless they are traced, it raises for one outside the table."""
+    if isinstance(ids, RawIds):
+        words = raw.checked(ids, f"table {table.name!r}")
+        ids = raw.narrowed(words) if _is_traced(words) else raw.signed(words)
     array = as_int32(ids, f"table {table.name!r}")
     if isinstance(array, jax.core.Tracer):
         return array
@@ -71,7 +99,7 @@ class Tables:
     step: jax.Array  # An exact counter of the updates.
     rates: jax.Array  # `[tables, 2]`: whether with_learning_rate has set the rate, and to what.
     counters: Mapping[str, jax.Array]  # For each of `counter_kinds`, one exact counter per table.
-    seed: jax.Array  # The seed of stochastic rounding, in the digits of an exact counter.
+    seed: jax.Array  # That of stochastic rounding and of raw ids' values, as an exact counter.
     max_counter: jax.Array | None  # None unless a table has counter_adagrad.
     layout: Layout  # Static.
 
@@ -108,9 +136,40 @@ class Tables:
         stacks = {**self.stacks, table.stack: {**self.stacks[table.stack], **arrays}}
         return dataclasses.replace(self, stacks=stacks)
 
+    def _with_counters(self, counters: Mapping[str, jax.Array]) -> "Tables":
+        return dataclasses.replace(self, counters={**self.counters, **self._replicated(counters)})
+
+    def _with_size(self, table: Table, size: int | jax.Array) -> "Tables":
+        is_chosen = np.arange(len(self.layout.tables)) == table.index
+        sizes = jnp.where(is_chosen, size, index_counters.sizes(self.counters))
+        return self._with_counters(index_counters.with_sizes(sizes))
+
+    def _after_removal(self, table: Table, arrays: Arrays, removed: jax.Array) -> "Tables":
+        size = index_counters.sizes(self.counters)[table.index] - removed
+        return self._with_arrays(table, arrays)._with_size(table, size)
+
+    def _with_inserted(self, table: Table, ids: RawIds, array: ArrayLike) -> "Tables":
+        """Does `with_weight` for a dynamic table."""
+        _require_distinct(table, ids)
+        what = f"the weight of table {table.name!r}"
+        values = value_checks.as_float32(array, (*ids.shape, table.dim), what)
+        arrays, counted = table_index.insert(
+            self.layout, table, self.stacks[table.stack], ids, values, self.seed, self.step
+        )
+        refused = counted[table.index, policies.COUNTERS.index("refused")]
+        if not _is_traced(refused) and refused > 0:
+            raise ValueError(
+                f"{table} has no room for {int(refused):,} of these {ids.size:,} ids, so none was "
+                "set. Give it more rows with Tables.resized."
+            )
+        counters = index_counters.after_claim(self.counters, counted)
+        return self._with_arrays(table, arrays)._with_counters(
+            {**counters, "hits": self.counters["hits"]}
+        )
+
     @_outside_loss
     @transfers.explicit()
-    def weight(self, name: str, ids: ArrayLike | None = None) -> jax.Array:
+    def weight(self, name: str, ids: ArrayLike | RawIds | None = None) -> jax.Array:
         """Returns a float32 copy of a table, or of some of its rows.
 
         These are the rows as stored. Under `decay_mode="global"` a row owes the decay of every step
@@ -118,7 +177,8 @@ class Tables:
 
         Args:
           name: the name of a table.
-          ids: integers of any shape. The default is every row.
+          ids: integers of any shape. The default is every row. A dynamic table takes `RawIds`, and
+            gives an absent one what a lookup would. Its empty rows are zeros.
 
         Returns:
           `[*ids.shape, dim]`, or `[rows, dim]` without `ids`.
@@ -132,16 +192,24 @@ class Tables:
           (2, 8)
         """
         table = self.layout.table(name)
+        if table.dynamic is not None and ids is not None:
+            arrays = self.stacks[table.stack]
+            return table_index.read(self.layout, table, arrays, _raw_ids(table, ids), self.seed)
         return self._rows_of(table).read(None if ids is None else _checked_ids(table, ids))
 
     @_outside_loss
     @transfers.explicit()
-    def with_weight(self, name: str, array: ArrayLike, ids: ArrayLike | None = None) -> "Tables":
+    def with_weight(
+        self, name: str, array: ArrayLike, ids: ArrayLike | RawIds | None = None
+    ) -> "Tables":
         """Returns these tables with one table, or some distinct rows of it, replaced.
 
         The array that holds the table is copied, unless the call is in a jitted function that
         donates the tables. Under `jit`, an id outside the table is skipped, and the last of any
         repeats wins.
+
+        A dynamic table needs `RawIds`. They count as used in the latest update, and new ones are
+        admitted with no filter, which may evict others. Under `jit`, a refused one is skipped.
 
         Args:
           name: the name of a table.
@@ -153,7 +221,7 @@ class Tables:
           New `Tables`, whose slots are as they were.
 
         Raises:
-          ValueError: if an id repeats or is outside the table, or the shapes do not fit.
+          ValueError: if an id repeats, is outside the table or finds no room, or shapes do not fit.
           TypeError: if the table is quantized for serving.
 
         Example:
@@ -164,19 +232,22 @@ class Tables:
         """
         table = self.layout.table(name)
         self.layout.require_writable(name)
+        if table.dynamic is not None:
+            return self._with_inserted(table, _raw_ids(table, ids), array)
         what = f"the weight of table {name!r}"
         if ids is None:
             values = value_checks.as_float32(array, (table.rows, table.dim), what)
             return self._with_arrays(table, self._rows_of(table).write_all(values))
         ids = _checked_ids(table, ids)
-        if isinstance(ids, np.ndarray) and np.unique(ids).size != ids.size:
-            raise ValueError(f"table {name!r}: ids repeat. Give each row once.")
+        _require_distinct(table, ids)
         values = value_checks.as_float32(array, (*ids.shape, table.dim), what)
         return self._with_arrays(table, self._rows_of(table).write(ids, values=values))
 
     @_outside_loss
     @transfers.explicit()
-    def reset_rows(self, name: str, ids: ArrayLike, weight: ArrayLike | None = None) -> "Tables":
+    def reset_rows(
+        self, name: str, ids: ArrayLike | RawIds, weight: ArrayLike | None = None
+    ) -> "Tables":
         """Returns these tables with some rows as if new, to hand them to other ids.
 
         It copies as `with_weight` does.
@@ -184,6 +255,7 @@ class Tables:
         Args:
           name: the name of a table.
           ids: integers of any shape. Id -1 is skipped, so a list of fixed length compiles once.
+            A dynamic table takes `RawIds`, keeps them, and skips those that it does not hold.
           weight: the rows' new values, `[*ids.shape, dim]`. The default is zeros.
 
         Returns:
@@ -201,11 +273,169 @@ class Tables:
         """
         table = self.layout.table(name)
         self.layout.require_writable(name)
+        if table.dynamic is not None:
+            ids = table_index.find(
+                self.layout, table, self.stacks[table.stack], _raw_ids(table, ids)
+            )
         ids = _checked_ids(table, ids, lowest=-1)
         shape = (*ids.shape, table.dim)
         weight = jnp.zeros(shape, jnp.float32) if weight is None else weight
         values = value_checks.as_float32(weight, shape, f"the weight of table {name!r}")
         return self._with_arrays(table, self._rows_of(table).reset(ids, values))
+
+    @_outside_loss
+    @transfers.explicit()
+    def find(self, name: str, ids: RawIds) -> jax.Array:
+        """Returns the rows in which a dynamic table holds some ids. It changes nothing.
+
+        Args:
+          name: the name of a dynamic table.
+          ids: `RawIds` of any shape.
+
+        Returns:
+          int32 rows of the shape of `ids`, with -1 for padding and for an id that is not held.
+          They index `weight(name)` and a state dict's arrays, until an id is evicted or removed.
+
+        Raises:
+          TypeError: if the table is fixed, or the ids are no `RawIds`.
+
+        Example:
+          >>> specs = {"user": jtbe.TableSpec(1024, 8, dynamic=jtbe.Dynamic())}
+          >>> tables = jtbe.init(0, specs, optimizer=jtbe.optim.sgd(0.1))
+          >>> tables = tables.with_weight("user", jnp.ones((2, 8)), jtbe.raw_ids(["a", "b"]))
+          >>> (tables.find("user", jtbe.raw_ids(["a", "z"])) >= 0).tolist()
+          [True, False]
+        """
+        table = self.layout.dynamic_table(name, "find")
+        return table_index.find(self.layout, table, self.stacks[table.stack], _raw_ids(table, ids))
+
+    @_outside_loss
+    @transfers.explicit()
+    def remove(self, name: str, ids: RawIds) -> "Tables":
+        """Returns these tables without some ids of a dynamic one. It copies as `with_weight` does.
+
+        Args:
+          name: the name of a dynamic table.
+          ids: `RawIds` of any shape. Padding and those that are not held are skipped.
+
+        Returns:
+          New `Tables`, in which those ids' rows are empty, with their weights and slots erased.
+
+        Raises:
+          TypeError: if the table is fixed or quantized, or the ids are no `RawIds`.
+
+        Example:
+          >>> specs = {"user": jtbe.TableSpec(1024, 8, dynamic=jtbe.Dynamic())}
+          >>> tables = jtbe.init(0, specs, optimizer=jtbe.optim.sgd(0.1))
+          >>> tables = tables.with_weight("user", jnp.ones((2, 8)), jtbe.raw_ids(["a", "b"]))
+          >>> tables.remove("user", jtbe.raw_ids(["a", "z"])).stats()["user"]["size"]
+          1
+        """
+        table = self.layout.dynamic_table(name, "remove")
+        self.layout.require_writable(name)
+        arrays = self.stacks[table.stack]
+        removal = table_index.remove(self.layout, table, arrays, _raw_ids(table, ids))
+        return self._after_removal(table, *removal)
+
+    @_outside_loss
+    @transfers.explicit()
+    def expire(self, name: str, older_than: int | Array) -> "Tables":
+        """Removes a dynamic table's ids that have long been idle. It copies as `with_weight` does.
+
+        Args:
+          name: the name of a dynamic table.
+          older_than: an id goes if more than so many updates have been made since its last. With 0,
+            only those of the latest update stay. It may be traced.
+
+        Returns:
+          New `Tables`, as from `remove`.
+
+        Raises:
+          TypeError: if the table is fixed or quantized.
+
+        Example:
+          >>> specs = {"user": jtbe.TableSpec(1024, 8, dynamic=jtbe.Dynamic())}
+          >>> tables = jtbe.init(0, specs, optimizer=jtbe.optim.sgd(0.1))
+          >>> tables = tables.with_weight("user", jnp.ones((2, 8)), jtbe.raw_ids(["a", "b"]))
+          >>> tables.with_step(100).expire("user", older_than=99).stats()["user"]["size"]
+          0
+        """
+        table = self.layout.dynamic_table(name, "expire")
+        self.layout.require_writable(name)
+        if isinstance(older_than, jax.core.Tracer):
+            limit = jnp.maximum(as_int32(older_than, "expire", "older_than"), 0).reshape(())
+        else:
+            limit = jnp.int32(checks.steps(value_checks.item(older_than), "older_than"))
+        arrays = self.stacks[table.stack]
+        removal = table_index.expire(self.layout, table, arrays, self.step, limit)
+        return self._after_removal(table, *removal)
+
+    @_outside_loss
+    @transfers.explicit()
+    def resized(self, name: str, rows: int, drop: bool = False) -> "Tables":
+        """Returns these tables with another number of rows in a dynamic one.
+
+        Every id keeps its weights, slots, time and count. A multiple of the present rows loses no
+        id. For any other size the ids enter an empty table, the most recently used first. The
+        table's stack is copied through the hosts in blocks, and every host must make the call.
+
+        Args:
+          name: the name of a dynamic table.
+          rows: they are rounded up to a multiple of 1,024.
+          drop: whether to lose the ids that find no room.
+
+        Returns:
+          New `Tables` of another type, so a step is compiled again.
+
+        Raises:
+          ValueError: if an id finds no room, unless `drop` is set.
+          TypeError: if the table is fixed or quantized, or under `jit`.
+
+        Example:
+          >>> specs = {"user": jtbe.TableSpec(1024, 8, dynamic=jtbe.Dynamic())}
+          >>> tables = jtbe.init(0, specs, optimizer=jtbe.optim.sgd(0.1))
+          >>> tables.resized("user", 4096)
+          Tables({'user': 4,096 x 8 sgd})
+        """
+        table = self.layout.dynamic_table(name, "resized")
+        self.layout.require_writable(name)
+        if _is_traced(self):
+            raise TypeError("resized places the ids on the host. Call it outside jax.jit.")
+        rows, drop = checks.count(rows, "rows", minimum=1), checks.flag(drop, "drop")
+        layout, stacks, size = resizing.resized(self, table, rows, drop)
+        return dataclasses.replace(self, layout=layout, stacks=stacks)._with_size(table, size)
+
+    @_outside_loss
+    def with_missing(self, missing: str) -> "Tables":
+        """Returns these tables with another answer for the ids that a dynamic one does not hold.
+
+        Args:
+          missing: `"init"` for the value with which the id's row would start, which is the default,
+            or `"zeros"`. A row that an update admits starts at that value either way.
+
+        Returns:
+          New `Tables` with the same arrays.
+
+        Raises:
+          ValueError: if no table is dynamic, or for `"init"` if they are quantized.
+
+        Example:
+          >>> specs = {"user": jtbe.TableSpec(1024, 8, dynamic=jtbe.Dynamic())}
+          >>> tables = jtbe.init(0, specs, optimizer=jtbe.optim.sgd(0.1))
+          >>> zeros = tables.with_missing("zeros")
+          >>> bool(jtbe.lookup(zeros, {"user": jtbe.raw_ids(["z"])})["user"].any())
+          False
+        """
+        checks.known("value of missing", missing, ("init", "zeros"))
+        if not self.layout.has_dynamic_tables:
+            raise ValueError(f"with_missing does nothing, since none of {self.layout} is dynamic.")
+        if not self.layout.read_only:
+            return dataclasses.replace(
+                self, layout=dataclasses.replace(self.layout, missing=missing)
+            )
+        if missing == "init":
+            raise ValueError("quantized tables read zeros for an id that they do not hold.")
+        return self
 
     def _flushed(self, *, empty: bool) -> "Tables":
         stacks = dict(self.stacks)
@@ -251,7 +481,9 @@ class Tables:
           `{"step": int, "tables": {name: {"weight": array, slot: array}}}`. `weight` is
           `[rows, dim]` in the stored dtype, and a slot is `[rows]` or `[rows, dim]`. Where a table
           has a `scale` and a `bias`, each `[rows, 1]`, a value is `weight * scale + bias`. Beside
-          `step` may be `learning_rates`, `max_counter` and the `seed` of stochastic rounding.
+          `step` may be `learning_rates`, `max_counter` and the `seed` of stochastic rounding and of
+          raw ids' initial values. A dynamic table also has each row's uint64 `ids`, 2**64 - 1 if it
+          is empty, the time `last` of its latest use, and under LFU its `count`.
 
         Example:
           >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
@@ -280,7 +512,14 @@ class Tables:
           >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
           >>> tables = tables.with_state_dict(tables.state_dict())
         """
-        return dataclasses.replace(self, **state_dicts.restore(self.layout, state))
+        restored = dataclasses.replace(self, **state_dicts.restore(self.layout, state))
+        if not self.layout.has_dynamic_tables:
+            return restored
+        sizes = [
+            state_dicts.count_held(state["tables"][name][state_dicts.IDS]) if table.dynamic else 0
+            for name, table in self.layout.tables.items()
+        ]
+        return restored._with_counters(index_counters.with_sizes(jnp.array(sizes, jnp.int32)))
 
     @_outside_loss
     def with_backend(self, backend: str) -> "Tables":
@@ -364,7 +603,9 @@ class Tables:
 
         Returns:
           `{table: {"bad_ids": n, "bad_offsets": n}}`. A table with a cache also has the counters of
-          `jtbe.prefetch`, and its `hit_rate`.
+          `jtbe.prefetch`, and its `hit_rate`. A dynamic table has its `size`, the number of ids
+          that it holds. It also counts each update's distinct ids as `hits`, `inserted`, `filtered`
+          or `refused`, and those that they have `evicted`.
 
         Example:
           >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
@@ -379,13 +620,15 @@ class Tables:
                 figures |= {kind: counts[kind][table.index] for kind in cache_policy.COUNTERS}
                 wanted = figures["num_unique_indices"]
                 figures["hit_rate"] = 1 - figures["num_unique_misses"] / wanted if wanted else 0.0
+            if table.dynamic is not None:
+                figures |= {kind: counts[kind][table.index] for kind in index_counters.KINDS}
             result[name] = figures
         return result
 
     @_outside_loss
     @transfers.explicit()
     def reset_stats(self) -> "Tables":
-        """Sets the counters of `stats` to zero.
+        """Sets the counters of `stats` to zero, but for a dynamic table's `size`.
 
         Returns:
           New `Tables` with the same weights, slots and step.
@@ -394,8 +637,8 @@ class Tables:
           >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
           >>> tables = tables.reset_stats()
         """
-        counters = {kind: 0 * counter for kind, counter in self.counters.items()}
-        return dataclasses.replace(self, counters=self._replicated(counters))
+        kinds = [kind for kind in self.counters if kind != index_counters.SIZE]
+        return self._with_counters({kind: 0 * self.counters[kind] for kind in kinds})
 
     @_outside_loss
     @transfers.explicit()
@@ -460,9 +703,10 @@ def is_stand_in(tables: object) -> bool:
 
 def counter_kinds(layout: Layout) -> tuple[str, ...]:
     """Returns the keys of `Tables.counters`."""
+    kinds = tuple(bounds_check.KINDS)
     if any(stack.sets for stack in layout.stacks.values()):
-        return (*bounds_check.KINDS, *cache_policy.COUNTERS)
-    return tuple(bounds_check.KINDS)
+        kinds += cache_policy.COUNTERS
+    return kinds + index_counters.KINDS if layout.has_dynamic_tables else kinds
 
 
 def partition_specs(tables: Tables) -> Tables:

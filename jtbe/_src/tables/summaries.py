@@ -13,7 +13,16 @@ from jtbe._src.layout.stack_arrays import Role
 from jtbe._src.layout.structure import Layout, Table, layout_of, total_bytes
 
 # The figures that have a total.
-_ADDED = ("rows", "weight_bytes", "slot_bytes", "cache_bytes", "ids", "distinct_ids", "bad_ids")
+_ADDED = (
+    "rows",
+    "weight_bytes",
+    "slot_bytes",
+    "index_bytes",
+    "cache_bytes",
+    "ids",
+    "distinct_ids",
+    "bad_ids",
+)
 
 
 class Summary(dict[str, dict[str, Any]]):
@@ -41,6 +50,8 @@ def _size_figures(layout: Layout, table: Table) -> dict[str, Any]:
         "weight_bytes": total_bytes(alone.weights().values()),
         "slot_bytes": total_bytes(map(alone.whole_shape, alone.names(Role.SLOT, Role.ROW_STATE))),
     }
+    if layout.has_dynamic_tables:
+        figures["index_bytes"] = total_bytes(map(alone.whole_shape, alone.names(Role.INDEX)))
     if any(other.memory != "device" for other in layout.stacks.values()):
         share_of_cache = table.rows / sum(other.rows for other in stack.tables)
         figures["memory"] = stack.memory
@@ -52,7 +63,8 @@ def _input_figures(table: Table, ids_by_feature: list[np.ndarray], bags: int) ->
     """Returns the figures of the ids that a batch has for a table, in so many bags."""
     ids = np.concatenate([np.zeros(0, np.int32), *ids_by_feature])
     ids = ids[ids != -1]
-    rows, counts = np.unique(ids[(ids >= 0) & (ids < table.rows)], return_counts=True)
+    good = ids.astype(np.uint64) if table.dynamic else ids[(ids >= 0) & (ids < table.rows)]
+    rows, counts = np.unique(good, return_counts=True)
     return {
         "ids": ids.size,
         "distinct_ids": rows.size,
@@ -76,9 +88,10 @@ def summary(tables: object, inputs: Inputs | None = None) -> Summary:
 
     Returns:
       For each table, `rows`, `dim`, `dtype`, `optimizer`, `weight_bytes` (with any scales) and
-      `slot_bytes`. If any table is in host memory, there are also `memory` and, for one device,
-      `cache_bytes`. Inputs add `ids` (without padding), `distinct_ids`, `bad_ids`,
-      `mean_bag_length`, `hottest_row` and `hottest_count`, over all the features of the table.
+      `slot_bytes`. If any table is dynamic, there is also `index_bytes`. If any is in host memory,
+      there are `memory` and, for one device, `cache_bytes`. Inputs add `ids` (without padding),
+      `distinct_ids`, `bad_ids`, `mean_bag_length`, `hottest_row` (a dynamic table's is a raw id)
+      and `hottest_count`, over all the features of the table.
 
     Example:
       >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))

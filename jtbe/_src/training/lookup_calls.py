@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jtbe._src.base import jax_compat
 from jtbe._src.base.jax_compat import Equation, Op, Program
+from jtbe._src.inputs import raw
 from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.layout.structure import Layout
 from jtbe._src.mesh import spmd
@@ -42,7 +43,10 @@ class LookupCall(NamedTuple):
     def padding(self) -> tuple[IdBatch, ...]:
         """Returns id batches of this call's shapes that touch no row, for a branch not taken."""
         zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), self.id_batches)
-        id_batches = [dataclasses.replace(id_batch, ids=id_batch.ids - 1) for id_batch in zeros]
+        id_batches = [
+            dataclasses.replace(id_batch, ids=raw.padded_where(True, id_batch.ids))
+            for id_batch in zeros
+        ]
         return spmd.like_id_batches(self.layout, id_batches, id_batches)
 
     def repeated(self, length: int) -> "LookupCall":

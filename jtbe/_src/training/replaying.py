@@ -17,6 +17,7 @@ from jax.extend import core
 from jtbe._src.base import jax_compat
 from jtbe._src.base.jax_compat import Atom, Equation, Op, Program
 from jtbe._src.base.types import Array
+from jtbe._src.inputs import raw
 from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.kernels import primitives
 from jtbe._src.ops import placeholder
@@ -91,7 +92,7 @@ def _replay_lookup_call(eqn: Equation, args: list[Array], binding: Binding) -> R
 def _padded_where(is_stopped: Array, id_batch: IdBatch) -> IdBatch:
     """Returns an id batch that trains nothing where `is_stopped`, which has one axis per vmap."""
     is_stopped = jnp.expand_dims(is_stopped, range(is_stopped.ndim, id_batch.ids.ndim))
-    return dataclasses.replace(id_batch, ids=jnp.where(is_stopped, -1, id_batch.ids))
+    return dataclasses.replace(id_batch, ids=raw.padded_where(is_stopped, id_batch.ids))
 
 
 def _replay_jit(eqn: Equation, args: list[Array], bindings: list[Binding]) -> Replayed:

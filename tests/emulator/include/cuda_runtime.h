@@ -83,6 +83,12 @@ T __shfl_up_sync(unsigned mask, T value, unsigned distance) {
   return __shfl_sync(mask, value, lane >= distance ? lane - distance : lane, 32);
 }
 
+inline unsigned __ballot_sync(unsigned mask, int vote) {
+  unsigned votes = vote != 0 ? 1u << threadIdx.x % 32 : 0;
+  for (int flip = 1; flip < 32; flip *= 2) votes |= __shfl_xor_sync(mask, votes, flip);
+  return votes;
+}
+
 template <class T>
 T __ldg(const T* pointer) {
   return *pointer;
@@ -98,5 +104,6 @@ T __ldg(const T* pointer) {
     return old;                                                                      \
   }
 EMULATOR_ATOMIC(atomicAdd, old + value, T value)
+EMULATOR_ATOMIC(atomicMin, value < old ? value : old, T value)
 EMULATOR_ATOMIC(atomicExch, value, T value)
 EMULATOR_ATOMIC(atomicCAS, old == expected ? value : old, T expected, T value)

@@ -1,0 +1,250 @@
+// Divides the work on dynamic tables among threads. index_kernels.cc has the inner loops.
+#include "cpu/index.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "cpu/memory.h"
+#include "cpu/sort.h"
+
+namespace jtbe::cpu {
+namespace {
+
+// Returns all the positions whose rows a piece writes. Unlike its ids, they may be in no bag.
+Range CoveredBy(const Piece& piece) {
+  Require(piece.span->pooling == Pooling::kNone, "raw ids must come unpooled");
+  return {piece.span->first + piece.bags.begin, piece.span->first + piece.bags.end};
+}
+
+// Some of a table's groups: those whose index is `part` modulo `parts`, a power of two. Groups
+// never interact, so each such task can take all the rules of an update in order.
+struct ClaimTask {
+  int32_t table;
+  uint32_t part;
+  uint32_t parts;
+  int64_t ids;  // Its share of the table's.
+  std::array<int32_t, kIndexCounters> counters;
+};
+
+// An occurrence of an id that its table does not hold.
+struct Miss {
+  Newcomer newcomer;
+  int32_t* row;
+};
+
+class GroupClaimer {
+ public:
+  GroupClaimer(const IndexCall& call, const IndexKernels& kernels, ClaimTask& task)
+      : call_(call), kernels_(kernels), task_(task), index_(call.index.Of(call.in, task.table)) {
+    (*scratch_).misses.clear();
+  }
+
+  // Records the use of the held ids at some positions, and lists the others.
+  void Take(const int32_t* rows, const RawBatch& raw, Range positions) {
+    for (int32_t first = positions.begin; first < positions.end; first += kRunIds) {
+      TakeRun(rows, raw, {first, Min(first + kRunIds, positions.end)});
+    }
+  }
+
+  // Admits the listed ids, and writes the rows that they get.
+  void Admit() {
+    ClaimScratch& scratch = *scratch_;
+    const auto count = static_cast<int32_t>(scratch.misses.size());
+    if (count == 0) return;
+    const std::span<const Key> order(SortMisses(), count);
+
+    Newcomer* newcomers = scratch.newcomers.Reserve(count);
+    int32_t distinct = 0;
+    for (const Key key : order) {
+      const Newcomer& next = scratch.misses[SourceOf(key)].newcomer;
+      if (distinct > 0 && newcomers[distinct - 1].id.Value() == next.id.Value()) {
+        newcomers[distinct - 1].count = Min(newcomers[distinct - 1].count + next.count, kMaxUses);
+      } else {
+        newcomers[distinct++] = next;
+      }
+    }
+    kernels_.admit(index_, newcomers, distinct, task_.counters.data());
+    kernels_.initialize(call_.in, call_.in.tables[task_.table], *index_.policy, newcomers,
+                        distinct);
+
+    for (const Key key : order) {
+      const Miss& miss = scratch.misses[SourceOf(key)];
+      if (newcomers->id.Value() != miss.newcomer.id.Value()) ++newcomers;
+      if (newcomers->place >= 0) *miss.row = index_.RowAt(newcomers->place);
+    }
+  }
+
+ private:
+  static constexpr int32_t kRunIds = 1024;
+
+  struct ClaimScratch {
+    std::vector<Miss> misses;
+    Scratch<Key> keys, spare;
+    Scratch<Newcomer> newcomers;
+  };
+
+  bool IsMine(int32_t place) const {
+    return (place >= 0) & ((place / kRowsPerGroup & (task_.parts - 1)) == task_.part);
+  }
+
+  void TakeRun(const int32_t* rows, const RawBatch& raw, Range run) {
+    const Policy policy = *index_.policy;  // A local copy stays in registers across the stores.
+    const TableIndex index{&policy, index_.arrays};
+    // The positions are sorted out with no branch, which would be mispredicted.
+    int32_t places[kRunIds], held[kRunIds], absent[kRunIds], num_held = 0, num_absent = 0;
+    for (int32_t p = run.begin; p < run.end; ++p) {
+      places[num_held] = index.PlaceOf(rows[p]);
+      held[num_held] = absent[num_absent] = p;
+      num_held += IsMine(places[num_held]) ? 1 : 0;
+      num_absent += rows[p] == kAbsent ? 1 : 0;
+    }
+
+    constexpr int32_t kAhead = 32;
+    uint32_t *const last = index.arrays.last, *const uses = index.arrays.uses;
+    int32_t hits = 0;
+    for (int32_t i = -kAhead; i < num_held; ++i) {
+      if (i + kAhead < num_held) {
+        Fetch(last + places[i + kAhead]);
+        if (uses) Fetch(uses + places[i + kAhead]);
+      }
+      if (i < 0) continue;
+      const int32_t place = places[i];
+      if (uses) {
+        uses[place] = Min(index.Aged(uses[place], last[place]) + raw.Count(held[i]), kMaxUses);
+      }
+      hits += last[place] != policy.time ? 1 : 0;
+      last[place] = policy.time;
+    }
+    task_.counters[static_cast<int>(IndexCounter::kHits)] += hits;
+
+    for (const int32_t p : std::span(absent, num_absent)) {
+      const RawId id = raw.Id(p);
+      const Home home = index.HomeOf(IdHash::Of(id));
+      if (id.IsNone() || !IsMine(home.first)) continue;
+      (*scratch_).misses.push_back({{id, raw.Count(p), home, -1}, raw.rows + p});
+    }
+  }
+
+  // Returns a key for each miss, in order of group and then of id.
+  const Key* SortMisses() const {
+    ClaimScratch& scratch = *scratch_;
+    const std::vector<Miss>& misses = scratch.misses;
+    const auto count = static_cast<int32_t>(misses.size());
+    Key* keys = scratch.keys.Reserve(count);
+    for (int32_t i = 0; i < count; ++i) {
+      keys[i] = MakeKey(misses[i].newcomer.home.first / kRowsPerGroup, i);
+    }
+    keys = SortByRow(keys, scratch.spare.Reserve(count), count, index_.policy->groups);
+    const auto by_id = [&](Key a, Key b) {
+      return misses[SourceOf(a)].newcomer.id.Value() < misses[SourceOf(b)].newcomer.id.Value();
+    };
+    for (int32_t begin = 0, end = 0; begin < count; begin = end) {
+      while (end < count && RowOf(keys[end]) == RowOf(keys[begin])) ++end;
+      if (end - begin > 1) std::sort(keys + begin, keys + end, by_id);
+    }
+    return keys;
+  }
+
+  const IndexCall& call_;
+  const IndexKernels& kernels_;
+  ClaimTask& task_;
+  const TableIndex index_;
+  const Borrowed<ClaimScratch> scratch_;
+};
+
+// Returns the tasks of a claim, the largest first. `pieces` are those of each table.
+std::vector<ClaimTask> PlanClaim(const IndexCall& call,
+                                 const std::vector<std::vector<const Piece*>>& pieces,
+                                 const Threads& threads) {
+  std::vector<ClaimTask> tasks;
+  for (int32_t table = 0; table < call.in.num_tables; ++table) {
+    int64_t ids = 0, cost = 0;
+    for (const Piece* piece : pieces[table]) {
+      ids += piece->positions().size();
+      cost += piece->cost();
+    }
+    if (ids == 0) continue;
+    // Every part reads all the table's rows to pick its own, so there are no more than it takes.
+    const auto parts =
+        std::bit_ceil(static_cast<uint32_t>(Max<int64_t>(cost / threads.share(), 1)));
+    for (uint32_t part = 0; part < parts; ++part)
+      tasks.push_back({table, part, parts, ids / parts, {}});
+  }
+  std::stable_sort(tasks.begin(), tasks.end(),
+                   [](const ClaimTask& a, const ClaimTask& b) { return a.ids > b.ids; });
+  return tasks;
+}
+
+}  // namespace
+
+void FindRows(const IndexCall& call, const WorkList& work, const IndexKernels& kernels,
+              const Threads& threads) {
+  threads.For(work.pieces().size(), [&](int64_t i) {
+    const Piece& piece = work.pieces()[i];
+    const RawBatch raw = call.index.Of(call.in, work.SegmentOf(piece.span));
+    const Range covered = CoveredBy(piece), live = piece.positions();
+    const int32_t table = piece.span->table_index;
+    if (live.size() < covered.size()) {
+      std::fill(raw.rows + covered.begin, raw.rows + covered.end, kPadding);
+    }
+    if (call.index.Holds(call.in, table)) {
+      return kernels.find(call.index.Of(call.in, table), raw, live);
+    }
+    for (int32_t p = live.begin; p < live.end; ++p) {
+      raw.rows[p] = call.index.Unindexed(table, raw.Id(p));
+    }
+  });
+}
+
+void ClaimRows(const IndexCall& call, const WorkList& work, const IndexKernels& kernels,
+               const Threads& threads) {
+  std::vector<std::vector<const Piece*>> by_table(call.in.num_tables);
+  for (const Piece& piece : work.pieces()) {
+    const int32_t table = piece.span->table_index;
+    if (call.index.Holds(call.in, table) && call.index.policies[table].is_taken) {
+      by_table[table].push_back(&piece);
+    }
+  }
+  threads.For(work.pieces().size(), [&](int64_t i) {
+    const Piece& piece = work.pieces()[i];
+    const Range covered = CoveredBy(piece);
+    int32_t* rows = call.index.Of(call.in, work.SegmentOf(piece.span)).rows;
+    std::copy_n(piece.span->ids + covered.begin, covered.size(), rows + covered.begin);
+  });
+
+  std::vector<ClaimTask> tasks = PlanClaim(call, by_table, threads);
+  threads.For(tasks.size(), [&](int64_t i) {
+    GroupClaimer claimer(call, kernels, tasks[i]);
+    for (const Piece* piece : by_table[tasks[i].table]) {
+      const RawBatch raw = call.index.Of(call.in, work.SegmentOf(piece->span));
+      claimer.Take(piece->span->ids, raw, piece->positions());
+    }
+    claimer.Admit();
+  });
+
+  std::fill_n(call.index.counters, int64_t{call.in.num_tables} * kIndexCounters, 0);
+  for (const ClaimTask& task : tasks) {
+    int32_t* totals = call.index.counters + int64_t{task.table} * kIndexCounters;
+    for (int counter = 0; counter < kIndexCounters; ++counter) {
+      totals[counter] += task.counters[counter];
+    }
+  }
+}
+
+void ReadAbsent(const IndexCall& call, const WorkList& work, const IndexKernels& kernels,
+                const Threads& threads) {
+  // A long bag is one task, since its slices would all add to one output.
+  std::vector<Piece> tasks;
+  for (const LongBag& bag : work.long_bags()) tasks.push_back({bag.span, {bag.bag, bag.bag + 1}});
+  for (const Piece& piece : work.pieces()) {
+    if (piece.slice < 0 && piece.span->HasTable()) tasks.push_back(piece);
+  }
+  threads.For(tasks.size(), [&](int64_t i) {
+    const Span& span = *tasks[i].span;
+    const RawBatch raw = call.index.Of(call.in, work.SegmentOf(&span));
+    kernels.read_absent(span, raw, call.index.policies[span.table_index], tasks[i].bags);
+  });
+}
+
+}  // namespace jtbe::cpu
