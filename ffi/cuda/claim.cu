@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kThreads)
   ForItems(misses.keys.size, [&](int32_t i) {
     misses.words[0][i] = misses.keys.largest[0] + 1;
     misses.words[1][i] = misses.words[2][i] = 0;
-    misses.counts[i] = 0;
+    misses.counts[i] = misses.tables[i] = 0;
   });
 }
 
