@@ -27,7 +27,7 @@ _lookup = jax.jit(jtbe.lookup)
 
 
 @jax.jit(donate_argnums=0)
-def _step(tables: jtbe.Tables, ids: Ids, cotangent: Output) -> tuple[jtbe.Tables, Output]:
+def take_step(tables: jtbe.Tables, ids: Ids, cotangent: Output) -> tuple[jtbe.Tables, Output]:
     output, pullback = jtbe.vjp(tables, ids)
     return jtbe.update(tables, pullback(cotangent)), output
 
@@ -59,7 +59,7 @@ class Trainer:
         upcoming = itertools.cycle(jax.device_put(batches))
 
         def step() -> tuple[Output, jtbe.Tables]:
-            self.tables, output = _step(self.tables, next(upcoming), cotangent)
+            self.tables, output = take_step(self.tables, next(upcoming), cotangent)
             return output, self.tables
 
         return warmed_up(step)

@@ -5,6 +5,7 @@ import functools
 
 import numpy as np
 import pandas as pd
+import pyarrow
 
 import jtbe
 from against_itself.harness import Ids, Trainer, as_dict, batches_for, specs_for, time_in_turns
@@ -103,6 +104,7 @@ def benchmark_hashing(scale: float, rounds: int) -> None:
         "a list of ints": ints.tolist(),
         "a list of strings": strings,
         "a pandas column of strings": pd.Series(strings),
+        "an Arrow column of strings": pyarrow.array(strings),
     }
     calls = {title: functools.partial(jtbe.hash_ids, ids, 10**6) for title, ids in forms.items()}
     ms = time_in_turns(calls, rounds)

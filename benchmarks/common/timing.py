@@ -48,3 +48,19 @@ def rotating(operation: Callable[[int], Output], first: int = 0) -> Callable[[],
     """Returns a function that calls `operation` on each batch's index in turn, from `first`."""
     counter = itertools.count(first)
     return lambda: operation(next(counter) % BATCHES)
+
+
+def measure_prepared(
+    prepare: Callable[[], Output], call: Callable[[Output], object], calls: int
+) -> list[float]:
+    """Returns the seconds of each of so many calls, whose arguments are prepared off the clock.
+
+    `call` must wait for its work.
+    """
+    samples = []
+    for _ in range(calls):
+        argument = prepare()
+        start = time.perf_counter()
+        call(argument)
+        samples.append(time.perf_counter() - start)
+    return samples
