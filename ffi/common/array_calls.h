@@ -1,6 +1,6 @@
 // Decodes and checks the calls that take plain arrays and no ids. For the host only.
 //
-//   fill   fills                                          -> array
+//   fill   fills, [byte]                                  -> array
 //   move   target rows, source rows, (target, source)...  -> targets
 #pragma once
 
@@ -12,10 +12,16 @@
 
 namespace jtbe {
 
-// A call of the fill handler. With no fills, the result may be any array, and becomes zeros.
+// A call of the fill handler. With no fills, the result may be any array. Its bytes become zeros,
+// or the byte if there is one.
 struct FillCall {
   explicit FillCall(Buffers buffers) {
     fills = buffers.Rows<Fill>(ffi::U32, "fills must be uint32 rows", num_fills);
+    if (num_fills == 0 && buffers.HasArgs()) {
+      const auto given = buffers.Args<uint8_t>(ffi::U8, "a fill's byte must be uint8");
+      Require(given.size() == 1, "a fill takes one byte");
+      byte = given.data();
+    }
     const ffi::AnyBuffer array = buffers.AnyResult();
     buffers.Finish();
     data = Data<char>(array);
@@ -30,6 +36,7 @@ struct FillCall {
 
   const Fill* fills;
   int32_t num_fills = 0;
+  const uint8_t* byte = nullptr;
   char* data;
   int64_t bytes;
   FillTarget target{};

@@ -130,6 +130,30 @@ struct Home {
   }
 };
 
+// Divides by a number that is known only at run time, with a product in place of a division. That
+// has no branch, so a loop over ids can be vectorized.
+class Divisor {
+ public:
+  struct Result {
+    uint32_t quotient;
+    uint32_t remainder;
+  };
+
+  JTBE_INLINE explicit Divisor(uint32_t divisor)
+      : divisor_(divisor), inverse_(UINT32_MAX / divisor) {}
+
+  JTBE_INLINE Result operator()(uint32_t x) const {
+    // The estimate is at most 1 too small.
+    const auto estimate = static_cast<uint32_t>(uint64_t{x} * inverse_ >> 32);
+    const uint32_t rest = x - estimate * divisor_;
+    return {estimate + (rest >= divisor_ ? 1 : 0), rest - (rest >= divisor_ ? divisor_ : 0)};
+  }
+
+ private:
+  uint32_t divisor_;
+  uint32_t inverse_;
+};
+
 // The rank of a row that may not be evicted.
 inline constexpr uint64_t kInUse = UINT64_MAX;
 
@@ -137,13 +161,13 @@ inline constexpr uint64_t kInUse = UINT64_MAX;
 struct TableIndex {
   const Policy* policy;
   Index arrays;  // From the table's first row on.
+  Divisor by_groups;
+  Divisor by_shards;
 
   JTBE_INLINE Home HomeOf(IdHash hash) const {
-    const int32_t group = LocalGroup(hash.a % policy->groups);
-    if (group < 0) return {-1, -1};
-    const uint32_t start = group * kRowsPerGroup;
-    return {static_cast<int32_t>(start + hash.FirstSet() * kSetRows),
-            static_cast<int32_t>(start + hash.SecondSet() * kSetRows)};
+    const uint32_t group = by_groups(hash.a).remainder;
+    return {PlaceIn(group, hash.FirstSet() * kSetRows),
+            PlaceIn(group, hash.SecondSet() * kSetRows)};
   }
 
   JTBE_INLINE int32_t RowAt(int32_t place) const {
@@ -154,10 +178,9 @@ struct TableIndex {
 
   // Returns the place of a row, or -1 if this shard has no such row.
   JTBE_INLINE int32_t PlaceOf(int32_t row) const {
-    const uint32_t index = row;
-    const int32_t group =
-        index / kRowsPerGroup < policy->groups ? LocalGroup(index / kRowsPerGroup) : -1;
-    return group < 0 ? -1 : static_cast<int32_t>(group * kRowsPerGroup + index % kRowsPerGroup);
+    const uint32_t index = row, group = index / kRowsPerGroup;
+    const int32_t place = PlaceIn(group, index % kRowsPerGroup);
+    return group < policy->groups ? place : -1;
   }
 
   JTBE_INLINE RawId IdAt(int32_t place) const { return {arrays.high[place], arrays.low[place]}; }
@@ -215,11 +238,11 @@ struct TableIndex {
   }
 
  private:
-  // Returns a group's index among this shard's, or -1.
-  JTBE_INLINE int32_t LocalGroup(uint32_t group) const {
-    if (policy->row_shards == 1) return static_cast<int32_t>(group);
-    const bool is_here = group % policy->row_shards == policy->shard;
-    return is_here ? static_cast<int32_t>(group / policy->row_shards) : -1;
+  // Returns the place of one of a group's rows, or -1 if the group is another shard's.
+  JTBE_INLINE int32_t PlaceIn(uint32_t group, uint32_t row) const {
+    const Divisor::Result by_shard = by_shards(group);
+    const auto place = static_cast<int32_t>(by_shard.quotient * kRowsPerGroup + row);
+    return by_shard.remainder == policy->shard ? place : -1;
   }
 };
 
@@ -251,7 +274,9 @@ struct IndexOperands {
     };
     return {policies + index,
             {from_first(all.high), from_first(all.low), from_first(all.last), from_first(all.uses),
-             all.first_group + table.first_row / kRowsPerGroup}};
+             all.first_group + table.first_row / kRowsPerGroup},
+            Divisor(policies[index].groups),
+            Divisor(policies[index].row_shards)};
   }
 
   // Returns a segment's share of its raw batch, whose positions are then those of its span.

@@ -23,10 +23,11 @@ class RowRandom {
       : inner_(Mix(Mix(row ^ seed[0]) + seed[1])), outer_(Mix(inner_ ^ seed[0]) + row) {}
 
   // Returns a number that is uniform in (-1, 1). It is exact in float32, so that every backend
-  // gives the same bits.
-  JTBE_INLINE float Signed(uint32_t column) const {
-    const uint32_t bits = Mix(Mix(inner_ + column * kStride) ^ outer_);
-    return static_cast<float>((static_cast<int32_t>(bits) >> 7) | 1) * 0x1p-24f;
+  // gives the same bits. V is float, or on a CPU a vector of floats.
+  template <class V = float>
+  JTBE_INLINE V Signed(Uint<V> column) const {
+    const Uint<V> bits = Mix(Mix(inner_ + column * kStride) ^ outer_);
+    return Lanes<V>::ToFloat((BitCast<Int<V>>(bits) >> 7) | 1) * 0x1p-24f;
   }
 
   // Returns cheaper random bits for stochastic rounding, which draws for every element of every

@@ -88,7 +88,8 @@ ffi::Error HandleFill(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remain
     // A task takes several huge pages, so that threads seldom wait for the same page fault.
     constexpr int64_t kTaskBytes = 8 << 20;
     const Threads threads(pool, call.bytes / 4);
-    if (call.num_fills == 0) return Zero(threads, call.data, call.bytes, kTaskBytes);
+    if (call.num_fills == 0)
+      return SetBytes(threads, call.data, call.bytes, kTaskBytes, call.byte ? *call.byte : 0);
     const FillTarget& target = call.target;
     const int64_t task_rows = CeilDiv<int64_t>(kTaskBytes / 4, target.dim);
     threads.For(CeilDiv<int64_t>(target.rows, task_rows), [&](int64_t i) {

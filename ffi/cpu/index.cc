@@ -17,12 +17,10 @@ Range CoveredBy(const Piece& piece) {
   return {piece.span->first + piece.bags.begin, piece.span->first + piece.bags.end};
 }
 
-// Some of a table's groups: those whose index is `part` modulo `parts`, a power of two. Groups
-// never interact, so each such task can take all the rules of an update in order.
+// Groups never interact, so a task can take all the rules of an update in order for some of them.
 struct ClaimTask {
   int32_t table;
-  uint32_t part;
-  uint32_t parts;
+  GroupShare groups;
   int64_t ids;  // Its share of the table's.
   std::array<int32_t, kIndexCounters> counters;
 };
@@ -65,8 +63,8 @@ class GroupClaimer {
       }
     }
     kernels_.admit(index_, newcomers, distinct, task_.counters.data());
-    kernels_.initialize(call_.in, call_.in.tables[task_.table], *index_.policy, newcomers,
-                        distinct);
+    kernels_.initialize(call_.in, call_.in.tables[task_.table], *index_.policy, newcomers, distinct,
+                        scratch.row.Reserve(index_.policy->whole_dim + 1));
 
     for (const Key key : order) {
       const Miss& miss = scratch.misses[SourceOf(key)];
@@ -76,52 +74,21 @@ class GroupClaimer {
   }
 
  private:
-  static constexpr int32_t kRunIds = 1024;
-
   struct ClaimScratch {
     std::vector<Miss> misses;
     Scratch<Key> keys, spare;
     Scratch<Newcomer> newcomers;
+    Scratch<float> row;
   };
 
-  bool IsMine(int32_t place) const {
-    return (place >= 0) & ((place / kRowsPerGroup & (task_.parts - 1)) == task_.part);
-  }
-
   void TakeRun(const int32_t* rows, const RawBatch& raw, Range run) {
-    const Policy policy = *index_.policy;  // A local copy stays in registers across the stores.
-    const TableIndex index{&policy, index_.arrays};
-    // The positions are sorted out with no branch, which would be mispredicted.
-    int32_t places[kRunIds], held[kRunIds], absent[kRunIds], num_held = 0, num_absent = 0;
-    for (int32_t p = run.begin; p < run.end; ++p) {
-      places[num_held] = index.PlaceOf(rows[p]);
-      held[num_held] = absent[num_absent] = p;
-      num_held += IsMine(places[num_held]) ? 1 : 0;
-      num_absent += rows[p] == kAbsent ? 1 : 0;
-    }
-
-    constexpr int32_t kAhead = 32;
-    uint32_t *const last = index.arrays.last, *const uses = index.arrays.uses;
-    int32_t hits = 0;
-    for (int32_t i = -kAhead; i < num_held; ++i) {
-      if (i + kAhead < num_held) {
-        Fetch(last + places[i + kAhead]);
-        if (uses) Fetch(uses + places[i + kAhead]);
-      }
-      if (i < 0) continue;
-      const int32_t place = places[i];
-      if (uses) {
-        uses[place] = Min(index.Aged(uses[place], last[place]) + raw.Count(held[i]), kMaxUses);
-      }
-      hits += last[place] != policy.time ? 1 : 0;
-      last[place] = policy.time;
-    }
-    task_.counters[static_cast<int>(IndexCounter::kHits)] += hits;
-
-    for (const int32_t p : std::span(absent, num_absent)) {
+    task_.counters[static_cast<int>(IndexCounter::kHits)] +=
+        kernels_.touch(index_, task_.groups, rows, raw, run);
+    int32_t absent[kRunIds];
+    for (const int32_t p : std::span(absent, ListAbsent(rows, run, absent))) {
       const RawId id = raw.Id(p);
-      const Home home = index.HomeOf(IdHash::Of(id));
-      if (id.IsNone() || !IsMine(home.first)) continue;
+      const Home home = index_.HomeOf(IdHash::Of(id));
+      if (id.IsNone() || !task_.groups.Has(home.first)) continue;
       (*scratch_).misses.push_back({{id, raw.Count(p), home, -1}, raw.rows + p});
     }
   }
@@ -169,7 +136,7 @@ std::vector<ClaimTask> PlanClaim(const IndexCall& call,
     const auto parts =
         std::bit_ceil(static_cast<uint32_t>(Max<int64_t>(cost / threads.share(), 1)));
     for (uint32_t part = 0; part < parts; ++part)
-      tasks.push_back({table, part, parts, ids / parts, {}});
+      tasks.push_back({table, {part, parts}, ids / parts, {}});
   }
   std::stable_sort(tasks.begin(), tasks.end(),
                    [](const ClaimTask& a, const ClaimTask& b) { return a.ids > b.ids; });

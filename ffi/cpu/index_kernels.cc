@@ -6,72 +6,125 @@
 namespace jtbe::cpu::JTBE_ISA {
 namespace {
 
-// Returns a bit for each word of a set that equals `word`.
-JTBE_INLINE uint32_t MatchSet(const uint32_t* set, uint32_t word) {
-  uint32_t bits = 0;
-#ifdef __AVX2__
-  for (int first = 0; first < kSetRows; first += 8) {
-    const __m256i words = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(set + first));
-    const __m256i equal = _mm256_cmpeq_epi32(words, _mm256_set1_epi32(static_cast<int>(word)));
-    bits |= _mm256_movemask_ps(_mm256_castsi256_ps(equal)) << first;
-  }
-#else
-  for (int way = 0; way < kSetRows; ++way) bits |= set[way] == word ? 1u << way : 0;
-#endif
-  return bits;
-}
-
 // Returns a bit for each of an id's candidates whose entry in an array equals `word`.
 JTBE_INLINE uint32_t Match(const uint32_t* array, Home home, uint32_t word) {
-  return MatchSet(array + home.first, word) | MatchSet(array + home.second, word) << kSetRows;
+#ifdef __AVX2__
+  const auto equal = [&](int32_t place) JTBE_LAMBDA {
+    const __m256i words = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(array + place));
+    return _mm256_cmpeq_epi32(words, _mm256_set1_epi32(static_cast<int>(word)));
+  };
+  const __m256i bytes =
+      _mm256_packs_epi16(_mm256_packs_epi32(equal(home.first), equal(home.first + 8)),
+                         _mm256_packs_epi32(equal(home.second), equal(home.second + 8)));
+  // Packing works within each half of a register, so this puts the candidates back in order.
+  const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+  return _mm256_movemask_epi8(_mm256_permutevar8x32_epi32(bytes, order));
+#else
+  uint32_t bits = 0;
+  for (int way = 0; way < kSetRows; ++way) {
+    bits |= array[home.first + way] == word ? 1u << way : 0;
+    bits |= array[home.second + way] == word ? 1u << (kSetRows + way) : 0;
+  }
+  return bits;
+#endif
 }
 
-// Finds a run of ids. Each takes three cache lines: the low words of its two sets, and then the
-// high word of the row whose low word matches. A pass for each step keeps many loads in flight.
-constexpr int32_t kRunIds = 512;
-JTBE_INLINE void FindRun(const TableIndex index, const RawBatch raw, int32_t count) {
-  constexpr int32_t kAhead = 24;
-  uint32_t a[kRunIds], b[kRunIds];
+// A copy of an index and its policy, which stays in registers across the stores.
+struct LocalIndex : TableIndex {
+  Policy own_policy;
+
+  JTBE_INLINE explicit LocalIndex(const TableIndex& shared)
+      : TableIndex(shared), own_policy(*shared.policy) {
+    policy = &own_policy;
+  }
+};
+
+// Finds a run of ids. Each takes up to three cache lines: the low words of its sets, and the high
+// word of the row whose low word matches. A pass for each step keeps many loads in flight, and the
+// compiler vectorizes those that only compute.
+JTBE_INLINE void FindRun(const LocalIndex& index, const RawBatch raw, int32_t count) {
+  constexpr int32_t kAhead = 32;
+  const uint32_t *const low = index.arrays.low, *const high = index.arrays.high;
+  // An id of another shard looks in the first set, which does not hold it.
+  int32_t firsts[kRunIds + kAhead], seconds[kRunIds + kAhead];
   for (int32_t i = 0; i < count; ++i) {
-    const IdHash hash = IdHash::Of(raw.Id(i));
-    a[i] = hash.a;
-    b[i] = hash.b;
+    const Home home = index.HomeOf(IdHash::Of(raw.Id(i)));
+    firsts[i] = Max(home.first, 0);
+    seconds[i] = Max(home.second, 0);
+  }
+  for (int32_t i = 0; i < kAhead; ++i) {
+    firsts[count + i] = seconds[count + i] = 0;
+    Fetch(low + firsts[i]);
+    Fetch(low + seconds[i]);
   }
 
-  Home homes[kRunIds];
+  uint32_t alike[kRunIds], highs[kRunIds];
   int32_t places[kRunIds];
-  for (int32_t i = -kAhead; i < count; ++i) {
-    if (const int32_t later = i + kAhead; later < count) {
-      const Home home = index.HomeOf({a[later], b[later]});
-      // An id of another shard looks in the first set, which does not hold it.
-      homes[later] = home.IsHere() ? home : Home{0, 0};
-      Fetch(index.arrays.low + homes[later].first);
-      Fetch(index.arrays.low + homes[later].second);
-    }
-    if (i < 0) continue;
-    const uint32_t alike = Match(index.arrays.low, homes[i], raw.low[i]);
-    const int32_t place = homes[i].Place(LowestBit(alike | 1u << 31));
-    places[i] = alike != 0 ? place : -1;
-    Fetch(index.arrays.high + place);
-  }
-
   for (int32_t i = 0; i < count; ++i) {
-    const RawId id = raw.Id(i);
-    const bool is_alike = places[i] >= 0;
-    const int32_t place = is_alike ? places[i] : 0;
-    const int32_t row = index.RowAt(place);
-    raw.rows[i] = id.IsNone() ? kPadding : is_alike ? row : kAbsent;
-    // Another id has the same low word, and this one may lie behind it.
-    if (is_alike & (index.arrays.high[place] != id.high) & !id.IsNone())
-      raw.rows[i] = index.Find(id);
+    Fetch(low + firsts[i + kAhead]);
+    Fetch(low + seconds[i + kAhead]);
+    const Home home{firsts[i], seconds[i]};
+    alike[i] = Match(low, home, raw.low[i]);
+    places[i] = home.Place(LowestBit(alike[i] | 1u << 31));
+    Fetch(high + places[i]);
   }
+  for (int32_t i = 0; i < count; ++i) highs[i] = high[places[i]];
+
+  // The first row with an id's low word is nearly always its own. This loop chooses by masks,
+  // since the compiler would make branches of conditions.
+  int32_t rows[kRunIds];
+  uint32_t unsure = 0;
+  for (int32_t i = 0; i < count; ++i) {
+    const int32_t is_alike = -int32_t{alike[i] != 0};
+    const int32_t is_held = is_alike & -int32_t{highs[i] == raw.high[i]};
+    const int32_t is_none = -int32_t{raw.Id(i).IsNone()};
+    static_assert(kPadding == -1);
+    rows[i] = (index.RowAt(places[i]) & is_held) | (kAbsent & ~is_held) | is_none;
+    unsure |= is_alike & ~is_held & ~is_none;
+  }
+  for (int32_t i = 0; unsure != 0 && i < count; ++i) {
+    if (alike[i] != 0 && rows[i] == kAbsent) rows[i] = index.Find(raw.Id(i));
+  }
+  __builtin_memcpy(raw.rows, rows, count * sizeof(int32_t));
 }
 
 void Find(const TableIndex& shared, const RawBatch& raw, Range positions) {
-  const Policy policy = *shared.policy;  // A local copy stays in registers across the stores.
+  const LocalIndex index(shared);
   for (int32_t first = positions.begin; first < positions.end; first += kRunIds) {
-    FindRun({&policy, shared.arrays}, raw.From(first), Min(kRunIds, positions.end - first));
+    FindRun(index, raw.From(first), Min(kRunIds, positions.end - first));
   }
+}
+
+int32_t Touch(const TableIndex& shared, GroupShare share, const int32_t* rows, const RawBatch& raw,
+              Range run) {
+  constexpr int32_t kAhead = 48;
+  const LocalIndex index(shared);
+  const uint32_t time = index.policy->time;
+  uint32_t *const last = index.arrays.last, *const uses = index.arrays.uses;
+  // Any other id uses `unused`, since a branch would often be mispredicted.
+  uint32_t unused = time;
+  uint32_t* stamps[kRunIds + kAhead];
+  for (int32_t i = 0; i < run.size(); ++i) {
+    const int32_t place = index.PlaceOf(rows[run.begin + i]);
+    stamps[i] = share.Has(place) ? last + place : &unused;
+  }
+  for (int32_t i = 0; i < kAhead; ++i) {
+    stamps[run.size() + i] = &unused;
+    Fetch(stamps[i]);
+  }
+
+  int32_t hits = 0;
+  for (int32_t i = 0; i < run.size(); ++i) {
+    Fetch(stamps[i + kAhead]);
+    if (uses && stamps[i + kAhead] != &unused) Fetch(uses + (stamps[i + kAhead] - last));
+    if (uses && stamps[i] != &unused) {
+      uint32_t& count = uses[stamps[i] - last];
+      count = Min(index.Aged(count, *stamps[i]) + raw.Count(run.begin + i), kMaxUses);
+    }
+    hits += *stamps[i] != time ? 1 : 0;
+    *stamps[i] = time;
+  }
+  return hits;
 }
 
 // Returns the place of the row that a newcomer evicts, or -1.
@@ -96,8 +149,7 @@ JTBE_INLINE void FetchSets(const uint32_t* array, Home home) {
 
 void Admit(const TableIndex& shared, Newcomer* newcomers, int32_t count, int32_t* counters) {
   constexpr int32_t kAhead = 8;
-  const Policy policy = *shared.policy;
-  const TableIndex index{&policy, shared.arrays};
+  const LocalIndex index(shared);
   const auto note = [&](IndexCounter counter)
                         JTBE_LAMBDA { ++counters[static_cast<int>(counter)]; };
   for (int32_t i = 0; i < count; ++i) {
@@ -125,63 +177,92 @@ void Admit(const TableIndex& shared, Newcomer* newcomers, int32_t count, int32_t
   }
 }
 
-void Initialize(const Operands& in, const Table& table, const Policy& policy,
-                const Newcomer* newcomers, int32_t count) {
-  constexpr int32_t kAhead = 4, kMostBytesAhead = 1024;
-  for (int32_t i = 0; i < count; ++i) {
-    const int32_t later = newcomers[Min(i + kAhead, count - 1)].place;
-    const Storage weights = FreshRow(in, table, Max(later, 0)).weights();
-    Prefetch(weights.data, Min(weights.row_bytes, kMostBytesAhead));
-    if (newcomers[i].place < 0) continue;
-    FreshRow(in, table, newcomers[i].place)
-        .Write(policy, newcomers[i].id, {0, 1}, [](Extremes range) JTBE_LAMBDA { return range; });
+// Gives a row an id's initial value, rounded to nearest. `values` is room for a whole row.
+template <class Codec>
+JTBE_INLINE void WriteWeights(const FreshRow& row, const Policy& policy, RawId id, float* values) {
+  const InitialValue value(policy, id);
+  const int32_t width = row.Width(policy);
+  const Storage weights = row.weights();
+  Fitted fitted{};
+  if constexpr (Codec::kScaled) {
+    // Each column shard measures the whole row, so that they agree on its scale.
+    Tile(policy.whole_dim, [&]<class V>(V, int32_t column) JTBE_LAMBDA {
+      Store(values + column, value.At<V>(Columns<V>(column)));
+    });
+    fitted = FitRow<Codec, 0>(values, policy.whole_dim);
+    Codec::SetAffine(weights, 0, fitted.affine);
   }
+  Tile(width, [&]<class V>(V, int32_t i) JTBE_LAMBDA {
+    const Uint<V> columns = Columns<V>(policy.first_column + i);
+    StoreCodes<V, Codec::kBits>(
+        weights.data, i, Codec::Encode(value.At<V>(columns), fitted, FreshRow::Nearest(), columns));
+  });
+  for (int32_t i = width; i < row.dim(); ++i) StoreCodes<float, Codec::kBits>(weights.data, i, 0);
 }
 
-JTBE_INLINE bool HasAbsent(const Span& span, Range positions) {
-  int32_t absent = 0;
-  // With no early exit, the compiler vectorizes this loop.
-  for (int32_t p = positions.begin; p < positions.end; ++p) absent |= span.ids[p] == kAbsent;
-  return absent != 0;
+void Initialize(const Operands& in, const Table& table, const Policy& shared,
+                const Newcomer* newcomers, int32_t count, float* scratch) {
+  const Policy policy = shared;
+  const Slots slots = SlotsOf(in, table);
+  const Storage& all = in.stacks[table.stack].weights;
+  const int32_t bytes_ahead = Min(all.row_bytes, 1024), ahead = Clamp(2048 / bytes_ahead, 4, 16);
+  VisitTrainable(all.format, [&]<class Codec>(Codec) {
+    for (int32_t i = 0; i < count; ++i) {
+      const FreshRow later(in, table, slots, Max(newcomers[Min(i + ahead, count - 1)].place, 0));
+      Prefetch(later.weights().data, bytes_ahead);
+      Fetch(later.FirstSlot());
+      if (newcomers[i].place < 0) continue;
+      const FreshRow row(in, table, slots, newcomers[i].place);
+      WriteWeights<Codec>(row, policy, newcomers[i].id, scratch);
+      row.WriteSlots(policy, {0, 1});
+    }
+  });
 }
 
-JTBE_INLINE void AddValue(const InitialValue value, float factor, int32_t dim, float* output) {
-  for (int32_t column = 0; column < dim; ++column) output[column] += factor * value.At(column);
-}
-
-JTBE_INLINE float Dot(const InitialValue value, const float* cotangent, int32_t dim, float limit) {
-  float dot = 0.0f;
-  for (int32_t column = 0; column < dim; ++column) {
-    dot += value.At(column) * LoadClipped<float>(cotangent + column, limit);
+// Adds an absent id's initial value to its bag's output, or writes the gradient of its weight.
+JTBE_INLINE void ReadAbsentId(const Span& span, const RawBatch& raw, const Policy& policy,
+                              int32_t bag, int32_t p, float scale) {
+  const InitialValue value(policy, raw.Id(p));
+  float* data = span.Floats(bag);
+  if (raw.weight_grads) {
+    raw.weight_grads[p] = scale * TileSum(span.dim, [&]<class V>(V, int32_t column) JTBE_LAMBDA {
+                            return value.At<V>(Columns<V>(column)) *
+                                   LoadClipped<V>(data + column, policy.max_gradient);
+                          });
+    return;
   }
-  return dot;
+  const float factor = span.weights ? scale * span.weights[p] : scale;
+  Tile(span.dim, [&]<class V>(V, int32_t column) JTBE_LAMBDA {
+    Store(data + column, Load<V>(data + column) + factor * value.At<V>(Columns<V>(column)));
+  });
 }
 
-void ReadAbsent(const Span& shared, const RawBatch& raw, const Policy& policy, Range bags) {
-  constexpr int32_t kBagsAhead = 8, kMostBytesAhead = 1024;
+void ReadAbsent(const Span& shared, const RawBatch& raw, const Policy& shared_policy, Range bags) {
+  constexpr int32_t kAhead = 8, kMostBytesAhead = 1024;
   const Span span = shared;
-  if (!HasAbsent(span, {span.Start(bags.begin), span.Start(bags.end)})) return;
-  for (int32_t bag = bags.begin; bag < bags.end; ++bag) {
-    const int32_t later = Min(bag + kBagsAhead, bags.end - 1);
-    if (HasAbsent(span, span.Bag(later)))
-      Prefetch(span.Data(later), Min(4 * span.dim, kMostBytesAhead));
-    const Range positions = span.Bag(bag);
-    if (!HasAbsent(span, positions)) continue;
-    const float scale = BagScale(span, positions);
-    for (int32_t p = positions.begin; p < positions.end; ++p) {
-      if (span.ids[p] != kAbsent) continue;
-      const InitialValue value(policy, raw.Id(p));
-      if (raw.weight_grads) {
-        raw.weight_grads[p] = scale * Dot(value, span.Floats(bag), span.dim, policy.max_gradient);
-      } else {
-        AddValue(value, span.weights ? scale * span.weights[p] : scale, span.dim, span.Floats(bag));
+  const Policy policy = shared_policy;
+  const int32_t end = span.Start(bags.end);
+  int32_t next_bag = bags.begin, scaled_bag = -1;
+  float scale = 1.0f;
+  for (int32_t first = span.Start(bags.begin); first < end; first += kRunIds) {
+    int32_t absent[kRunIds], bag_of[kRunIds];
+    const int32_t count = ListAbsent(span.ids, {first, Min(first + kRunIds, end)}, absent);
+    for (int32_t i = -kAhead; i < count; ++i) {
+      if (const int32_t later = i + kAhead; later < count) {
+        while (span.Start(next_bag + 1) <= absent[later]) ++next_bag;
+        bag_of[later] = next_bag;
+        Prefetch(span.Data(next_bag), Min(4 * span.dim, kMostBytesAhead));
       }
+      if (i < 0) continue;
+      if (bag_of[i] != scaled_bag) scale = BagScale(span, span.Bag(bag_of[i]));
+      scaled_bag = bag_of[i];
+      ReadAbsentId(span, raw, policy, bag_of[i], absent[i], scale);
     }
   }
 }
 
 }  // namespace
 
-const IndexKernels kIndex = {Find, Admit, Initialize, ReadAbsent};
+const IndexKernels kIndex = {Find, Touch, Admit, Initialize, ReadAbsent};
 
 }  // namespace jtbe::cpu::JTBE_ISA

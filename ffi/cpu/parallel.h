@@ -97,10 +97,12 @@ class Threads {
   const int64_t count_;
 };
 
-// Zeroes a buffer, in tasks of `task_bytes` each.
-inline void Zero(const Threads& threads, void* data, int64_t bytes, int64_t task_bytes) {
+// Sets every byte of a buffer, in tasks of `task_bytes` each.
+inline void SetBytes(const Threads& threads, void* data, int64_t bytes, int64_t task_bytes,
+                     int value) {
   threads.For(CeilDiv(bytes, task_bytes), [&](int64_t i) {
-    memset(static_cast<char*>(data) + i * task_bytes, 0, Min(task_bytes, bytes - i * task_bytes));
+    memset(static_cast<char*>(data) + i * task_bytes, value,
+           Min(task_bytes, bytes - i * task_bytes));
   });
 }
 

@@ -308,10 +308,17 @@ JTBE_DEVICE void VisitRowShape(int32_t dim, F f) {
   }
 }
 
+// Five blocks of the general step would spill registers on Turing and on the A100.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ <= 800
+constexpr int kResidentGeneralBlocks = 4;
+#else
+constexpr int kResidentGeneralBlocks = 5;
+#endif
+
 // The blocks that should fit a multiprocessor at once, which limits their registers.
 template <Job kJob>
 constexpr int kResidentBlocks = kJob == Job::kColumnStep    ? 4
-                                : kJob == Job::kGeneralStep ? 5
+                                : kJob == Job::kGeneralStep ? kResidentGeneralBlocks
                                                             : 6;
 
 // The first pass: see "chunks" at the top.

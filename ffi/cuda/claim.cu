@@ -177,6 +177,31 @@ __global__ void __launch_bounds__(kThreads, 3)
   });
 }
 
+// Gives a row an id's initial value, rounded to nearest. Every lane of a warp must call it.
+template <class Codec>
+JTBE_DEVICE void WriteWeights(const FreshRow& row, const Policy& policy, RawId id) {
+  const Group warp(kWarp);
+  const InitialValue value(policy, id);
+  const Storage weights = row.weights();
+  Fitted fitted{};
+  if constexpr (Codec::kScaled) {
+    // Each column shard measures the whole row, so that they agree on its scale.
+    float low = INFINITY, high = -INFINITY;
+    for (uint32_t column = warp.lane; column < policy.whole_dim; column += kWarp) {
+      low = Min(low, value.At(column));
+      high = Max(high, value.At(column));
+    }
+    fitted = FitRange<Codec>(warp.Least(low), -warp.Least(-high));
+    if (warp.lane == 0) Codec::SetAffine(weights, 0, fitted.affine);
+  }
+  auto* codes = reinterpret_cast<Unsigned<Codec::kBits / 8>*>(weights.data);
+  for (int32_t i = warp.lane; i < row.dim(); i += kWarp) {
+    const uint32_t column = policy.first_column + i;
+    const uint32_t code = Codec::Encode(value.At(column), fitted, FreshRow::Nearest(), column);
+    codes[i] = static_cast<Unsigned<Codec::kBits / 8>>(i < row.Width(policy) ? code : 0);
+  }
+}
+
 // Writes the rows of the admitted ids, and gives their positions those rows.
 // Grid: that of StampKernel. A warp takes each row.
 __global__ void __launch_bounds__(kThreads, 4)
@@ -186,10 +211,12 @@ __global__ void __launch_bounds__(kThreads, 4)
   ForMisses(misses, warp, [&](int32_t i) {
     if (misses.places[i] < 0) return;
     const int32_t table = misses.tables[i];
-    FreshRow(work.in, work.in.tables[table], misses.places[i])
-        .Write(index.policies[table], misses.IdOf(i), {warp.lane, kWarp}, [&](Extremes range) {
-          return Extremes{warp.Least(range.low), -warp.Least(-range.high)};
-        });
+    const Table& where = work.in.tables[table];
+    const FreshRow row(work.in, where, SlotsOf(work.in, where), misses.places[i]);
+    VisitTrainable(row.weights().format, [&]<class Codec>(Codec) {
+      WriteWeights<Codec>(row, index.policies[table], misses.IdOf(i));
+    });
+    row.WriteSlots(index.policies[table], {warp.lane, kWarp});
   });
   ForRawPositions(work, index, [&](const RawPosition& at) {
     const int32_t miss = misses.keys.entries[at.entry];

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 import jax
+import jax.numpy as jnp
 
 from jtbe._src.base import abi, exact_counter, ordering
 from jtbe._src.base.types import Array, Arrays, Cotangents, Stacks, Token
@@ -186,7 +187,11 @@ class Backend(Protocol):
         shape: tuple[int, int],
     ) -> jax.Array: ...
 
-    def zeros(self, layout: Layout, *, like: jax.ShapeDtypeStruct) -> jax.Array: ...
+    def zeros(
+        self, layout: Layout, *, like: jax.ShapeDtypeStruct, inverted: bool = False
+    ) -> jax.Array:
+        zeros = jnp.zeros(like.shape, like.dtype)
+        return ~zeros if inverted else zeros
 
     def check_bounds(self, layout: Layout, id_batches: Sequence[IdBatch]) -> jax.Array:
         """Runs an update that has no stacks and no cotangents."""

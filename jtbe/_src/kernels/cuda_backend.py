@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jtbe._src.base import abi
 from jtbe._src.inputs import bounds_check
+from jtbe._src.kernels.backend import Backend
 from jtbe._src.kernels.ffi_backend import FfiBackend, KernelCall, shape_of
 from jtbe._src.kernels.index_calls import IndexCall
 from jtbe._src.layout.structure import Layout, Stack
@@ -111,8 +111,10 @@ class CudaBackend(FfiBackend):
     def sorting_bytes(self, count: int) -> int:
         return self._module.sorting_bytes(count)
 
-    def zeros(self, layout: Layout, *, like: jax.ShapeDtypeStruct) -> jax.Array:
-        return jnp.zeros(like.shape, like.dtype)
+    def zeros(
+        self, layout: Layout, *, like: jax.ShapeDtypeStruct, inverted: bool = False
+    ) -> jax.Array:
+        return Backend.zeros(self, layout, like=like, inverted=inverted)
 
     def count(
         self,

@@ -356,6 +356,6 @@ def fill(
 
 
 @kernel()
-def zeros(layout: Layout, *, like: jax.ShapeDtypeStruct) -> jax.Array:
-    """Returns an array of zeros that is fit to hold a table."""
+def zeros(layout: Layout, *, like: jax.ShapeDtypeStruct, inverted: bool = False) -> jax.Array:
+    """Returns an array of zeros that is fit to hold a table. Integers may be `inverted` bitwise."""
     return result(like.shape, like.dtype)

@@ -427,6 +427,3 @@ class XlaBackend(Backend):
         ids = (rows - first_rows[table]).astype(jnp.uint32)
         random = RowRandom(seeds[table, :1], seeds[table, 1:], ids[:, None])
         return np.float32(bound) * random.signed(jnp.arange(shape[1], dtype=jnp.uint32))
-
-    def zeros(self, layout: Layout, *, like: jax.ShapeDtypeStruct) -> jax.Array:
-        return jnp.zeros(like.shape, like.dtype)

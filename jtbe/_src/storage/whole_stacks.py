@@ -20,8 +20,8 @@ def new_local_array(layout: Layout, stack: Stack, name: str) -> jax.Array:
         return residency.full_on_host(layout, shape, array.initial)
     if array.initial == 0:
         return primitives.zeros(layout, like=shape)
-    if array.role is Role.INDEX:  # XLA adds in place, so these keep the huge pages of the zeros.
-        return primitives.zeros(layout, like=shape) + jnp.array(array.initial, shape.dtype)
+    if array.role is Role.INDEX:
+        return primitives.zeros(layout, like=shape, inverted=True)
     return jnp.full(shape.shape, array.initial, shape.dtype)
 
 
