@@ -64,6 +64,17 @@ def train_a_variant(index, optimizer):
     jax.block_until_ready(jax.jit(train_once)(tables.with_backend("asan"), inputs))
 
 
+def train_a_dynamic_table(eviction, dtype):
+    """Calls the handlers that find, claim, and read absent ids, on a table of one group."""
+    specs = {"t": jtbe.TableSpec(1024, 2, dtype=dtype, dynamic=jtbe.Dynamic(eviction))}
+    features = {"p": jtbe.FeatureSpec("t", "mean"), "u": jtbe.FeatureSpec("t", None)}
+    tables = jtbe.init(0, specs, features, optimizer=jtbe.optim.rowwise_adagrad(1), backend="asan")
+    ids = jtbe.raw_ids([5, 2**40, -1, 5])
+    inputs = {"p": jtbe.Jagged(ids, np.int32([0, 1, 4]), np.ones(4, np.float32)), "u": ids}
+    for _ in range(2):
+        *_, tables = jax.block_until_ready(jax.jit(train_once)(tables, inputs))
+
+
 def make_calls():
     """Calls every handler, rule and format, on so little data that most bytes are descriptors."""
     key_by_rule = {rule: key for key, (rule, _) in OPTIMIZERS.items()}
@@ -74,6 +85,8 @@ def make_calls():
         served = quant.from_packed({"t": packed}, backend="asan")
         jax.block_until_ready(jtbe.lookup(served, {"t": [[0, 1, 2]]}))
     scenarios.every_exchange_kernel("asan")
+    train_a_dynamic_table("lfu", "float32")
+    train_a_dynamic_table("lru", "int8")
     for optimizer, dtype in [("rowwise", "float32"), ("lamb", "int8"), ("lars", "float8_e4m3fn")]:
         column_shards.check_steps("asan", [optimizer], dtype, 3, 2, bags=2, steps=1)
     specs = {"t": jtbe.TableSpec(3, 2)}

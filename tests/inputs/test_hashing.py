@@ -1,11 +1,12 @@
 """hash_ids gives the same row for the same raw id, whatever holds it."""
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 import xxhash
 
-from jtbe import hash_ids
+from jtbe import RawIds, hash_ids, raw_ids
 
 ROWS = 2**31 - 1
 BIG = 2**62 + 1  # float64 cannot hold it
@@ -156,3 +157,35 @@ def test_ambiguous_ids_are_refused(raw, error, message):
 def test_rows_must_be_a_positive_int32(rows, error):
     with pytest.raises(error, match="rows must be"):
         hash_ids([1], rows)
+
+
+SEEDS = [0, 1, 2**32 + 7, 2**64 - 1]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_bytes_of_every_length_hash_as_in_xxhash(seed):
+    """XXH3 has a path for each of several ranges of lengths, and blocks of 1,024 bytes."""
+    data = np.random.default_rng(0).bytes(2200)
+    texts = [data[:length] for length in range(len(data))]
+    digests = [xxhash.xxh3_64_intdigest(text, seed) for text in texts]
+    assert hash_ids(texts, ROWS, seed).tolist() == [digest % ROWS for digest in digests]
+    if seed == 0:
+        assert raw_ids(texts).to_numpy().tolist() == digests
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("rows", [1, 1000, 2**30, ROWS])
+def test_the_device_gives_the_hosts_rows(rows, seed):
+    ids = np.random.default_rng(0).integers(0, 2**64 - 1, 3000, np.uint64)
+    ids[:5] = 0, 2**32 - 1, 2**32, 2**63, 2**64 - 2
+    expected = [splitmix64(x + seed * 0x9E3779B97F4A7C15) % rows for x in ids.tolist()]
+    assert hash_ids(ids, rows, seed).tolist() == expected
+    padded = raw_ids([*ids.tolist(), -1])
+    assert jax.jit(lambda ids: hash_ids(ids, rows, seed))(padded).tolist() == [*expected, -1]
+    assert hash_ids(padded, rows, seed).tolist() == [*expected, -1]
+
+
+def test_pairs_of_tokens_hash_under_jit():
+    tokens = np.array([[5, 9, 5, 9]], np.int32)
+    rows = jax.jit(lambda x: hash_ids(RawIds(x[:, :-1], x[:, 1:]), 1000))(tokens)
+    assert rows.tolist() == reference([[5 << 32 | 9, 9 << 32 | 5, 5 << 32 | 9]], 1000)

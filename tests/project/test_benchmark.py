@@ -6,6 +6,7 @@ import os
 import re
 import sys
 
+import dynamic
 import host_tables
 import jax
 import off_table
@@ -150,6 +151,13 @@ def test_a_benchmark_of_jtbe_against_itself(name, monkeypatch, capsys):
         monkeypatch.setattr(jax, "device_count", lambda: 1)
     harness.main(AGAINST_ITSELF, "", [*TINY, "--only", name])
     assert f"\n| {ROWS[name]} |" in capsys.readouterr().out
+
+
+def test_dynamic_tables_are_timed(capsys):
+    dynamic.main([*TINY, "--alone", "--only", "steps", "from_raw", *SKEWED])
+    out = capsys.readouterr().out
+    assert re.search(r"\| skewed \| a tenth new \| \d+% \| [\d.]+ \| [\d.]+ \([\d.]+x\) \|", out)
+    assert "\n| strings | dynamic | 4 |" in out
 
 
 def test_the_cache_hits_as_often_as_a_fully_associative_one():

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import sequence_model
+import stream
 import two_tower
 from flax import nnx
 
@@ -137,6 +138,23 @@ def test_retrieval_examples_learn(capsys, example):
     example.main(["--steps", "150"])
     percent = float(re.search(r"ranks first of 32 in (\S+)%", capsys.readouterr().out)[1])
     assert percent > 25  # By chance it is 3.
+
+
+def test_a_stream_is_learnt_in_a_table_that_is_too_small(capsys, monkeypatch):
+    ratings, movies = movielens_data.read_sample()
+    first = ratings.nsmallest(25_000, "timestamp")
+    monkeypatch.setattr(stream, "read_sample", lambda: (first, movies))
+    stream.main(["--rows", "1024"])
+    out = capsys.readouterr().out
+    dynamic, hashed = re.findall(r"([\d,]+) bytes, AUC (\S+),", out)
+    assert 0 <= int(dynamic[0].replace(",", "")) - int(hashed[0].replace(",", "")) < 68  # A row.
+    assert min(float(dynamic[1]), float(hashed[1])) > 0.6
+    assert re.search(r"holds 1,024 ids, and has evicted \d,\d{3}", out)
+
+
+def test_a_stream_needs_a_batch(tmp_path):
+    with pytest.raises(SystemExit, match=r"too few ratings .* at least 128"):
+        stream.main(["--data", str(write(tmp_path))])
 
 
 needs_grouplens = pytest.mark.skipif(

@@ -16,6 +16,7 @@ from jtbe._src.kernels import primitives
 from jtbe._src.layout.placements import Placement
 from jtbe._src.sharded import routing
 from support.cases import Case, step_with
+from support.dynamic_cases import DynamicCase
 
 
 def large_skewed_batch(backend, dim, hot):
@@ -100,3 +101,14 @@ def every_exchange_kernel(backend):
         rows, one = jnp.arange(40, dtype=jnp.int32), jnp.ones(1, jnp.int32)
         lines, *_ = primitives.admit(layout, state, rows, rows, one - 1, one, one, stack_rows=40)
         assert lines.tolist() == [-1] * 8 + list(range(31, -1, -1))
+
+
+def every_index_kernel(backend):
+    """Steps on dynamic tables until they evict, and then sets some of their rows."""
+    dynamic = jtbe.Dynamic("lfu", half_life=2)
+    case = DynamicCase(0, dynamic, "adam", rows=(1024, 1024), backend=backend)
+    for _ in range(2):
+        case.step()
+    case.set_weights("a")
+    case.check()
+    assert case.models["a"].stats["evicted"] > 0

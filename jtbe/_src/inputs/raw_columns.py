@@ -1,5 +1,6 @@
 """Reads the columns of `Batch.from_raw`: it cuts their bags, and then hashes what is left."""
 
+import contextlib
 import difflib
 import itertools
 from collections.abc import Collection, Sequence
@@ -75,6 +76,15 @@ def _items(data: object) -> tuple[Any, np.ndarray | None, np.ndarray | None]:
     return items, missing, np.full(shape[0], shape[1], np.int64) if len(shape) == 2 else None
 
 
+def _mapped_flat(items: object, id_map: IdMap) -> np.ndarray:
+    """Maps a column's flat items, of which none may be a list."""
+    with contextlib.suppress(hashing.RaggedError):
+        ids = hashing.map_ids(items, id_map)
+        if ids.ndim == 1:
+            return ids
+    raise ValueError("a bag must be a list of ids, and not of lists. Flatten it.")
+
+
 def _mapped_bags(data: object, id_map: IdMap, max_length: int | None, keep: Keep) -> MappedBags:
     """Does what `hashing.map_arrow` does, for a column of any kind."""
     if bags := hashing.map_arrow(data, id_map, max_length, keep):
@@ -86,9 +96,7 @@ def _mapped_bags(data: object, id_map: IdMap, max_length: int | None, keep: Keep
             among_present, missing = np.cumsum(~missing)[kept] - 1, missing[kept]
             kept = among_present[~missing]
         items = items[kept]
-    ids = hashing.map_ids(items, id_map)
-    if ids.ndim != 1:
-        raise ValueError("a bag must be a list of ids, and not of lists. Flatten it.")
+    ids = _mapped_flat(items, id_map)
     if missing is not None:
         ids = frames.Column(ids, missing).filled(ids, PADDING)
     if lengths is not None:
