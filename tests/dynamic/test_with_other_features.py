@@ -266,8 +266,9 @@ def test_an_exported_step_and_lookup():
     def step(tables, inputs):
         return jtbe.lookup(tables, inputs), step_on(tables, inputs)
 
-    args = twins(backend="xla")[0], {"mean": as_raw(NUMBERS[0])}
-    program = jax.export.deserialize(exported(step, *args).serialize())
+    args = twins(backend="xla", bounds="ignore")[0], {"mean": as_raw(NUMBERS[0])}
+    with pytest.warns(UserWarning, match="cannot warn of the ids that a dynamic table refuses"):
+        program = jax.export.deserialize(exported(step, *args).serialize())
     jax.tree.map(assert_close, program.call(*jax.tree.leaves(args)), jax.tree.leaves(step(*args)))
 
 

@@ -225,7 +225,7 @@ def merged(
     layout: Layout, table: Table, id_batches: Sequence[IdBatch], cotangents: Cotangents
 ) -> tuple[jax.Array | RawIds, jax.Array]:
     """Returns one table's gradient, as `SparseGrad.merged` describes it."""
-    keys, values = [], []
+    keys, raw_keys, values = [], [], []
     for id_batch, cotangent in zip(id_batches, cotangents, strict=True):
         if cotangent is None or table not in map(layout.table_of, id_batch.features):
             continue
@@ -239,14 +239,14 @@ def merged(
         if table.dynamic is None:
             keys.append(jnp.where(is_its & coo.is_valid, coo.ids, table.rows))
         else:
-            keys.append(raw.padded_where(~is_its, given.reshape(-1)))
+            raw_keys.append(raw.padded_where(~is_its, given.reshape(-1)))
         values.append(coo.factor[:, None] * coo.cotangents(cotangent, table.dim))
-    if not keys:
+    if not values:
         no_words = jnp.zeros(0, jnp.uint32)
         no_ids = RawIds(no_words, no_words) if table.dynamic else jnp.zeros(0, jnp.int32)
         return no_ids, jnp.zeros((0, table.dim), jnp.float32)
     if table.dynamic is not None:
-        return _sum_by_raw_id(keys, values)
+        return _sum_by_raw_id(raw_keys, values)
     ids, sums = sum_by_row(keys, values, table.rows)
     is_row = ids < table.rows
     return jnp.where(is_row, ids, -1), jnp.where(is_row[:, None], sums, 0)

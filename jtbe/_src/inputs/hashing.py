@@ -19,17 +19,14 @@ from jtbe._src.inputs.raw import RawIds
 _TEXT = (str, bytes, bytearray)
 # The types of missing values. They are known by name, so that pandas need not be imported.
 _MISSING_TYPES = ("NoneType", "NAType", "NaTType", "MaskedConstant")
+_RAGGED_MESSAGE = (
+    "ids must be a rectangular array, not ragged lists. Use Batch.from_raw, put them in a pandas, "
+    "polars or Arrow column, or convert the flattened ids and use Jagged.from_lengths."
+)
 
 
 class RaggedError(ValueError):
     """Nested lists of ids have no one shape."""
-
-    def __str__(self) -> str:
-        return (
-            "ids must be a rectangular array, not ragged lists. Use Batch.from_raw, put them in a "
-            "pandas, polars or Arrow column, or convert the flattened ids and use "
-            "Jagged.from_lengths."
-        )
 
 
 class IdMap(NamedTuple):
@@ -186,13 +183,13 @@ def _map_nested(raw: Sequence[Any], id_map: IdMap) -> np.ndarray:
 
     if item_types <= {list, tuple}:
         if len(set(map(len, raw))) > 1:
-            raise RaggedError
+            raise RaggedError(_RAGGED_MESSAGE)
         mapped = _map_nested(list(itertools.chain.from_iterable(raw)), id_map)
         return mapped.reshape(len(raw), len(raw[0]), *mapped.shape[1:])
 
     mapped_items = [map_ids(item, id_map) for item in raw]
     if len({item.shape for item in mapped_items}) > 1:
-        raise RaggedError
+        raise RaggedError(_RAGGED_MESSAGE)
     return np.stack(mapped_items)
 
 
@@ -254,7 +251,7 @@ def _map_one_type(item_type: type, items: Sequence[Any], id_map: IdMap) -> np.nd
     if item_type.__name__ in _MISSING_TYPES:
         return np.full(len(items), PADDING, np.int64)
     if is_container(item_type):
-        raise RaggedError
+        raise RaggedError(_RAGGED_MESSAGE)
     raise _unhashable_error(item_type.__name__)
 
 

@@ -59,7 +59,8 @@ class IndexCall:
         flags = []
         for i, id_batch in enumerate(self.id_batches):
             by_row = dataclasses.replace(id_batch, ids=rows[i])
-            operands, bits = descriptors.id_batch_operands(by_row, cotangents and cotangents[i])
+            cotangent = None if cotangents is None else cotangents[i]
+            operands, bits = descriptors.id_batch_operands(by_row, cotangent)
             self.operands += operands
             flags.append(bits)
         self.operands.append(policies)

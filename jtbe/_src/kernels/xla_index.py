@@ -173,7 +173,7 @@ def _victim(index: Arrays, policy: Policy, places: jax.Array) -> jax.Array:
 class _Admission(NamedTuple):
     """How far the admission of some distinct ids has come."""
 
-    index: Arrays
+    arrays: Arrays  # Those of the index.
     turns: jax.Array  # `[groups]`: the next id of each group that has new ones.
     places: jax.Array  # `[n]`: the place that each id has taken, or -1.
     has_evicted: jax.Array  # `[n]`
@@ -204,15 +204,15 @@ def _admit(
         ids = new.at(turns)
         candidates = ids.candidates()
         vacancy = _vacancy(
-            candidates, jnp.asarray(raw.is_padding(_ids_at(state.index, candidates)))
+            candidates, jnp.asarray(raw.is_padding(_ids_at(state.arrays, candidates)))
         )
-        places = jnp.where(vacancy >= 0, vacancy, _victim(state.index, ids.policy, candidates))
+        places = jnp.where(vacancy >= 0, vacancy, _victim(state.arrays, ids.policy, candidates))
         places = jnp.where(take(is_let_in, turns, fill=False), places, -1)
         entries = {ID_HIGH: ids.ids.hi, ID_LOW: ids.ids.lo, LAST: ids.policy.time}
         if COUNT in index:
             entries[COUNT] = take(counts, turns)
         return _Admission(
-            _set(state.index, places, entries, [vacancy]),
+            _set(state.arrays, places, entries, [vacancy]),
             state.turns + 1,
             state.places.at[turns].set(places, mode="drop"),
             state.has_evicted.at[turns].set((places >= 0) & (vacancy < 0), mode="drop"),

@@ -32,12 +32,12 @@ def _read(
 ) -> Sequence[jax.Array]:
     """Returns each id batch's output. `kernels/lookup_derivatives.py` differentiates it."""
     stacks = {layout.tables[name].stack: {"weight": weight} for name, weight in weights.items()}
-    id_batches = [
+    id_batches = tuple(
         dataclasses.replace(each, ids=raw.narrowed(each.ids))
         if isinstance(each.ids, RawIds)
         else each
         for each in id_batches
-    ]
+    )
 
     def on_each_device(stacks: Stacks, id_batches: Sequence[IdBatch]) -> Sequence[jax.Array]:
         _, outputs = primitives.lookup(layout, stacks, hyperparams.fixed(layout), id_batches)

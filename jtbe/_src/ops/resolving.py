@@ -150,7 +150,9 @@ def numbered(layout: Layout, id_batches: Sequence[IdBatch]) -> tuple[Layout, tup
         return layout, tuple(id_batches)
     rows = max(sharded_index.count_ids(layout, list(raw.values())), 1)
     # The numbers run through all the dynamic tables, so those that lie together can be one table.
-    entries, first_of, stand_for = {}, {}, {}  # type: ignore[var-annotated]
+    entries: dict[str, stacking.Entry] = {}
+    first_of: dict[tuple[str, int], str] = {}
+    stand_for: dict[str, str] = {}
     for name, table in layout.tables.items():
         stand_for[name] = (
             first_of.setdefault((table.stack, table.owner), name) if table.dynamic else name

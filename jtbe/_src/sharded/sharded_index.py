@@ -29,11 +29,12 @@ def _on_each_device(
     layout: Layout,
     stacks: Stacks,
     shared: object,
-    by_id_batch: Sequence[Sequence[object]],
+    id_batches: Sequence[IdBatch],
     out_specs: object,
+    others: Sequence[Sequence[Array]] = (),
 ) -> _Result:
-    """Calls `function(stacks, shared, *by_id_batch)`, of which the first are the id batches."""
-    id_batches: Sequence[IdBatch] = by_id_batch[0]  # type: ignore[assignment]
+    """Calls `function(stacks, shared, id_batches, *others)`. Those have an array per id batch."""
+    by_id_batch = [id_batches, *others]
     specs = spmd.id_batch_specs(layout.mesh_config, id_batches)
 
     def on_device(stacks: Stacks, shared: object, *by_id_batch: object) -> _Result:
@@ -99,7 +100,7 @@ def find(layout: Layout, stacks: Stacks, id_batches: Sequence[IdBatch]) -> Seque
         return tuple(rows.rows)
 
     out_specs = spmd.id_batch_specs(layout.mesh_config, id_batches)
-    return _on_each_device(on_device, layout, stacks, None, [id_batches], out_specs)
+    return _on_each_device(on_device, layout, stacks, None, id_batches, out_specs)
 
 
 def claim(
@@ -132,7 +133,7 @@ def claim(
     by_id_batch = spmd.id_batch_specs(layout.mesh_config, id_batches)
     out_specs = jax.P(), by_id_batch, spmd.stack_specs(layout, stacks)
     shared = all_policies, token
-    return _on_each_device(on_device, layout, stacks, shared, [id_batches], out_specs)
+    return _on_each_device(on_device, layout, stacks, shared, id_batches, out_specs)
 
 
 def read_absent(
@@ -151,8 +152,9 @@ def read_absent(
 
     out_specs = spmd.id_batch_specs(layout.mesh_config, id_batches)
     stacks: Stacks = {key: {} for key in keys}
-    operands = [id_batches, *by_id_batch]
-    return _on_each_device(on_device, layout, stacks, all_policies, operands, out_specs)
+    return _on_each_device(
+        on_device, layout, stacks, all_policies, id_batches, out_specs, by_id_batch
+    )
 
 
 def count_ids(layout: Layout, id_batches: Sequence[IdBatch]) -> int:
@@ -170,8 +172,10 @@ def number(layout: Layout, id_batches: Sequence[IdBatch]) -> Sequence[jax.Array]
     """
     split_axes = _split_axes(layout, id_batches)
 
-    def on_device(_: Stacks, __: None, id_batches: Sequence[IdBatch]) -> tuple[jax.Array, ...]:
-        _, found = primitives.find(layout, {}, policies.fixed(layout), id_batches)
+    def on_device(
+        no_stacks: Stacks, nothing: None, id_batches: Sequence[IdBatch]
+    ) -> tuple[jax.Array, ...]:
+        _, found = primitives.find(layout, no_stacks, policies.fixed(layout), id_batches)
         gathered = []
         for id_batch, rows, axes in zip(id_batches, found, split_axes, strict=True):
             ids, tables = id_exchange.flat_ids(layout, [id_batch], [rows])
@@ -191,4 +195,4 @@ def number(layout: Layout, id_batches: Sequence[IdBatch]) -> Sequence[jax.Array]
         return tuple(results)
 
     out_specs = spmd.id_batch_specs(layout.mesh_config, id_batches)
-    return _on_each_device(on_device, layout, {}, None, [id_batches], out_specs)
+    return _on_each_device(on_device, layout, {}, None, id_batches, out_specs)
