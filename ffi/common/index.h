@@ -203,7 +203,7 @@ struct TableIndex {
     return kAbsent;
   }
 
-  // Returns the updates since a time. It is signed, since Tables.with_step can turn the clock back.
+  // Returns the updates since a time. It is signed, so a time in the future counts as in use.
   JTBE_INLINE int32_t Idle(uint32_t last) const {
     return static_cast<int32_t>(policy->time - last);
   }

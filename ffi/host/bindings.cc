@@ -36,11 +36,12 @@ class Integers {
   std::unique_ptr<int64_t[]> data_;
 };
 
-nb::object MapIntegers(Array<const uint64_t> integers, uint32_t rows, uint64_t seed) {
+nb::object MapIntegers(Array<const uint64_t> integers, uint32_t rows, uint64_t seed,
+                       bool keeps_padding) {
   Integers ids(integers.size());
   {
     const nb::gil_scoped_release unlocked;
-    const IdMap map(rows, seed);
+    const IdMap map(rows, seed, keeps_padding);
     std::transform(integers.data(), integers.data() + integers.size(), ids.data(),
                    [&](uint64_t integer) { return map.Of(integer); });
   }
@@ -93,7 +94,7 @@ ArrowColumn Import(nb::handle column) {
 
 // Returns the ids of a column's cut bags, the bags' lengths before the cut, and whether they were
 // lists. Returns None for a type that it does not read.
-nb::object MapArrow(nb::handle exporter, uint32_t rows, uint64_t seed,
+nb::object MapArrow(nb::handle exporter, uint32_t rows, uint64_t seed, bool keeps_padding,
                     std::optional<int64_t> max_length, bool keeps_last) {
   const ArrowColumn column = Import(exporter);
   if (!column.HoldsIds()) return nb::none();
@@ -104,7 +105,7 @@ nb::object MapArrow(nb::handle exporter, uint32_t rows, uint64_t seed,
   {
     const nb::gil_scoped_release unlocked;
     ids.emplace(column.MostIds(cut));
-    count = column.Read(IdMap(rows, seed), cut, ids->data(), lengths.data());
+    count = column.Read(IdMap(rows, seed, keeps_padding), cut, ids->data(), lengths.data());
   }
   return nb::make_tuple(ids->Release(count), lengths.Release(column.examples()),
                         column.has_lists());
@@ -186,7 +187,7 @@ void Bind(nb::module_& module) {
   using nb::arg;
   module.def("map_integers", MapIntegers);
   module.def("map_texts", MapTexts);
-  module.def("map_arrow", MapArrow, arg(), arg(), arg(), arg().none(), arg());
+  module.def("map_arrow", MapArrow, arg(), arg(), arg(), arg(), arg().none(), arg());
   module.def("count_ids", CountIds);
   // A converted result would be a copy, which the caller never sees.
   module.def("pack", Pack, arg(), arg(), arg(), arg().noconvert(), arg().noconvert(),

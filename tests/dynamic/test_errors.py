@@ -48,6 +48,7 @@ MISTAKES = {
         ValueError,
         "'t'.* no room .*Tables.resized",
     ),
+    "rows with no ids": (lambda t: t.with_weight("t", t.weight("t")), TypeError, "'t'.*Pass ids="),
     "a repeated id": (
         lambda t: t.with_weight("t", np.ones((2, 4)), jtbe.raw_ids([2**40] * 2)),
         ValueError,
@@ -93,8 +94,15 @@ def test_settings_that_cannot_hold_or_would_be_ignored(settings, message):
         jtbe.Dynamic(**settings)
 
 
-def test_a_checkpoint_of_a_dynamic_table_does_not_fit_a_fixed_one(tables, tmp_path):
-    for index, (saved, like) in enumerate([(tables, fixed()), (fixed(), tables)]):
+def test_a_checkpoint_that_does_not_fit_says_why(tables, tmp_path):
+    for index, (saved, like, advice) in enumerate(
+        [
+            (tables, fixed(), "dynamic="),
+            (fixed(), tables, "dynamic="),
+            (tables, one_table(rows=2048, eviction="lfu"), "eviction"),
+            (tables, one_table(rows=1024), "Tables.resized"),
+        ]
+    ):
         jtbe.checkpoint.save(tmp_path / str(index), saved)
-        with pytest.raises(ValueError, match="'t'"):
+        with pytest.raises(ValueError, match=f"'t'.*{advice}"):
             jtbe.checkpoint.restore(tmp_path / str(index), like)

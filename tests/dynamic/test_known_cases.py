@@ -121,6 +121,17 @@ def test_an_empty_batch_is_valid(devices):
     assert (tables.state_dict()["step"], tables.stats()["t"]["size"]) == (2, 0)
 
 
+@pytest.mark.parametrize("devices", [None, 2])
+def test_turning_the_step_back_leaves_ids_as_idle_as_they_were(devices):
+    options = {"spec": {"sharding": P("x")}, "mesh": meshes.make(devices)} if devices else {}
+    tables = use(one_table(rows=2048, **options).with_step(2**32 + 5), np.arange(10_000, 18_000))
+    tables = use(use(tables, np.arange(100)), [])
+    for rewound in (tables.with_step(0), jax.jit(jtbe.Tables.with_step)(tables, 1)):
+        assert rewound.expire("t", older_than=1).stats()["t"]["size"] == 100
+        found, expected = (use(each, np.arange(100, 600)) for each in (rewound, tables))
+        assert state_of(found)["ids"].tolist() == state_of(expected)["ids"].tolist()
+
+
 def test_a_replica_drops_an_id_that_was_evicted_since_its_last_copy():
     tables = use(one_table(), FULL)
     replica = one_table().with_state_dict(tables.state_dict())

@@ -107,6 +107,35 @@ def test_arrow_types_alone_sliced_and_in_lists(tables, column):
             )
 
 
+PADDED = np.array([[5, -1, 6, 7, -1], [-1] * 5, [8, -1, -1, -1, -1]])
+PADDED_FORMS = {
+    "integers": PADDED,
+    "floats": np.where(PADDED < 0, np.nan, PADDED),
+    "objects": np.where(PADDED < 0, None, PADDED),
+    "masked": np.ma.array(np.abs(PADDED), mask=PADDED < 0),
+    "raw": jtbe.raw_ids(PADDED),
+}
+
+
+@pytest.mark.parametrize("name", ["tags", "seen"])
+@pytest.mark.parametrize("form", PADDED_FORMS)
+def test_an_array_loses_its_padding_before_it_is_cut(tables, form, name):
+    options = {"weights": {name: np.arange(15).reshape(3, 5)}, "max_length": 2, "keep": "last"}
+    batch = jtbe.Batch.from_raw(tables, {name: PADDED_FORMS[form]}, **options)
+    lists = {name: [[6, 7], [], [8]]}
+    assert_same(batch, jtbe.Batch.from_raw(tables, lists, weights={name: [[2, 3], [], [10]]}))
+
+
+@pytest.mark.parametrize("frame", ["dict", "arrow"])
+def test_minus_one_is_padding_for_every_table(tables, frame):
+    def batch(padding):
+        singles, bags = [3, padding], [[padding, 4], [padding]]
+        columns = {"user": singles, "item": singles, "tags": bags, "seen": bags}
+        return jtbe.Batch.from_raw(tables, FRAMES[frame](columns))
+
+    assert_same(batch(-1), batch(None))
+
+
 def test_fixed_tables_alone_get_plain_ids(tables):
     batch = jtbe.Batch.from_raw(tables, COLUMNS, features=["tags", "user"])
     assert (batch.features, batch.values.dtype) == (("tags", "user"), np.int32)
@@ -122,6 +151,7 @@ def test_fixed_tables_alone_get_plain_ids(tables):
         ),
         ({"user": [1.5] * 4}, ValueError, "feature 'user'.*1.5"),
         ({"user": [True] * 4}, TypeError, "feature 'user'.*bool"),
+        ({"user": {1, 2}}, ValueError, "feature 'user'.*for each example, not set"),
         ({"user": [1]}, ValueError, "'user' has 1"),
         ({"seen": [[[1]]] * 4}, ValueError, "feature 'seen'.*Flatten"),
         ({"seen": [[1], 2, [], []]}, TypeError, "feature 'seen'.*example 1"),
@@ -163,7 +193,7 @@ def test_hashing_releases_the_gil():
         ready.set()
         for _ in range(200):
             if not order:
-                jtbe._src.inputs.ragged.native.map_integers(ids, 1000, 0)
+                jtbe._src.inputs.ragged.native.map_integers(ids, 1000, 0, False)
         order.append("hashing")
     finally:
         sys.setswitchinterval(interval)

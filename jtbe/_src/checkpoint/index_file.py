@@ -105,6 +105,19 @@ def _parsing(where: str, layout: Layout) -> Iterator[None]:
         ) from None
 
 
+def _advice(table: Table, what: str, saved: object) -> str:
+    """Returns what to do if this part of a table's description differs in a checkpoint."""
+    if table.dynamic is not None and what == "rows":
+        return "Restore it with the rows that it was saved with, then call Tables.resized."
+    advice = (
+        "Restore it with the spec that it was saved with, then move its values with with_weight."
+    )
+    was_dynamic = isinstance(saved, Mapping) and state_dicts.IDS in saved
+    if what == "arrays" and (was_dynamic or table.dynamic is not None):
+        return f"Check its dynamic= and that one's eviction. {advice}"
+    return advice
+
+
 def _require_same_tables(
     where: str, saved: Mapping[str, Mapping[str, object]], layout: Layout
 ) -> None:
@@ -119,8 +132,8 @@ def _require_same_tables(
             actual = saved[name].get(what)
             if actual != expected:
                 raise ValueError(
-                    f"table {name!r} has {what} {actual} in {where}, not {expected}. Restore it "
-                    "with the spec that it was saved with, then move its values with with_weight."
+                    f"table {name!r} has {what} {actual} in {where}, not {expected}. "
+                    f"{_advice(table, what, actual)}"
                 )
 
 

@@ -227,8 +227,9 @@ class Batch:
           tables: `Tables` or an embedding module. Only their features and sizes are read, so the
             result of `jax.eval_shape` serves too.
           columns: a pandas, polars or Arrow frame, or a dict, with a column for each feature. A
-            column has an id or a list of ids for each example. A null or None is an empty bag, or
-            within a bag, padding. Other columns, such as labels, are passed over.
+            column has an id or a list of ids for each example. A null, None or -1 is an empty bag,
+            or within a list, padding. An array `[examples, length]` loses its padding, as in
+            `from_padded`. Other columns, such as labels, are passed over.
           features: those to read, in order. The default is all of the tables', in their declared
             order. If every column is a feature, it is just those.
           capacity, weights, max_length, keep, shards, batch_sizes, batch_capacity: as in

@@ -164,7 +164,7 @@ def _as_ids(layout: Layout, features: Sequence[str], value: object, what: str) -
     """Returns some features' ids as int32, or as the `RawIds` that a dynamic table needs."""
     for feature in features:
         if layout.table_of(feature).dynamic is not None:
-            return raw.required(value, f"feature {feature!r}, whose table is dynamic,")
+            return raw.required(value, f"feature {feature!r} of a dynamic table")
     return raw.checked(value, what) if isinstance(value, RawIds) else as_int32(value, what)
 
 

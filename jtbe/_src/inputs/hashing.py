@@ -30,10 +30,14 @@ class RaggedError(ValueError):
 
 
 class IdMap(NamedTuple):
-    """What to make of ids: the rows of a table of so many, or with zero rows, raw ids."""
+    """What to make of ids: the rows of a table of so many. `KEEP_RAW` makes raw ids."""
 
     rows: int
     seed: int = 0
+    keeps_padding: bool = False  # If not, -1 is hashed like any integer.
+
+
+KEEP_RAW = IdMap(rows=0)
 
 
 class MappedBags(NamedTuple):
@@ -111,7 +115,7 @@ def raw_ids(values: HostData | RawIds | None) -> RawIds:
       >>> jtbe.raw_ids([7, "user-7", None]).to_numpy().view("int64").tolist()
       [7, -5629928110512208578, -1]
     """
-    return raw_words.from_integers(map_ids(values, IdMap(rows=0)))
+    return raw_words.from_integers(map_ids(values, KEEP_RAW))
 
 
 def map_arrow(
@@ -143,8 +147,7 @@ def map_ids(raw: object, id_map: IdMap) -> np.ndarray:
     if isinstance(raw, Sequence):
         return _map_nested(raw, id_map)
     if isinstance(raw, RawIds):
-        integers = raw_words.signed(raw)
-        return np.where(integers == PADDING, PADDING, map_ids(integers, id_map))
+        return map_ids(raw_words.signed(raw), id_map._replace(keeps_padding=True))
     if isinstance(raw, jax.core.Tracer):
         raise TypeError(
             "these ids are traced, and jit may have narrowed them. Call jtbe.raw_ids on the host, "
@@ -243,7 +246,7 @@ def _map_one_type(item_type: type, items: Sequence[Any], id_map: IdMap) -> np.nd
     """Maps Python scalars that are all of `item_type`."""
     if issubclass(item_type, _TEXT):
         texts = map(bytes, items) if issubclass(item_type, bytearray) else items
-        return native.map_texts(tuple(texts), *id_map)
+        return native.map_texts(tuple(texts), id_map.rows, id_map.seed)
     if issubclass(item_type, int) and item_type is not bool:
         return _map_flat(_to_64_bits(items), id_map)
     if issubclass(item_type, float | np.number):

@@ -108,7 +108,8 @@ def _as_words(words: object, what: str) -> Array:
     if dtype not in (np.uint32, np.int32):
         found = type(words).__name__ if dtype is None else dtype
         raise TypeError(
-            f"{what}: the words of RawIds must be uint32 arrays, not {found}. Use jtbe.raw_ids."
+            f"{what}: the words of RawIds must be uint32 arrays, not {found}. Use jtbe.raw_ids, or "
+            "if they are 32-bit numbers, .astype(jnp.uint32)."
         )
     array = words if isinstance(words, jax.Array) else np.asarray(words)
     return array if dtype == np.uint32 else array.astype(np.uint32)

@@ -62,18 +62,15 @@ def _items(data: object) -> tuple[Any, np.ndarray | None, np.ndarray | None]:
     column = frames.read_column(data)
     if column is not None and column.missing.ndim == 1:
         return column
-    if column is not None:
-        items, shape, missing = column.present, column.missing.shape, column.missing.ravel()
-    else:
-        is_sequence = isinstance(data, Sequence) and hashing.is_container(type(data))
-        array: Any = data if is_sequence or isinstance(data, RawIds) else np.asarray(data)
-        if is_sequence or (getattr(array, "dtype", None) == np.dtype(object) and array.ndim == 1):
-            items, lengths = _flattened(array)
-            return items, None, lengths
-        items, shape, missing = array.reshape(-1), array.shape, None
-    if len(shape) not in (1, 2):
-        raise ValueError(f"there must be an id or a list for each example, not the shape {shape}.")
-    return items, missing, np.full(shape[0], shape[1], np.int64) if len(shape) == 2 else None
+    is_sequence = isinstance(data, Sequence) and hashing.is_container(type(data))
+    array: Any = data if is_sequence or isinstance(data, RawIds) else np.asarray(data)
+    if not is_sequence and array.ndim != 1:
+        found = f"the shape {array.shape}" if array.ndim else type(data).__name__
+        raise ValueError(f"there must be an id or a list for each example, not {found}.")
+    if is_sequence or getattr(array, "dtype", None) == np.dtype(object):
+        items, lengths = _flattened(array)
+        return items, None, lengths
+    return array, None, None
 
 
 def _mapped_flat(items: object, id_map: IdMap) -> np.ndarray:
@@ -123,6 +120,28 @@ def _kept_weights(
     return given[kept]
 
 
+def _read_padded(
+    array: object, weights: object, id_map: IdMap, max_length: int | None, keep: Keep, what: str
+) -> Bags:
+    """Reads an array `[examples, length]`. Padding goes first, or a cut could keep only that."""
+    with checks.errors_about(what):
+        ids = hashing.map_ids(array, id_map)
+    lengths = (ids != PADDING).sum(axis=1)
+    kept = np.flatnonzero(ids != PADDING)[ragged.kept_positions(lengths, max_length, keep)]
+    given = host_arrays.read_weights(weights, ids, what)
+    kept_weights = None if given is None else given.ravel()[kept]
+    return Bags(what, ids.ravel()[kept], lengths, kept_weights)
+
+
+def _read_column(
+    column: object, weights: object, id_map: IdMap, max_length: int | None, keep: Keep, what: str
+) -> Bags:
+    with checks.errors_about(what):
+        bags = _mapped_bags(column, id_map, max_length, keep)
+    kept = None if weights is None else _kept_weights(weights, bags, max_length, keep, what)
+    return Bags(what, bags.ids, bags.lengths, kept)
+
+
 def read(
     layout: Layout,
     feature: str,
@@ -133,8 +152,8 @@ def read(
 ) -> Bags:
     """Returns one feature's cut bags, with rows for a fixed table and raw ids for a dynamic one."""
     table, what = layout.table_of(feature), f"feature {feature!r}"
-    with checks.errors_about(what):
-        bags = _mapped_bags(column, IdMap(0 if table.dynamic else table.rows), max_length, keep)
+    id_map = hashing.KEEP_RAW if table.dynamic else IdMap(table.rows, keeps_padding=True)
+    reader = _read_padded if getattr(column, "ndim", None) == 2 else _read_column
+    bags = reader(column, weights, id_map, max_length, keep, what)
     lengths = bags.lengths if max_length is None else np.minimum(bags.lengths, max_length)
-    kept = None if weights is None else _kept_weights(weights, bags, max_length, keep, what)
-    return Bags(what, bags.ids, lengths, kept, is_raw=table.dynamic is not None)
+    return Bags(what, bags.values, lengths, bags.weights, is_raw=table.dynamic is not None)

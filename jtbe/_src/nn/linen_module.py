@@ -66,8 +66,9 @@ def _require_as_declared(declared: Layout, actual: Layout) -> None:
     if differences:
         raise ValueError(
             "these variables are for other tables than the module's: they differ in the "
-            f"{differences[0]}. Make new ones with this module's init, and move the values over "
-            "with Tables.with_state_dict or with_weight."
+            f"{differences[0]}. Give the module the settings of the variables, as after "
+            "Tables.resized. Or make new ones with its init, and move the values over with "
+            "Tables.with_state_dict or with_weight."
         )
 
 

@@ -52,7 +52,7 @@ def read(tables: Tables, id_batches: Sequence[IdBatch]) -> tuple[Token, tuple[ja
     # A bag is rounded only once its absent ids are in it.
     unrounded = dataclasses.replace(layout, output_dtype=jnp.dtype(jnp.float32))
     token, sums = lookup(unrounded, stacks, hyper, by_row)
-    sums = resolving.with_initial_values(tables, id_batches, by_row, sums)
+    sums = resolving.add_initial_values(tables, id_batches, by_row, sums)
     return token, tuple(output.astype(layout.lookup_dtype) for output in sums)
 
 
@@ -67,7 +67,7 @@ def weight_grads(
     stacks, hyper = _read_operands(tables, id_batches)
     by_row = resolving.find(tables, id_batches)
     token, grads = weight_grad(layout, stacks, hyper, by_row, cotangents)
-    return token, resolving.with_initial_values(tables, id_batches, by_row, grads, cotangents)
+    return token, resolving.fill_weight_grads(tables, id_batches, by_row, grads, cotangents)
 
 
 def _trained(

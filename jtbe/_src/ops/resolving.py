@@ -5,7 +5,7 @@ it in a mean's length. Id batches with no raw ids pass through every function he
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -71,35 +71,47 @@ def reading_initial_values(layout: Layout, id_batches: Sequence[IdBatch]) -> lis
 
 
 @jax.named_scope("jtbe.absent")
-def with_initial_values(
+def _complete(
+    kernel: Callable[..., tuple[Token, Sequence[jax.Array]]],
     tables: Tables,
     id_batches: Sequence[IdBatch],
     by_row: Sequence[IdBatch],
     results: Sequence[jax.Array],
-    cotangents: Cotangents | None = None,
+    *others: Cotangents,
 ) -> tuple[jax.Array, ...]:
-    """Adds the absent ids' part to float32 outputs, or given cotangents to the weights' gradients.
-
-    Args:
-      by_row: what `find` made of the id batches.
-    """
+    """Has a kernel put the absent ids' part into the results. `by_row` is what `find` gave."""
     layout = tables.layout
     indices = reading_initial_values(layout, id_batches)
     if not indices:
         return tuple(results)
     chosen = [id_batches[i] for i in indices]
-    operands = [[by_row[i].ids for i in indices], [results[i] for i in indices]]
-    if cotangents is not None:
-        operands.append(list(as_float32([cotangents[i] for i in indices])))
-    completed = sharded_index.read_absent(
-        primitives.add_initial if cotangents is None else primitives.initial_grad,
-        layout,
-        _dynamic_stacks(layout, chosen),
-        policies.seeded(layout, tables.seed),
-        chosen,
-        *operands,
-    )
+    rows = [id_batch.ids for id_batch in by_row]
+    operands = [[arrays[i] for i in indices] for arrays in (rows, results, *others)]
+    keys, seeded = _dynamic_stacks(layout, chosen), policies.seeded(layout, tables.seed)
+    completed = sharded_index.read_absent(kernel, layout, keys, seeded, chosen, *operands)
     return _replaced(results, indices, completed)
+
+
+def add_initial_values(
+    tables: Tables,
+    id_batches: Sequence[IdBatch],
+    by_row: Sequence[IdBatch],
+    outputs: Sequence[jax.Array],
+) -> tuple[jax.Array, ...]:
+    """Adds the absent ids' initial values to a lookup's float32 outputs."""
+    return _complete(primitives.add_initial, tables, id_batches, by_row, outputs)
+
+
+def fill_weight_grads(
+    tables: Tables,
+    id_batches: Sequence[IdBatch],
+    by_row: Sequence[IdBatch],
+    grads: Sequence[jax.Array],
+    cotangents: Cotangents,
+) -> tuple[jax.Array, ...]:
+    """Writes the gradients of the absent ids' weights among those of the others'."""
+    kernel = primitives.initial_grad
+    return _complete(kernel, tables, id_batches, by_row, grads, as_float32(cotangents))
 
 
 class Claimed(NamedTuple):

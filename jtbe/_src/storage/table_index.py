@@ -155,3 +155,21 @@ def expire(
     return spmd.run_on_stack(
         layout, stack.key, on_device, arrays, now, older_than, out_specs=out_specs
     )
+
+
+@jax.jit
+def rewound(index: Arrays, old_step: jax.Array, new_step: jax.Array) -> jax.Array:
+    """Returns a stack's times of last use, turned back as far as the step is, if that is at all.
+
+    Otherwise they would lie in the future, and no id could be evicted until then.
+    """
+    old_low, old_high = exact_counter.words(old_step)
+    new_low, new_high = exact_counter.words(new_step)
+    is_earlier = (new_high < old_high) | ((new_high == old_high) & (new_low < old_low))
+
+    def turn_back(_: jax.Array, last: jax.Array) -> jax.Array:
+        is_empty = raw.is_padding(RawIds(index[ID_HIGH], index[ID_LOW]))
+        return jnp.where(is_empty, last, last - (old_low - new_low))
+
+    # A loop of no turns costs nothing, where a cond might copy the array.
+    return jax.lax.fori_loop(0, is_earlier.astype(jnp.int32), turn_back, index[LAST])

@@ -17,6 +17,7 @@ from jtbe._src.inputs import bounds_check, host_check, raw
 from jtbe._src.inputs.csr import Inputs, as_int32
 from jtbe._src.inputs.raw import RawIds
 from jtbe._src.kernels import backend_registry, host_memory, policies
+from jtbe._src.layout.stack_arrays import ID_HIGH, ID_LOW, LAST
 from jtbe._src.layout.structure import Layout, Table
 from jtbe._src.mesh import spmd
 from jtbe._src.storage import (
@@ -55,8 +56,8 @@ def _outside_loss(
     return checked
 
 
-def _raw_ids(table: Table, ids: object) -> RawIds:
-    return raw.required(ids, f"table {table.name!r}, which is dynamic,")
+def _required_raw(table: Table, ids: object) -> RawIds:
+    return raw.required(ids, f"the dynamic table {table.name!r}")
 
 
 def _is_traced(tree: object) -> bool:
@@ -194,7 +195,9 @@ class Tables:
         table = self.layout.table(name)
         if table.dynamic is not None and ids is not None:
             arrays = self.stacks[table.stack]
-            return table_index.read(self.layout, table, arrays, _raw_ids(table, ids), self.seed)
+            return table_index.read(
+                self.layout, table, arrays, _required_raw(table, ids), self.seed
+            )
         return self._rows_of(table).read(None if ids is None else _checked_ids(table, ids))
 
     @_outside_loss
@@ -233,7 +236,12 @@ class Tables:
         table = self.layout.table(name)
         self.layout.require_writable(name)
         if table.dynamic is not None:
-            return self._with_inserted(table, _raw_ids(table, ids), array)
+            if ids is None:
+                raise TypeError(
+                    f"table {name!r} is dynamic, so a row means nothing without its id. Pass "
+                    "ids=jtbe.raw_ids(...), or load a whole table with with_state_dict."
+                )
+            return self._with_inserted(table, _required_raw(table, ids), array)
         what = f"the weight of table {name!r}"
         if ids is None:
             values = value_checks.as_float32(array, (table.rows, table.dim), what)
@@ -275,7 +283,7 @@ class Tables:
         self.layout.require_writable(name)
         if table.dynamic is not None:
             ids = table_index.find(
-                self.layout, table, self.stacks[table.stack], _raw_ids(table, ids)
+                self.layout, table, self.stacks[table.stack], _required_raw(table, ids)
             )
         ids = _checked_ids(table, ids, lowest=-1)
         shape = (*ids.shape, table.dim)
@@ -307,7 +315,9 @@ class Tables:
           [True, False]
         """
         table = self.layout.dynamic_table(name, "find")
-        return table_index.find(self.layout, table, self.stacks[table.stack], _raw_ids(table, ids))
+        return table_index.find(
+            self.layout, table, self.stacks[table.stack], _required_raw(table, ids)
+        )
 
     @_outside_loss
     @transfers.explicit()
@@ -334,7 +344,7 @@ class Tables:
         table = self.layout.dynamic_table(name, "remove")
         self.layout.require_writable(name)
         arrays = self.stacks[table.stack]
-        removal = table_index.remove(self.layout, table, arrays, _raw_ids(table, ids))
+        removal = table_index.remove(self.layout, table, arrays, _required_raw(table, ids))
         return self._after_removal(table, *removal)
 
     @_outside_loss
@@ -578,6 +588,9 @@ class Tables:
     def with_step(self, n: int | Array) -> "Tables":
         """Returns these tables as if `n` updates had been made.
 
+        A later step makes a dynamic table's ids idle for longer. An earlier one leaves them as idle
+        as they were.
+
         Args:
           n: a non-negative integer scalar, which may be traced.
 
@@ -594,7 +607,12 @@ class Tables:
             step = exact_counter.add(exact_counter.zeros(), count)
         else:
             step = value_checks.as_counter(n, "step")
-        return dataclasses.replace(self, step=self._replicated(step))
+        step, stacks = self._replicated(step), dict(self.stacks)
+        for key, arrays in self.stacks.items():
+            if LAST in arrays:
+                index = {name: arrays[name] for name in (ID_HIGH, ID_LOW, LAST)}
+                stacks[key] = {**arrays, LAST: table_index.rewound(index, self.step, step)}
+        return dataclasses.replace(self, step=step, stacks=stacks)
 
     @_outside_loss
     @transfers.explicit()
