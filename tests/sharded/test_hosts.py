@@ -41,7 +41,7 @@ def test_hosts_that_are_killed_while_saving_resume_on_another_mesh(tmp_path):
         saved = jtbe.checkpoint.restore(tmp_path / name, expected)
         jax.tree.map(assert_close, saved.state_dict(), expected.state_dict())
     assert not jtbe.checkpoint.restore(tmp_path / "own", expected).weight("b").any()
-    expected = one_host.train(expected, [3]).state_dict()
+    expected = one_host.last_state(expected)
     for host in "01":
         jax.tree.map(
             assert_close, msgpack_restore((tmp_path / f"host{host}").read_bytes()), expected

@@ -27,7 +27,8 @@ step = jax.jit(step_with, donate_argnums=0)
 
 def make(mesh=None, a=None, b=None):
     specs = {"a": jtbe.TableSpec(203, 6, sharding=a), "b": jtbe.TableSpec(50, 3, sharding=b)}
-    features = {"a": jtbe.FeatureSpec("a", "mean"), "b": jtbe.FeatureSpec("b", None)}
+    specs["c"] = jtbe.TableSpec(2048, 4, sharding=b, dynamic=jtbe.Dynamic("lfu"))
+    features = {"a": jtbe.FeatureSpec("a", "mean"), "b": jtbe.FeatureSpec("b", None), "c": "c"}
     return jtbe.init(0, specs, features, optimizer=jtbe.optim.adam(0.1, eps=0.05), mesh=mesh)
 
 
@@ -40,9 +41,16 @@ def train(tables, steps):
         batch = {
             "a": jtbe.Jagged.from_lists([bags[i] for i in local_examples], capacity=100),
             "b": rng.integers(0, 50, (12, 2))[local_examples],
+            "c": jtbe.raw_ids(rng.integers(0, 5000, (12, 100))[local_examples] << 30),
         }
         tables = step(tables, jtbe.sharding.global_batch(tables, batch), np.float32(n - 1.5))
     return tables
+
+
+def last_state(tables):
+    """Takes the last step, and changes the dynamic table in the ways that every host must join."""
+    tables = train(tables, [3]).remove("c", jtbe.raw_ids(np.arange(500) << 30))
+    return tables.expire("c", older_than=1).resized("c", 3072, drop=True).state_dict()
 
 
 def agrees_on_capacity(tables, host):
@@ -131,4 +139,4 @@ if __name__ == "__main__":
         save_through_orbax(folder, tables)
         # With no mesh, each host has tables of its own.
         jtbe.checkpoint.save(f"{folder}/own", make().with_weight("b", np.full((50, 3), int(host))))
-        Path(folder, f"host{host}").write_bytes(msgpack_serialize(train(tables, [3]).state_dict()))
+        Path(folder, f"host{host}").write_bytes(msgpack_serialize(last_state(tables)))
