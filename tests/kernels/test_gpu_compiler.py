@@ -166,11 +166,15 @@ def test_the_calls_enter_a_command_buffer_unless_they_wait(gpu, bounds, captured
 
 
 def test_a_step_on_a_dynamic_table_is_one_command_buffer_and_in_place(gpu, tmp_path):
+    def step(tables, inputs):
+        out, pullback = jtbe.vjp(tables, inputs)
+        return jtbe.update(tables, pullback(out))
+
     specs = {"item": jtbe.TableSpec(ROWS, DIM, dynamic=jtbe.Dynamic("lfu", half_life=9))}
     tables = jax.eval_shape(lambda: jtbe.init(0, specs, optimizer=jtbe.optim.adam(1)))
     inputs = {"item": jtbe.Jagged(jtbe.raw_ids(BAGS.values), BAGS.offsets)}
     options = {"xla_dump_to": str(tmp_path), "xla_gpu_graph_min_graph_size": 1}
-    compiled = compile_for(gpu, jax.jit(step_with, donate_argnums=0), tables, inputs, **options)
+    compiled = compile_for(gpu, jax.jit(step, donate_argnums=0), tables, inputs, **options)
     in_place.check_compiled(compiled.as_text(), tables.layout.stacks)
     assert fresh_bytes(compiled) < ROWS * 4  # That is one of the index's arrays.
     (outermost,) = [line for line in thunks(tmp_path) if line and not line.startswith(" ")]
