@@ -88,9 +88,11 @@ def train(loss, tables, ids):
     return value, jtbe.update(tables, sparse)
 
 
+@pytest.mark.unpiped  # The pipe takes no buffer of over three axes.
+@sweeps.sample(1, on=sweeps.SECONDARY)
 @pytest.mark.parametrize("name", LOSSES)
-def test_value_and_grad(name):
-    step, (dynamic, fixed) = jax.jit(functools.partial(train, LOSSES[name])), twins()
+def test_value_and_grad(backend, name):
+    step, (dynamic, fixed) = jax.jit(functools.partial(train, LOSSES[name])), twins(backend=backend)
     (value, dynamic), (expected, fixed) = step(dynamic, as_raw(NUMBERS)), step(fixed, NUMBERS)
     assert_close(value, expected)
     assert_twins(dynamic, fixed)
@@ -99,14 +101,14 @@ def test_value_and_grad(name):
     assert dynamic.stats()["t"]["size"] == len({*range(12), *used.ravel()} - {-1})
 
 
-def test_accumulated_microbatches_equal_one_batch():
+def test_accumulated_microbatches_equal_one_batch(backend):
     @jax.jit
     def accumulate(tables, ids):
         gradient = functools.partial(jtbe.sparse_value_and_grad(squares), tables)
         _, (_, sparse) = jax.lax.map(gradient, ids)
         return jtbe.update(tables, sparse)
 
-    tables, ids = twins()[0], as_raw(NUMBERS)
+    tables, ids = twins(backend=backend)[0], as_raw(NUMBERS)
     found, expected = accumulate(tables, ids), train(squares, tables, ids)[1]
     jax.tree.map(assert_close, found.state_dict()["tables"], expected.state_dict()["tables"])
 
@@ -124,7 +126,7 @@ def test_plain_grad_and_commit():
     assert_same_state(committed, train(squares, tables, ids)[1])
 
 
-def test_nnx_and_linen():
+def test_nnx_and_linen(backend):
     specs = {"t": jtbe.TableSpec(1024, DIM, dynamic=jtbe.Dynamic())}
     inputs, sgd = {"t": as_raw(NUMBERS[0])}, jtbe.optim.sgd(0.5)
 
@@ -132,7 +134,7 @@ def test_nnx_and_linen():
     def nnx_step(module, inputs):
         return jtbe.value_and_grad(lambda m: m(inputs)["t"].sum())(module)[0]
 
-    module = jtbe.EmbeddingBag(specs, optimizer=sgd, rngs=nnx.Rngs(0))
+    module = jtbe.EmbeddingBag(specs, optimizer=sgd, backend=backend, rngs=nnx.Rngs(0))
     expected = step_on(module.tables, inputs)
     nnx_step(module, inputs)
     assert_same_state(module.tables, expected)
@@ -142,7 +144,7 @@ def test_nnx_and_linen():
         _, grads = jtbe.value_and_grad(lambda v: state.apply_fn(v, inputs)["t"].sum())(state.params)
         return state.apply_gradients(grads=grads)
 
-    embed = jtbe.linen.EmbeddingBag(specs, optimizer=sgd)
+    embed = jtbe.linen.EmbeddingBag(specs, optimizer=sgd, backend=backend)
     variables = embed.init(jax.random.key(0), inputs)
     state = jtbe.linen.TrainState.create(apply_fn=embed.apply, params=variables, tx=optax.sgd(1))
     expected = step_on(variables["tables"]["state"], inputs)

@@ -129,7 +129,8 @@ def kept_positions(lengths: np.ndarray, max_length: int | None, keep: Keep) -> n
     return _runs(offsets[:-1] if keep == "first" else offsets[1:] - kept, kept)
 
 
-def _truncate(bags: Bags, max_length: int | None, keep: Keep) -> Bags:
+def truncate(bags: Bags, max_length: int | None, keep: Keep) -> Bags:
+    """Cuts each bag to `max_length` ids, if there is one."""
     if max_length is None:
         return bags
     kept = kept_positions(bags.lengths, max_length, keep)
@@ -219,7 +220,7 @@ def pack(
     `max_lengths` has one entry per feature. The other options are those of `Jagged.from_lists`.
     """
     limits = checked_cuts([None] * len(features) if max_lengths is None else max_lengths, keep)
-    features = [_truncate(f, limit, keep) for f, limit in zip(features, limits, strict=True)]
+    features = [truncate(f, limit, keep) for f, limit in zip(features, limits, strict=True)]
     num_shards = shard_count(features, shards)
 
     id_counts = native.count_ids([feature.lengths for feature in features], num_shards)

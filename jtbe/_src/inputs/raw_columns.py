@@ -1,6 +1,7 @@
 """Reads the columns of `Batch.from_raw`: it cuts their bags, and then hashes what is left."""
 
 import contextlib
+import dataclasses
 import difflib
 import itertools
 from collections.abc import Collection, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jtbe._src.base import checks
-from jtbe._src.inputs import frames, hashing, host_arrays, ragged
+from jtbe._src.inputs import frames, hashing, host_arrays, ragged, raw
 from jtbe._src.inputs.hashing import IdMap, MappedBags
 from jtbe._src.inputs.ragged import PADDING, Bags, Keep
 from jtbe._src.inputs.raw import RawIds
@@ -126,11 +127,8 @@ def _read_padded(
     """Reads an array `[examples, length]`. Padding goes first, or a cut could keep only that."""
     with checks.errors_about(what):
         ids = hashing.map_ids(array, id_map)
-    lengths = (ids != PADDING).sum(axis=1)
-    kept = np.flatnonzero(ids != PADDING)[ragged.kept_positions(lengths, max_length, keep)]
-    given = host_arrays.read_weights(weights, ids, what)
-    kept_weights = None if given is None else given.ravel()[kept]
-    return Bags(what, ids.ravel()[kept], lengths, kept_weights)
+    bags = host_arrays.from_padded(raw.from_integers(ids), weights, what)
+    return ragged.truncate(bags, max_length, keep)
 
 
 def _read_column(
@@ -139,7 +137,8 @@ def _read_column(
     with checks.errors_about(what):
         bags = _mapped_bags(column, id_map, max_length, keep)
     kept = None if weights is None else _kept_weights(weights, bags, max_length, keep, what)
-    return Bags(what, bags.ids, bags.lengths, kept)
+    lengths = bags.lengths if max_length is None else np.minimum(bags.lengths, max_length)
+    return Bags(what, bags.ids, lengths, kept)
 
 
 def read(
@@ -155,5 +154,4 @@ def read(
     id_map = hashing.KEEP_RAW if table.dynamic else IdMap(table.rows, keeps_padding=True)
     reader = _read_padded if getattr(column, "ndim", None) == 2 else _read_column
     bags = reader(column, weights, id_map, max_length, keep, what)
-    lengths = bags.lengths if max_length is None else np.minimum(bags.lengths, max_length)
-    return Bags(what, bags.values, lengths, bags.weights, is_raw=table.dynamic is not None)
+    return dataclasses.replace(bags, is_raw=table.dynamic is not None)

@@ -161,11 +161,6 @@ def _counted(
     return step, dict(zip(bounds_check.KINDS, new_counters, strict=True))
 
 
-def _merged(old: Stacks, changed: Stacks) -> Stacks:
-    """Returns all the arrays of both, with the changed ones where both have one."""
-    return {key: {**old.get(key, {}), **changed.get(key, {})} for key in {**old, **changed}}
-
-
 def _is_true_on_any_device(layout: Layout, flag: jax.Array) -> jax.Array:
     """Returns a boolean that all devices agree on, though each has its own in a `shard_map`."""
     if layout.mesh_config is None or not spmd.is_manual(layout.mesh_config):
@@ -192,12 +187,12 @@ def _step(
         is_taken = ~skip
     tables = dataclasses.replace(tables, max_counter=_refreshed_max_counter(tables, is_taken))
     claimed = resolving.claim(tables, id_batches, cotangents, token, is_taken)
-    tables = dataclasses.replace(tables, stacks=_merged(tables.stacks, claimed.stacks))
+    tables = dataclasses.replace(tables, stacks=whole_stacks.merged(tables.stacks, claimed.stacks))
     bounds_errors, stacks = _updated_stacks(tables, claimed.id_batches, cotangents, token, skip)
     step, counters = _counted(tables, bounds_errors, jnp.int32(is_taken))
     if claimed.counters is not None:
         counters |= index_counters.after_claim(tables.counters, claimed.counters)
-    stacks = _merged(claimed.stacks, stacks)
+    stacks = whole_stacks.merged(claimed.stacks, stacks)
     return dataclasses.replace(tables, stacks=stacks, step=step, counters=counters)
 
 
@@ -226,6 +221,6 @@ def step(
             layout.require_writable(layout.table_of(id_batch.features[0]).name)
     _require_one_copy(layout)
     changed = _step(tables, id_batches, cotangents, token, skip)
-    stacks = _merged(tables.stacks, changed.stacks)
+    stacks = whole_stacks.merged(tables.stacks, changed.stacks)
     counters = {**tables.counters, **changed.counters}
     return dataclasses.replace(changed, stacks=stacks, counters=counters)

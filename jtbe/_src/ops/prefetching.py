@@ -12,6 +12,7 @@ from jtbe._src.kernels import descriptors
 from jtbe._src.layout.stack_arrays import Role
 from jtbe._src.ops import functional, resolving
 from jtbe._src.sharded import cache_passes
+from jtbe._src.storage import whole_stacks
 from jtbe._src.tables.pytree import Tables
 
 _T = TypeVar("_T")
@@ -66,7 +67,7 @@ def prefetch(
     changed, counters = cache_passes.prefetch(
         layout, ids_per_pass, ahead, cached, tables.counters, resolving.find(tables, id_batches)
     )
-    stacks = {key: {**arrays, **changed.get(key, {})} for key, arrays in tables.stacks.items()}
+    stacks = whole_stacks.merged(tables.stacks, changed)
     return dataclasses.replace(tables, stacks=stacks, counters={**tables.counters, **counters})
 
 

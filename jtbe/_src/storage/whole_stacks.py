@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jtbe._src.base.types import Arrays
+from jtbe._src.base.types import Arrays, Stacks
 from jtbe._src.kernels import primitives
 from jtbe._src.layout.stack_arrays import Role
 from jtbe._src.layout.structure import Layout, Stack
@@ -59,3 +59,8 @@ def largest(layout: Layout, key: str, arrays: Arrays, slot: str) -> jax.Array:
 
     needed = {name: arrays[name] for name in stack.with_cache([slot])}
     return spmd.run_on_stack(layout, key, on_device, needed, out_specs=jax.P())
+
+
+def merged(old: Stacks, changed: Stacks) -> Stacks:
+    """Returns all the arrays of both, with the changed ones where both have one."""
+    return {key: {**old.get(key, {}), **changed.get(key, {})} for key in {**old, **changed}}

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from jtbe._src.base import checks, exact_counter, transfers
 from jtbe._src.base.types import Array, Arrays, Stacks
-from jtbe._src.inputs import bounds_check, host_check, raw
+from jtbe._src.inputs import bounds_check, host_check
 from jtbe._src.inputs.csr import Inputs, as_int32
 from jtbe._src.inputs.raw import RawIds
 from jtbe._src.kernels import backend_registry, host_memory, policies
@@ -30,6 +30,7 @@ from jtbe._src.storage import (
     whole_stacks,
 )
 from jtbe._src.storage.table_rows import TableRows
+from jtbe._src.tables import id_checks
 
 # The shape of every leaf of a stand-in. A real `step` has another, which tells the two apart.
 STAND_IN_SHAPE = (1, 1)
@@ -54,37 +55,6 @@ def _outside_loss(
         return method(self, *args, **kwargs)
 
     return checked
-
-
-def _required_raw(table: Table, ids: object) -> RawIds:
-    return raw.required(ids, f"the dynamic table {table.name!r}")
-
-
-def _is_traced(tree: object) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
-
-
-def _require_distinct(table: Table, ids: Array | RawIds) -> None:
-    """Raises if an id repeats, unless the ids are traced. Padding may."""
-    if not _is_traced(ids):
-        values = raw.signed(ids)
-        if np.unique(values[values != -1]).size != (values != -1).sum():
-            raise ValueError(f"table {table.name!r}: ids repeat. Give each row once.")
-
-
-def _checked_ids(table: Table, ids: ArrayLike | RawIds, lowest: int = 0) -> Array:
-    """Returns the ids as int32. Unless they are traced, it raises for one outside the table."""
-    if isinstance(ids, RawIds):
-        words = raw.checked(ids, f"table {table.name!r}")
-        ids = raw.narrowed(words) if _is_traced(words) else raw.signed(words)
-    array = as_int32(ids, f"table {table.name!r}")
-    if isinstance(array, jax.core.Tracer):
-        return array
-    array = np.asarray(array)
-    bad = array[(array < lowest) | (array >= table.rows)]
-    if bad.size:
-        raise ValueError(f"id {bad[0]} is outside {table}. Ids run from 0 to rows - 1.")
-    return array
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -151,14 +121,14 @@ class Tables:
 
     def _with_inserted(self, table: Table, ids: RawIds, array: ArrayLike) -> "Tables":
         """Does `with_weight` for a dynamic table."""
-        _require_distinct(table, ids)
+        id_checks.require_distinct(table, ids)
         what = f"the weight of table {table.name!r}"
         values = value_checks.as_float32(array, (*ids.shape, table.dim), what)
         arrays, counted = table_index.insert(
             self.layout, table, self.stacks[table.stack], ids, values, self.seed, self.step
         )
         refused = counted[table.index, policies.COUNTERS.index("refused")]
-        if not _is_traced(refused) and refused > 0:
+        if not id_checks.is_traced(refused) and refused > 0:
             raise ValueError(
                 f"{table} has no room for {int(refused):,} of these {ids.size:,} ids, so none was "
                 "set. Give it more rows with Tables.resized."
@@ -196,9 +166,9 @@ class Tables:
         if table.dynamic is not None and ids is not None:
             arrays = self.stacks[table.stack]
             return table_index.read(
-                self.layout, table, arrays, _required_raw(table, ids), self.seed
+                self.layout, table, arrays, id_checks.required_raw(table, ids), self.seed
             )
-        return self._rows_of(table).read(None if ids is None else _checked_ids(table, ids))
+        return self._rows_of(table).read(None if ids is None else id_checks.row_numbers(table, ids))
 
     @_outside_loss
     @transfers.explicit()
@@ -241,13 +211,13 @@ class Tables:
                     f"table {name!r} is dynamic, so a row means nothing without its id. Pass "
                     "ids=jtbe.raw_ids(...), or load a whole table with with_state_dict."
                 )
-            return self._with_inserted(table, _required_raw(table, ids), array)
+            return self._with_inserted(table, id_checks.required_raw(table, ids), array)
         what = f"the weight of table {name!r}"
         if ids is None:
             values = value_checks.as_float32(array, (table.rows, table.dim), what)
             return self._with_arrays(table, self._rows_of(table).write_all(values))
-        ids = _checked_ids(table, ids)
-        _require_distinct(table, ids)
+        ids = id_checks.row_numbers(table, ids)
+        id_checks.require_distinct(table, ids)
         values = value_checks.as_float32(array, (*ids.shape, table.dim), what)
         return self._with_arrays(table, self._rows_of(table).write(ids, values=values))
 
@@ -283,9 +253,9 @@ class Tables:
         self.layout.require_writable(name)
         if table.dynamic is not None:
             ids = table_index.find(
-                self.layout, table, self.stacks[table.stack], _required_raw(table, ids)
+                self.layout, table, self.stacks[table.stack], id_checks.required_raw(table, ids)
             )
-        ids = _checked_ids(table, ids, lowest=-1)
+        ids = id_checks.row_numbers(table, ids, lowest=-1)
         shape = (*ids.shape, table.dim)
         weight = jnp.zeros(shape, jnp.float32) if weight is None else weight
         values = value_checks.as_float32(weight, shape, f"the weight of table {name!r}")
@@ -316,7 +286,7 @@ class Tables:
         """
         table = self.layout.dynamic_table(name, "find")
         return table_index.find(
-            self.layout, table, self.stacks[table.stack], _required_raw(table, ids)
+            self.layout, table, self.stacks[table.stack], id_checks.required_raw(table, ids)
         )
 
     @_outside_loss
@@ -344,7 +314,7 @@ class Tables:
         table = self.layout.dynamic_table(name, "remove")
         self.layout.require_writable(name)
         arrays = self.stacks[table.stack]
-        removal = table_index.remove(self.layout, table, arrays, _required_raw(table, ids))
+        removal = table_index.remove(self.layout, table, arrays, id_checks.required_raw(table, ids))
         return self._after_removal(table, *removal)
 
     @_outside_loss
@@ -409,7 +379,7 @@ class Tables:
         """
         table = self.layout.dynamic_table(name, "resized")
         self.layout.require_writable(name)
-        if _is_traced(self):
+        if id_checks.is_traced(self):
             raise TypeError("resized places the ids on the host. Call it outside jax.jit.")
         rows, drop = checks.count(rows, "rows", minimum=1), checks.flag(drop, "drop")
         layout, stacks, size = resizing.resized(self, table, rows, drop)
