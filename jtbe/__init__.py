@@ -22,8 +22,11 @@ from jtbe._src.ops import export as _export
 from jtbe._src.ops.committing import commit
 from jtbe._src.ops.functional import lookup, update, vjp
 from jtbe._src.ops.prefetching import lookahead, prefetch
+from jtbe._src.ops.retrieval import top_k
 from jtbe._src.ops.sparse_grad import SparseGrad, global_norm
 from jtbe._src.ops.splitting import split_batch
+from jtbe._src.tables.changes import Changes
+from jtbe._src.tables.health_checks import health
 from jtbe._src.tables.initialization import init
 from jtbe._src.tables.pytree import Tables
 from jtbe._src.tables.summaries import summary
@@ -43,6 +46,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Batch",
     "Cache",
+    "Changes",
     "DenseEmbeddingBag",
     "Dynamic",
     "EmbeddingBag",
@@ -59,6 +63,7 @@ __all__ = [
     "dense_params",
     "global_norm",
     "hash_ids",
+    "health",
     "init",
     "linen",
     "lookahead",
@@ -72,6 +77,7 @@ __all__ = [
     "sparse_value_and_grad",
     "split_batch",
     "summary",
+    "top_k",
     "update",
     "value_and_grad",
     "vjp",

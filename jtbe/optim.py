@@ -1,8 +1,9 @@
 """Sparse optimizers, fused into the update.
 
 A step changes only the rows that its batch names, each once, from its gradient `g` summed over
-every use. Other rows and their slots stay as they are: no decay, no momentum. Slots start at zero.
-`w` is a row, `|w|` its norm, and `t` counts the collection's updates, from 1.
+every use. Other rows and their slots stay as they are: no decay, no momentum. Slots start at zero
+unless an option says otherwise. `w` is a row, `|w|` its norm, and `t` counts the collection's
+updates, from 1.
 
 Every optimizer takes:
   learning_rate: a float, or an optax schedule, which is called with 0 for the first update.
@@ -18,9 +19,11 @@ from jtbe._src.optimizers.adagrad import adagrad, rowwise_adagrad
 from jtbe._src.optimizers.adam import adam, lamb, partial_rowwise_adam, partial_rowwise_lamb
 from jtbe._src.optimizers.counters import counter_adagrad, cowclip
 from jtbe._src.optimizers.ensemble import ensemble_rowwise_adagrad
+from jtbe._src.optimizers.ftrl import ftrl
 from jtbe._src.optimizers.lars import lars
 from jtbe._src.optimizers.record import Optimizer
 from jtbe._src.optimizers.sgd import frozen, sgd
+from jtbe._src.optimizers.transformations import from_optax
 
 __all__ = [
     "Optimizer",
@@ -29,7 +32,9 @@ __all__ = [
     "counter_adagrad",
     "cowclip",
     "ensemble_rowwise_adagrad",
+    "from_optax",
     "frozen",
+    "ftrl",
     "lamb",
     "lars",
     "partial_rowwise_adam",

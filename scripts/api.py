@@ -20,7 +20,7 @@ MODULES = [
     "jtbe.migrate",
 ]
 # Users get these from a function, and never call their constructors.
-OPAQUE = {"Optimizer", "Plan", "SparseGrad", "Tables", "TrainState"}
+OPAQUE = {"Changes", "Optimizer", "Plan", "SparseGrad", "Tables", "TrainState"}
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 
 

@@ -46,9 +46,9 @@ def _turn(trainer: Trainer, workload: Workload, next_ids: Callable[[], object]) 
     return turn
 
 
-def fixed_turn(workload: Workload, placement: Placement) -> Turn:
-    """Returns the turn of fixed tables that have a row for each of the workload's ids."""
-    trainer = Trainer(specs_for(workload, sharding=placement.sharding), mesh=placement.mesh)
+def fixed_turn(workload: Workload, placement: Placement, **spec: object) -> Turn:
+    """Returns the turn of fixed tables with a row for each id. `spec` has more of their fields."""
+    trainer = Trainer(specs_for(workload, sharding=placement.sharding, **spec), mesh=placement.mesh)
     batches = itertools.cycle(make_inputs(workload).ids)
     return _turn(trainer, workload, functools.partial(next, batches))
 

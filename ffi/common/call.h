@@ -15,12 +15,16 @@
 // after its token, and the new ones after its workspace. Those, and the route's remap and optional
 // results, are empty where they are not needed.
 //
+// A row_gradients call is a norm of one stack that fills a RowGradients instead. Its count and its
+// rows come after hyper, and change in place. Its results are sums, workspace, count and rows.
+//
 // A stack is its weights, then the scales and remap that it has, then the slots that the call
-// needs. Under a cache, the same arrays of its lines follow, and then its tags. An id batch is its
-// ids, then the offsets, weights and cotangent that its flags announce. A call's outputs or
-// cotangents are all float32, all bfloat16 or all float16. An update's errors are its counts of bad
-// ids and offsets. The norm's result sums to the gradient's squared norm. If it has a number for
-// each id, then each row's is at the entry that column_shard.h describes.
+// needs, and then in an update any stamps of its changes. Under a cache, the same arrays of its
+// lines follow, and then its tags. An id batch is its ids, then the offsets, weights and cotangent
+// that its flags announce. A call's outputs or cotangents are all float32, all bfloat16 or all
+// float16. An update's errors are its counts of bad ids and offsets. The norm's result sums to the
+// gradient's squared norm. If it has a number for each id, then each row's is at the entry that
+// column_shard.h describes.
 #pragma once
 
 #include <algorithm>
@@ -63,6 +67,7 @@ class Call {
 
   const Op op;
   const bool is_column_shard;
+  const bool lists_gradients;
   const Bounds bounds;
   const std::string_view labels;
   Operands in{};
@@ -77,14 +82,18 @@ class Call {
   int32_t* error_counts = nullptr;  // An update's result, [tables, kBoundsErrorKinds].
   float* squares = nullptr;         // A norm's result.
   int64_t num_squares = 0;
+  RowGradients gradients{};
   // A read's result, whose value means nothing. The update takes it, and so waits for the read.
   float* token = nullptr;
   std::span<char> workspace;
 
  protected:
   Call(Op asked, const Attributes& attributes)
-      : op(asked == Op::kColumnUpdate ? Op::kUpdate : asked),
+      : op(asked == Op::kColumnUpdate   ? Op::kUpdate
+           : asked == Op::kRowGradients ? Op::kNorm
+                                        : asked),
         is_column_shard(asked == Op::kColumnUpdate),
+        lists_gradients(asked == Op::kRowGradients),
         bounds(attributes.bounds),
         labels(attributes.labels) {}
 
@@ -95,6 +104,9 @@ class Call {
     ReadDescriptors(buffers);
     if (op == Op::kRoute) {
       ReadRoute(buffers, attributes.stacks);
+    } else if (lists_gradients) {
+      ReadStacks(buffers, attributes.stacks);
+      ReadRowGradients(buffers);
     } else {
       ReadFirstResults(buffers);
       if (is_column_shard) ReadColumnPass(buffers);
@@ -140,6 +152,23 @@ class Call {
       token = Data<float>(result);
     }
     workspace = buffers.Workspace();
+  }
+
+  void ReadRowGradients(Buffers& buffers) {
+    const ffi::AnyBuffer sums = buffers.Result(ffi::F32, "sums must be float32");
+    workspace = buffers.Workspace();
+    const auto in_place = [&] {
+      const auto old = buffers.Args<int32_t>(ffi::S32, "a list of rows must be int32");
+      const auto result = buffers.Results<int32_t>(ffi::S32, "a list of rows must be int32");
+      Require(result.data() == old.data(), "a list of rows must alias its result");
+      return result;
+    };
+    const auto count = in_place();
+    const auto rows = in_place();
+    Require(
+        stacks.size() == 1 && count.size() == 1 && Size(sums) == std::ssize(rows) * stacks[0].dim,
+        "there must be one stack, one count, and a sum for each row");
+    gradients = {count.data(), rows.data(), Data<float>(sums), static_cast<int32_t>(rows.size())};
   }
 
   void ReadRoute(Buffers& buffers, ffi::Span<const int32_t> words) {
@@ -235,6 +264,10 @@ class Call {
       stack.remap = static_cast<int32_t*>(ReadArray(buffers, ffi::S32, int64_t{stack.ids} * 4));
     }
     ReadSlots(buffers, stack);
+    if (spec.has_stamps && op == Op::kUpdate) {
+      stack.changed_at =
+          static_cast<uint32_t*>(ReadArray(buffers, ffi::U32, int64_t{spec.rows} * 4));
+    }
     return stack;
   }
 

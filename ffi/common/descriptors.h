@@ -42,10 +42,11 @@ struct StackSpec {
   int32_t remap_length;    // Zero if the stack has no remap.
   int32_t exponent_bits;   // This field and the next describe Format::kPackedFp8.
   int32_t exponent_bias;
-  int32_t sets;  // The sets of its cache, or zero if it has no cache.
+  int32_t sets;        // The sets of its cache, or zero if it has no cache.
+  int32_t has_stamps;  // Nonzero if an update records when each row last changed.
 
   JTBE_FIELDS(rows, dim, format, rule, bfloat16_slots, remap_length, exponent_bits, exponent_bias,
-              sets)
+              sets, has_stamps)
 };
 
 // One row of the `tables` operand: where a table lies in its stack.

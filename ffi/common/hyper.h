@@ -54,6 +54,12 @@ JTBE_INLINE Rounding RoundingOf(const Hyper& hyper, int32_t row) {
   return {random.From(hyper.first_column), hyper.stochastic != 0};
 }
 
+// Returns what a tracked table records of a row that this step trains: the low 31 bits of t, under
+// a set bit. jtbe/_src/layout/change_stamps.py reads these.
+JTBE_INLINE uint32_t ChangeStamp(const Hyper& hyper) {
+  return static_cast<uint32_t>(hyper.step) | 1u << 31;
+}
+
 // Returns the column at which a slot's random numbers start, past those of the widest row.
 JTBE_INLINE int32_t SlotColumn(int slot) { return (slot + 1) * static_cast<int32_t>(kMaxDim); }
 

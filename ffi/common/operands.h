@@ -7,13 +7,15 @@
 
 namespace jtbe {
 
-// A Call turns kColumnUpdate into kUpdate with a ColumnPass, so no kernel sees it.
+// A Call turns kColumnUpdate into kUpdate with a ColumnPass, and kRowGradients into kNorm with a
+// RowGradients, so no kernel sees those two.
 enum class Op {
   kLookup,
   kWeightGrad,
   kUpdate,
   kColumnUpdate,
   kNorm,
+  kRowGradients,
   kRoute,
   kFind,
   kClaim,
@@ -48,6 +50,7 @@ inline constexpr int kPrevIter = 1;
 struct Stack {
   Storage weights;
   void* slots[kMaxSlots];
+  uint32_t* changed_at;  // Each row's ChangeStamp, if an update is to keep those. Otherwise null.
   const int32_t* remap;  // The stored row of each id if the stack is one pruned table, or null.
   const FourTags* tags;  // The tags of its cache, or null.
   int32_t sets;
@@ -72,6 +75,15 @@ struct IdBatch {
   int32_t capacity;
   int32_t bags;
   int32_t first_position;  // The ids of the id batches before it.
+};
+
+// Where a call lists the distinct rows of one stack with their summed gradients. Threads take the
+// next free places, so the order varies from run to run.
+struct RowGradients {
+  int32_t* count;  // The places that are taken.
+  int32_t* rows;   // [room]
+  float* sums;     // [room, dim]
+  int32_t room;
 };
 
 struct Operands {

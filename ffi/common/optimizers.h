@@ -18,6 +18,7 @@
 //                      it must not be read, since it may have been rounded
 //   row.dim()          gives the number of weights in the row
 //   Row::Sqrt(x)       takes the root of a float or of a cell's vector
+//   Row::Limit(x, m)   clamps a cell's float or vector to [-m, m]
 //
 // Step's `hyper` (hyper.h) has the learning rate and the step's number. The functions before the
 // first rule, such as SquaredGradNorm and Descend, do what several rules need.
@@ -428,6 +429,51 @@ struct EnsembleRowwiseAdagrad {
   }
 };
 
+// FTRL-Proximal, with the penalty l1 * |w| + l2 / 2 * w^2.
+struct Ftrl {
+  static constexpr const char* kName = "ftrl";
+  static constexpr int kLinear = 1;
+  static JTBE_INLINE constexpr Slots slots() { return {{Slot::kElement, Slot::kElement}}; }
+
+  struct Settings {
+    float eps;  // It only keeps zero from being divided by zero.
+    float l1;
+    float l2;
+    float beta;
+    JTBE_FIELDS(eps, l1, l2, beta)
+  };
+
+  template <class Row>
+  static JTBE_INLINE void Step(const Hyper& hyper, const Settings& settings, Row& row) {
+    if (hyper.rate == 0.0f) return;  // The rule divides by the rate.
+    const float inverse_rate = 1.0f / hyper.rate;
+    row.Each([&](auto cell) {
+      const auto grad = cell.grad();
+      const auto old_sum = cell.slot(kSum);
+      const auto sum = old_sum + grad * grad;
+      const auto root = Row::Sqrt(sum) + settings.eps;
+      // This is the difference of the two roots, in a form that does not cancel.
+      const auto growth = grad * grad / (root + Row::Sqrt(old_sum));
+      const auto linear = cell.slot(kLinear) + grad - inverse_rate * growth * cell.weight();
+      cell.set_slot(kSum, sum);
+      cell.set_slot(kLinear, linear);
+      cell.set_weight((Row::Limit(linear, settings.l1) - linear) /
+                      (inverse_rate * (root + settings.beta) + settings.l2));
+    });
+  }
+};
+
+// An optax transformation. XLA takes its steps, on what the row_gradients call gives. The kernels
+// know only its first slot, the row's count of steps, which a claim resets to mark the row as new.
+struct Optax {
+  static constexpr const char* kName = "optax";
+  static JTBE_INLINE constexpr Slots slots() { return {{Slot::kCount}}; }
+  using Settings = NoSettings;
+
+  template <class Row>
+  static JTBE_INLINE void Step(const Hyper&, const Settings&, Row&) {}
+};
+
 // Replaces each row with its "gradient". It writes rows of any format in place.
 struct Assign {
   static constexpr const char* kName = "assign";
@@ -441,9 +487,9 @@ struct Assign {
 };
 
 // Every rule. The order decides only the rules' ids, which are never stored.
-using Rules =
-    std::tuple<Sgd, Adagrad, RowwiseAdagrad, Adam, GlobalDecayAdagrad, CounterAdagrad, Cowclip,
-               PartialRowwiseAdam, Lamb, PartialRowwiseLamb, Lars, EnsembleRowwiseAdagrad, Assign>;
+using Rules = std::tuple<Sgd, Adagrad, RowwiseAdagrad, Adam, GlobalDecayAdagrad, CounterAdagrad,
+                         Cowclip, PartialRowwiseAdam, Lamb, PartialRowwiseLamb, Lars,
+                         EnsembleRowwiseAdagrad, Ftrl, Optax, Assign>;
 
 }  // namespace rules
 

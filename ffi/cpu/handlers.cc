@@ -152,6 +152,7 @@ XLA_FFI_DEFINE_HANDLER(kWeightGrad, kHandle<Op::kWeightGrad>, BindCall(Bind()));
 XLA_FFI_DEFINE_HANDLER(kUpdate, kHandle<Op::kUpdate>, BindCall(Bind()));
 XLA_FFI_DEFINE_HANDLER(kColumnUpdate, kHandle<Op::kColumnUpdate>, BindCall(Bind()));
 XLA_FFI_DEFINE_HANDLER(kNorm, kHandle<Op::kNorm>, BindCall(Bind()));
+XLA_FFI_DEFINE_HANDLER(kRowGradients, kHandle<Op::kRowGradients>, BindCall(Bind()));
 XLA_FFI_DEFINE_HANDLER(kRoute, kHandle<Op::kRoute>, BindCall(Bind()));
 XLA_FFI_DEFINE_HANDLER(kFind, kHandleOnIndex<Op::kFind>, BindCall(Bind()));
 XLA_FFI_DEFINE_HANDLER(kClaim, kHandleOnIndex<Op::kClaim>, BindCall(Bind()));
@@ -172,6 +173,7 @@ const std::map<std::string_view, XLA_FFI_Handler*>& Handlers() {
       {"update", kUpdate},
       {"column_update", kColumnUpdate},
       {"norm", kNorm},
+      {"row_gradients", kRowGradients},
       {"route", kRoute},
       {"fill", kFill},
       {"move", kMove},

@@ -69,8 +69,8 @@ struct StepKernels {
   // Takes one optimizer step on the row of each run. `first_row` is the table's first in the stack.
   void (*step)(const Stack& stack, int32_t first_row, const Hyper& hyper, const Runs& runs,
                float* scratch);
-  // Writes the gradient of the first run, with each cotangent clamped to a positive limit.
-  void (*sum)(int32_t dim, const Runs& runs, float limit, float* grad);
+  // Writes the gradient of each run, with each cotangent clamped to a positive limit.
+  void (*sum)(int32_t dim, const Runs& runs, float limit, float* grads);
   // Writes the squared norm of each run's gradient to `squares`.
   void (*measure)(int32_t dim, const Runs& runs, float* scratch, float* squares);
 };

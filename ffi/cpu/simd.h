@@ -65,14 +65,18 @@ JTBE_INLINE V Load(const float* from) {
   __builtin_memcpy(&value, from, sizeof value);
   return value;
 }
-// Loads a vector and clamps it to the limit, if that is positive. A NaN passes through.
+// Clamps to [-limit, limit], and keeps a NaN.
 template <class V>
-JTBE_INLINE V LoadClipped(const float* from, float limit) {
-  V x = Load<V>(from);
-  if (limit <= 0.0f) return x;
+JTBE_INLINE V Limit(V x, float limit) {
   const V high = V{} + limit;
   x = x > high ? high : x;
   return x < -high ? -high : x;
+}
+// Loads a vector and clamps it to the limit, if that is positive. A NaN passes through.
+template <class V>
+JTBE_INLINE V LoadClipped(const float* from, float limit) {
+  const V x = Load<V>(from);
+  return limit <= 0.0f ? x : Limit(x, limit);
 }
 template <class V>
 JTBE_INLINE void Store(float* to, V value) {

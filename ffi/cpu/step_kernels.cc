@@ -85,6 +85,10 @@ struct Row {
   static JTBE_INLINE V Sqrt(V x) {
     return JTBE_ISA::Sqrt(x);
   }
+  template <class V>
+  static JTBE_INLINE V Limit(V x, float limit) {
+    return JTBE_ISA::Limit(x, limit);
+  }
 };
 
 // Some columns of a row, on a column shard. `width` counts those that are not padding.
@@ -159,6 +163,8 @@ __attribute__((flatten, noinline)) void StepRows(const Stack& stack, int32_t fir
   const bool bfloat16_slots = stack.bfloat16_slots;
   // A pass that only measures takes its step on a copy of the row.
   const bool only_measures = kShard && !runs.pass->IsLast();
+  uint32_t* const changed_at =
+      stack.changed_at && !only_measures ? stack.changed_at + first_row : nullptr;
   Storage slots[kMaxSlots] = {};
   // This calls f(index, whether it has one value per element) for each of the rule's slots.
   const auto for_slots = [&](auto f) {
@@ -192,6 +198,7 @@ __attribute__((flatten, noinline)) void StepRows(const Stack& stack, int32_t fir
       if (next < 0) continue;
       prefetch(weights, next, encoded_weights);
       if (weights.scales) Fetch(weights.From(next).scales);
+      if (changed_at) Fetch(changed_at + next);
       for_slots([&](int i, bool per_element) {
         if (per_element) {
           prefetch(slots[i], next, bfloat16_slots);
@@ -206,6 +213,7 @@ __attribute__((flatten, noinline)) void StepRows(const Stack& stack, int32_t fir
       sum_runs(runs, {run, Min(run + summed_together, runs.count)}, dim, hyper.max_gradient, grads);
     }
     if (index < 0) continue;
+    if (changed_at) changed_at[index] = ChangeStamp(hyper);
     float local[kDim ? kDim : 1], scalars[kMaxSlots];
     Row<kDim> row{
         kDim ? local : grads + place * dim, reinterpret_cast<float*>(weights.Row(index)), {}, dim};
@@ -264,8 +272,8 @@ void Step(const Stack& stack, int32_t first_row, const Hyper& hyper, const Runs&
   });
 }
 
-void Sum(int32_t dim, const Runs& runs, float limit, float* grad) {
-  SumRunsFor(dim)(runs, {0, 1}, dim, limit, grad);
+void Sum(int32_t dim, const Runs& runs, float limit, float* grads) {
+  SumRunsFor(dim)(runs, {0, runs.count}, dim, limit, grads);
 }
 
 void Measure(int32_t dim, const Runs& runs, float* grads, float* squares) {

@@ -33,7 +33,7 @@ struct Squares {
 
 // Returns whether the call gives or takes something for each row, at that row's entry.
 inline bool HasEntries(const Call& call) {
-  return call.is_column_shard || (call.op == Op::kNorm && call.num_squares != 1);
+  return call.is_column_shard || (call.squares && call.num_squares != 1);
 }
 
 class TableUpdate {
@@ -248,12 +248,14 @@ class TableUpdate {
     Step({sums.keys, starts, 1, sums.sources}, entry, clipped_already);
   }
 
-  // Steps the rows of these runs, or in a norm measures their gradients.
+  // Steps the rows of these runs, or in a norm measures or lists their gradients.
   void Step(Runs runs, int32_t first_entry, const Hyper& hyper) const {
     float* scratch = Worker().rows.Reserve(kScratchRows * stack_.dim);
     runs.pass = call_.is_column_shard ? &call_.columns : nullptr;
     runs.first_entry = first_entry;
-    if (call_.op == Op::kNorm) {
+    if (call_.lists_gradients) {
+      List(runs, hyper.max_gradient);
+    } else if (call_.op == Op::kNorm) {
       Measure(runs, scratch);
     } else if (stack_.tags) {
       StepThroughCache(runs, hyper, scratch);
@@ -275,6 +277,16 @@ class TableUpdate {
     if (misses == 0) return;
     for (int32_t run = 0; run < runs.count; ++run) places[run] = places[run] < 0 ? row_of(run) : -1;
     kernels_.step(stack_, 0, hyper, runs, scratch);
+  }
+
+  void List(const Runs& runs, float limit) const {
+    const RowGradients& list = call_.gradients;
+    const int32_t first = __atomic_fetch_add(list.count, runs.count, __ATOMIC_RELAXED);
+    if (!Within(first, runs.count, list.room)) return;  // Only tables that overlap can do this.
+    for (int32_t run = 0; run < runs.count; ++run) {
+      list.rows[first + run] = table_.first_row + RowOf(runs.keys[runs.starts[run]]);
+    }
+    kernels_.sum(stack_.dim, runs, limit, list.sums + int64_t{first} * stack_.dim);
   }
 
   void Measure(const Runs& runs, float* scratch) const {

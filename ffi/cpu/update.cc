@@ -86,7 +86,7 @@ void PartitionKeys(const Call& call, const std::vector<TableUpdate*>& tables, Ar
 
 void Update(const Call& call, const WorkList& work, const Kernels& kernels,
             const Threads& threads) {
-  Require(call.op != Op::kNorm || call.num_squares == 1 || call.num_squares == call.num_entries,
+  Require(!call.squares || call.num_squares == 1 || call.num_squares == call.num_entries,
           "squares must be one number, or one for each id");
   Squares squares;
   std::vector<TableUpdate> tables = GroupByTable(call, work, kernels, threads, squares);
@@ -119,7 +119,7 @@ void Update(const Call& call, const WorkList& work, const Kernels& kernels,
   std::stable_sort(tasks.begin(), tasks.end(),
                    [](const Task& a, const Task& b) { return a.cost > b.cost; });
   threads.For(tasks.size(), [&](int64_t i) { tasks[i].Run(); });
-  if (call.op == Op::kNorm && !HasEntries(call)) *call.squares = squares.sum.Total();
+  if (call.squares && !HasEntries(call)) *call.squares = squares.sum.Total();
 }
 
 }  // namespace jtbe::cpu

@@ -82,11 +82,25 @@ struct Chunks {
   JTBE_DEVICE float* Tail(int32_t chunk) const { return Head(chunk) + stack.dim; }
 };
 
-// Steps or measures a row that starts in `chunk`. `entry` is any one of the row's entries.
+// Adds a row and its gradient to the call's RowGradients.
+template <int W, bool kFits, class Gradient>
+JTBE_DEVICE void ListRow(const Chunks& chunks, int32_t row, Gradient gradient) {
+  const RowGradients& list = chunks.work.gradients;
+  const bool is_first_lane = chunks.group.lane == 0;
+  const int32_t place = chunks.group.FromFirst(is_first_lane ? atomicAdd(list.count, 1) : 0);
+  if (!Within(place, 1, list.room)) return;  // Only tables that overlap can do this.
+  if (is_first_lane) list.rows[place] = chunks.table.first_row + row;
+  float* sum = list.sums + int64_t{place} * chunks.stack.dim;
+  ForColumns<W, kFits>(chunks.group, chunks.stack.dim,
+                       [&](int32_t column) { Store(sum + column, gradient(column)); });
+}
+
+// Steps, lists or measures a row that starts in `chunk`. `entry` is any one of the row's entries.
 template <Job kJob, int W, bool kFits, class Gradient>
 JTBE_DEVICE void Finish(const Chunks& chunks, int32_t chunk, int32_t entry, int32_t row,
                         Gradient gradient) {
   if constexpr (kJob == Job::kNorm) {
+    if (!chunks.work.squares) return ListRow<W, kFits>(chunks, row, gradient);
     float squares = 0.0f;
     ForColumns<W, kFits>(chunks.group, chunks.stack.dim, [&](int32_t column) {
       const Vec<W> g = gradient(column);
@@ -99,6 +113,9 @@ JTBE_DEVICE void Finish(const Chunks& chunks, int32_t chunk, int32_t entry, int3
     // own row, so it is free for scratch.
     int32_t first_row;
     const Stack& residence = chunks.ResidenceOf<kJob>(row, first_row);
+    if (residence.changed_at && chunks.group.lane == 0) {
+      Global(residence.changed_at)[first_row + row] = ChangeStamp(chunks.hyper);
+    }
     const SharedRow shared{chunks.work.columns, chunks.share.first_entry + entry};
     Row<W, kFits, kJob> view(residence, chunks.slots, chunks.hyper, first_row, row, chunks.group,
                              chunks.Tail(chunk), shared, gradient);

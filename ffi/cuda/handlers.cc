@@ -73,6 +73,7 @@ class Runner {
     work_.token = call.token;
     work_.error_counts = call.error_counts;
     work_.squares = call.squares;
+    work_.gradients = call.gradients;
     work_.hyper = call.hyper;
     work_.route = call.route;
     work_.columns = call.columns;
@@ -129,8 +130,9 @@ class Runner {
               "a stack is misaligned");
     }
     Require(!SumsRows(call_.op) || rows <= UINT32_MAX, "too many rows for one update");
-    Require(call_.op != Op::kNorm || call_.num_squares == sizes_.entries,
+    Require(call_.op != Op::kNorm || call_.lists_gradients || call_.num_squares == sizes_.entries,
             "there must be one square per entry");
+    Require(IsAligned(call_.gradients.sums), "the rows' sums are misaligned");
   }
 
   void PlaceArrays() {
@@ -352,6 +354,7 @@ XLA_FFI_DEFINE_HANDLER(kWeightGrad, kHandle<Op::kWeightGrad>, BindCall(Bind()), 
 XLA_FFI_DEFINE_HANDLER(kUpdate, kHandle<Op::kUpdate>, BindCall(Bind()), {kGraphSafe});
 XLA_FFI_DEFINE_HANDLER(kNorm, kHandle<Op::kNorm>, BindCall(Bind()), {kGraphSafe});
 XLA_FFI_DEFINE_HANDLER(kColumnUpdate, kHandle<Op::kColumnUpdate>, BindCall(Bind()), {kGraphSafe});
+XLA_FFI_DEFINE_HANDLER(kRowGradients, kHandle<Op::kRowGradients>, BindCall(Bind()), {kGraphSafe});
 XLA_FFI_DEFINE_HANDLER(kRoute, kHandle<Op::kRoute>, BindCall(Bind()), {kGraphSafe});
 XLA_FFI_DEFINE_HANDLER(kFind, kHandleOnIndex<Op::kFind>, BindCall(Bind()), {kGraphSafe});
 XLA_FFI_DEFINE_HANDLER(kClaim, kHandleOnIndex<Op::kClaim>, BindCall(Bind()), {kGraphSafe});
@@ -382,6 +385,7 @@ std::span<const NamedHandler> Handlers() {
       {"weight_grad", kWeightGrad},
       {"update", kUpdate},
       {"norm", kNorm},
+      {"row_gradients", kRowGradients},
       {"column_update", kColumnUpdate},
       {"route", kRoute},
       {"deduplicate", kDeduplicate},

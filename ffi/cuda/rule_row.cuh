@@ -144,6 +144,9 @@ class Row {
   static JTBE_DEVICE Vec<W> Sqrt(Vec<W> v) {
     return Vec<W>::Of([&](int i) { return sqrtf(v.x[i]); });
   }
+  static JTBE_DEVICE Vec<W> Limit(Vec<W> v, float limit) {
+    return Vec<W>::Of([&](int i) { return Clamp(v.x[i], -limit, limit); });
+  }
 
  private:
   JTBE_DEVICE bool Writes() const { return !kShard || shared_.pass.IsLast(); }

@@ -97,6 +97,7 @@ struct Work {
   int32_t* error_counts;
   // A norm's result. Each row's squared norm is at one of its entries, and the rest are zero.
   float* squares;
+  RowGradients gradients;  // A norm that has this has no squares.
   const Hyper* hyper;
   Route route;
   ColumnPass columns;

@@ -181,6 +181,19 @@ void Pack(const std::vector<Array<const int64_t>>& ids,
   }
 }
 
+// Mixes the bytes of each row of one more array into that row's hash. It is a stored format.
+void HashRows(Array<const uint8_t, 2> rows, Array<uint64_t> hashes) {
+  if (rows.shape(0) != hashes.size()) throw std::invalid_argument("jtbe: each row needs a hash");
+  const nb::gil_scoped_release unlocked;
+  const Xxh3 xxh3(0);
+  const size_t width = rows.shape(1);
+  for (size_t i = 0; i < hashes.size(); ++i) {
+    uint64_t& hash = hashes.data()[i];
+    hash = hash * 0x9E3779B97F4A7C15 +
+           xxh3({reinterpret_cast<const char*>(rows.data()) + i * width, width});
+  }
+}
+
 }  // namespace
 
 void Bind(nb::module_& module) {
@@ -190,6 +203,7 @@ void Bind(nb::module_& module) {
   module.def("map_arrow", MapArrow, arg(), arg(), arg(), arg(), arg().none(), arg());
   module.def("count_ids", CountIds);
   // A converted result would be a copy, which the caller never sees.
+  module.def("hash_rows", HashRows, arg(), arg().noconvert());
   module.def("pack", Pack, arg(), arg(), arg(), arg().noconvert(), arg().noconvert(),
              arg().noconvert().none(), arg().noconvert().none());
 }

@@ -19,14 +19,14 @@ from jtbe._src.optimizers.record import RULES
 from jtbe._src.optimizers.step_stamps import Clock
 from support.cases import OPTIMIZERS, constant_tables, make_optimizer, step_with
 
-TRAINING = [name for name, rule in RULES.items() if rule.trains]
+TRAINING = [name for name, rule in RULES.items() if rule.trains and rule.is_fused]
 ROWS, DIM = 3, 4
 
 
 def cases_of(name):
     """Returns the optimizers of this rule that the suite holds against its reference."""
     optimizers = [record.ASSIGN, *(make_optimizer(key) for key in OPTIMIZERS)]
-    return [optimizer for optimizer in optimizers if optimizer.kind == name]
+    return [optimizer for optimizer in optimizers if optimizer.rule.name == name]
 
 
 def test_each_cpp_rule_has_a_record_and_each_record_a_cpp_rule():

@@ -104,7 +104,7 @@ def test_reset_rows_are_as_new(backend, key):
     tables = jit_step(tables, dict.fromkeys(specs, np.arange(4)))
     expected = tables.state_dict()
     for name, array in expected["tables"]["b"].items():
-        initial = reference.INITIAL_SLOTS.get((optimizer.kind, name), 0)
+        initial = reference.INITIAL_SLOTS.get((OPTIMIZERS.get(key, [None])[0], name), 0)
         array[[3, 1]] = 7 if name == "weight" else initial
     reset = jax.jit(lambda t, ids: t.reset_rows("b", ids, jnp.full((5, 3), 7)))
     actual = reset(tables, np.array([3, -1, 1, 4, 3])).state_dict()

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
+import optax
 import pytest
 
 import jtbe
@@ -18,6 +19,7 @@ _COUNTER = {"eps": 0.05, "weight_decay": 0.3, "max_counter_update_freq": 2}
 _COWCLIP = {"eps": 0.05, "weight_decay": 0.3, "weight_norm_coefficient": 0.9}
 _MOMENTS = {"eps": 0.05, "b1": 0.5, "b2": 0.8, "weight_decay": 0.2}
 _ENSEMBLE = {"eps": 0.05, "momentum": 0.3}
+_CLIPPED_RSS = optax.chain(optax.clip_by_global_norm(2), optax.scale_by_rss(0.25, 0.05))
 
 # Each option of each optimizer appears at a value that changes the result. A large eps keeps the
 # step a smooth function of a gradient that cancels to nearly zero.
@@ -78,6 +80,8 @@ OPTIMIZERS = {
         "ensemble_rowwise_adagrad",
         {**_ENSEMBLE, "step_ema": 2, "step_swap": 3, "step_mode": "iter"},
     ),
+    "ftrl": ("ftrl", {"l1": 0.2, "l2": 0.5, "beta": 0.3}),
+    "optax": ("from_optax", {"tx": _CLIPPED_RSS, "name": "rss", "max_gradient": 1.5}),
 }
 POOLINGS = ("sum", "mean", "sqrtn", None)
 

@@ -12,7 +12,7 @@ from numpy.linalg import norm
 Bag = collections.namedtuple("Bag", "ids weights")
 
 # The value of each slot that does not start at zero, by (optimizer, slot).
-INITIAL_SLOTS = {}
+INITIAL_SLOTS = {("ftrl", "sum"): 0.1, ("from_optax", "sum_of_squares"): 0.25}
 
 
 def sgd(w, g, slots, t, lr):
@@ -131,6 +131,21 @@ def ensemble_rowwise_adagrad(w, g, slots, t, lr, eps, momentum, step_ema, step_s
     e = slots.get("exp_avg", 0 * w)
     slots["exp_avg"] = momentum * e + (1 - momentum) * w if averages else e
     return slots["exp_avg"] if swaps else w
+
+
+def ftrl(w, g, slots, t, lr, l1=0, l2=0, beta=0):
+    old = slots.get("sum", 0.1)
+    n = slots["sum"] = old + g**2
+    z = slots["linear"] = slots.get("linear", 0) + g - (np.sqrt(n) - np.sqrt(old)) / lr * w
+    return np.where(np.abs(z) <= l1, 0, (np.sign(z) * l1 - z) / ((beta + np.sqrt(n)) / lr + l2))
+
+
+def from_optax(w, g, slots, t, lr, tx, name):
+    """The one transformation of `cases.OPTIMIZERS`: a limit on the row's norm, and then Adagrad."""
+    g = g * 2 / max(norm(g), 2)
+    slots["steps"] = slots.get("steps", 0) + 1
+    slots["sum_of_squares"] = slots.get("sum_of_squares", 0.25) + g**2
+    return w - lr * g / np.sqrt(slots["sum_of_squares"] + 0.05)
 
 
 class Table:

@@ -32,9 +32,14 @@ def zeros(*shape: int) -> jax.Array:
     return jnp.zeros((*shape, _DIGITS), jnp.float32)
 
 
+def on_host(value: int) -> np.ndarray:
+    """Returns a counter `[3]` that holds a non-negative int, in NumPy."""
+    return np.array([(value >> (_BITS * i)) & _MASK for i in range(_DIGITS)], np.float32)
+
+
 def encode(value: int) -> jax.Array:
     """Returns a counter `[3]` that holds a non-negative int."""
-    return jnp.array([(value >> (_BITS * i)) & _MASK for i in range(_DIGITS)], jnp.float32)
+    return jnp.array(on_host(value))
 
 
 def _require_exact(counter: Array) -> None:
@@ -122,3 +127,12 @@ def remainder(counter: jax.Array, divisors: npt.ArrayLike) -> jax.Array:
         left, right = jnp.split(summands, 2, axis=-1)
         summands = (left + right) % moduli
     return summands[..., 0]
+
+
+def is_less(first: Array, second: Array) -> jax.Array:
+    """Returns whether counters `[..., 3]` are below others, `[...]`."""
+    result = jnp.zeros((), bool)
+    for digit in range(_DIGITS):
+        a, b = jnp.asarray(first)[..., digit], jnp.asarray(second)[..., digit]
+        result = (a < b) | ((a == b) & result)
+    return result

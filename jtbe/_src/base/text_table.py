@@ -9,7 +9,7 @@ def _format_cell(value: object) -> str:
     if value is None:
         return "-"
     if isinstance(value, float):
-        return f"{value:,.2f}"
+        return f"{value:.2g}" if 0 < abs(value) < 0.1 or abs(value) >= 1e9 else f"{value:,.2f}"
     return f"{value:,}"
 
 

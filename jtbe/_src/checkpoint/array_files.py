@@ -14,7 +14,22 @@ import xxhash
 
 from jtbe._src.base.arrays import ceil_div
 from jtbe._src.checkpoint.folders import Folder
-from jtbe._src.layout.structure import Table
+from jtbe._src.layout.stack_arrays import CHANGED_AT
+from jtbe._src.layout.structure import Shapes, Stack, Table
+from jtbe._src.storage import state_dicts
+
+# The array of a tracked table by which a later save tells the rows that have changed.
+ROW_HASH = "row_hash"
+
+
+def types_of(stack: Stack, table: Table, is_tracked: bool) -> Shapes:
+    """Returns the types of the arrays that a checkpoint holds for a table."""
+    types = dict(state_dicts.logical_shapes(stack, table))
+    if is_tracked and table.dynamic is None:
+        types[CHANGED_AT] = jax.ShapeDtypeStruct((table.rows,), np.uint32)
+    if is_tracked:
+        types[ROW_HASH] = jax.ShapeDtypeStruct((table.rows,), np.uint64)
+    return types
 
 
 @contextlib.contextmanager

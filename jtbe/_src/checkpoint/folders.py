@@ -64,6 +64,18 @@ class Folder:
         """Returns the folder of that name inside this one."""
         return dataclasses.replace(self, path=f"{self.path}/{name}" if self.path else name)
 
+    def _without_links(self) -> str:
+        return f"/{self.path}" if self.bucket else os.path.realpath(self.path)
+
+    def path_to(self, other: "Folder") -> str:
+        """Returns the relative path to another folder in the same bucket or file system."""
+        return os.path.relpath(other._without_links(), self._without_links())
+
+    def follow(self, relative: str) -> "Folder":
+        """Returns the folder that `path_to` has described."""
+        path = os.path.normpath(os.path.join(self._without_links(), relative))
+        return dataclasses.replace(self, path=path.lstrip("/") if self.bucket else path)
+
 
 def _keys_under(prefix: str) -> tensorstore.KvStore.KeyRange:
     """Returns the range of the keys that start with `prefix`."""

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jtbe._src.base.types import Array
 from jtbe._src.formats.bits import FRACTION_BITS, float_bits, float_from_bits, to_bytes
 from jtbe._src.formats.row_formats import Format
 
@@ -45,6 +46,16 @@ KINDS = {
     "int2": Kind("packed_int2", bits=2, extra_bytes=4),
     "int8_training": Kind("int8", bits=8, extra_bytes=8),
 }
+
+
+def name_of(stored: Format) -> str:
+    """Returns the public name of the format in which a quantized stack is stored."""
+    return next(name for name, kind in KINDS.items() if kind.stored_as == stored.name)
+
+
+def describe(stored: Format) -> str:
+    """Returns that name, and for FP8 its exponent's bits and bias."""
+    return name_of(stored) + str(stored).removeprefix(stored.name)
 
 
 def _significand(bits: jax.Array) -> jax.Array:
@@ -134,7 +145,7 @@ def _fp8_rows(values: np.ndarray, exponent_bits: int, bias: int) -> np.ndarray:
 def largest_value(name: str) -> float:
     """Returns the largest magnitude that the format `KINDS[name]` accepts."""
     if name in ("fp32", "fp8"):  # FP8 clamps what it cannot hold.
-        return np.inf
+        return float(np.finfo(np.float32).max)
     if name == "int8_training":
         return 2.0**126  # The range of a row must be finite too.
     return FLOAT16_MAX
@@ -152,6 +163,34 @@ def encode(values: np.ndarray, name: str, stored: Format) -> np.ndarray:
     if KINDS[name].bits == 8:
         return int8_rows(values, pooled=name == "int8_training")
     return _sub_byte_rows(values, KINDS[name].bits)
+
+
+def encode_block(values: Array, first_row: int, name: str, stored: Format, what: str) -> np.ndarray:
+    """Returns rows `[n, dim]` as uint8 `[n, row_bytes]`, or raises if one does not fit the format.
+
+    Args:
+      values: a block of a table's rows.
+      first_row: the block's place in the table, for the error.
+      name: the format's public name.
+      stored: the same format, as a stack holds it.
+      what: the table, as the error names it.
+    """
+    with np.errstate(over="ignore"):  # A value that overflows is reported below.
+        rows = np.ascontiguousarray(values, np.float32)
+    fits = np.isfinite(rows) & (np.abs(rows) <= largest_value(name))
+    if not fits.all():
+        row, column = np.argwhere(~fits)[0]
+        raise ValueError(
+            f"row {first_row + row} of {what} holds {rows[row, column]}, which format {name!r} "
+            "cannot. Reset or clip that row first."
+        )
+    return encode(rows, name, stored)
+
+
+def encode_to_arrays(values: np.ndarray, stored: Format) -> dict[str, np.ndarray]:
+    """Encodes float32 rows `[n, dim]` that a quantized format can hold, as a stack's arrays."""
+    rows = encode(np.ascontiguousarray(values), name_of(stored), stored)
+    return to_arrays(rows, stored, values.shape[1])
 
 
 def to_arrays(rows: np.ndarray, stored: Format, dim: int) -> dict[str, np.ndarray]:

@@ -143,6 +143,8 @@ class Format:
 
 
 FLOAT32 = Format("float32")
+# `Format.decode` as a program of its own, which rounds as a read of a table's rows does.
+decode = jax.jit(Format.decode, static_argnums=(0, 2))
 
 
 def _apply_scale_bias(codes: jax.Array, scale_bias: jax.Array) -> jax.Array:

@@ -81,6 +81,17 @@ class Backend(Protocol):
         cotangents: Cotangents,
     ) -> jax.Array: ...
 
+    def row_gradients(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        hyper: Array,
+        id_batches: Sequence[IdBatch],
+        cotangents: Cotangents,
+        *,
+        room: int,
+    ) -> tuple[jax.Array, jax.Array, jax.Array]: ...
+
     def route(
         self,
         layout: Layout,

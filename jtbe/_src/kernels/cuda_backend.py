@@ -39,7 +39,7 @@ class CudaModule(Protocol):
 
 def _sums_rows(call: KernelCall | IndexCall) -> bool:
     """Returns whether a call sorts its ids, to sum each row's gradient."""
-    return call.op in ("update", "column_update", "norm")
+    return call.op in ("update", "column_update", "norm", "row_gradients")
 
 
 def _stacks_of(call: KernelCall | IndexCall) -> list[Stack]:

@@ -188,6 +188,7 @@ def stack_specs(stacks: Sequence[Stack]) -> np.ndarray:
         exponent_bits=[stack.format.exponent_bits for stack in stacks],
         exponent_bias=[stack.format.exponent_bias for stack in stacks],
         sets=[stack.sets for stack in stacks],
+        has_stamps=[stack.has_stamps for stack in stacks],
     )
     return specs.view(np.int32).ravel()
 

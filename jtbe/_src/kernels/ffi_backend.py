@@ -175,15 +175,22 @@ class FfiBackend(Backend):
         return [first, *others]
 
     def _run(
-        self, call: KernelCall, results: Sequence[jax.ShapeDtypeStruct], *update_operands: Array
+        self,
+        call: KernelCall,
+        results: Sequence[jax.ShapeDtypeStruct],
+        *update_operands: Array,
+        in_place: Sequence[Array] = (),
     ) -> list[jax.Array]:
-        """Returns the results of a handler. An update has more operands, and returns its arrays."""
+        """Returns the results of a handler. An update has more operands, and returns its arrays.
+
+        `in_place` are the operands that any other call changes. They are returned last.
+        """
         layout = call.layout
         segments, labels = descriptors.segments(layout, call.id_batches)
         tables = descriptors.tables(layout, call.stacks)
         operands = [segments, tables, call.hyper, *update_operands]
         arrays = [call.stacks[key][name] for key, name in call.arrays_in_order()]
-        in_place = range(len(operands), len(operands) + (len(arrays) if update_operands else 0))
+        changing = len(arrays) if update_operands else len(in_place)
         batch_operands, flags = _id_batch_operands(call)
         attributes = {
             "stacks": descriptors.stack_specs([layout.stacks[key] for key in call.stacks]),
@@ -193,10 +200,10 @@ class FfiBackend(Backend):
         }
         return self._call(
             call.op,
-            [*operands, *arrays, *batch_operands],
+            [*operands, *in_place, *arrays, *batch_operands],
             results,
             self.workspace_bytes(call, len(segments)),
-            in_place=in_place,
+            in_place=range(len(operands), len(operands) + changing),
             bounds=call.bounds,
             attributes=attributes,
         )
@@ -285,6 +292,23 @@ class FfiBackend(Backend):
         entries = sum(id_batch.ids.size for id_batch in id_batches)
         (squares,) = self._run(call, [jax.ShapeDtypeStruct((entries,), jnp.float32)])
         return squares
+
+    def row_gradients(
+        self,
+        layout: Layout,
+        stacks: Stacks,
+        hyper: Array,
+        id_batches: Sequence[IdBatch],
+        cotangents: Cotangents,
+        *,
+        room: int,
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        (stack,) = (layout.stacks[key] for key in stacks)
+        call = KernelCall("row_gradients", layout, "ignore", stacks, hyper, id_batches, cotangents)
+        empty_list = jnp.zeros(1, jnp.int32), jnp.full(room, stack.rows, jnp.int32)
+        shape = jax.ShapeDtypeStruct((room, stack.dim), jnp.float32)
+        sums, count, rows = self._run(call, [shape], in_place=empty_list)
+        return count, rows, sums
 
     def route(
         self,

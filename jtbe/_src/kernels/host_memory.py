@@ -58,7 +58,7 @@ def check_limit(layout: Layout, is_traced: bool) -> None:
     """
     shapes = [layout.stacks[key].local_shape(name) for key, name in layout.hosted]
     problem = over_gpu_limit(total_bytes(shapes))
-    if problem is None or not _is_for_gpu(layout):
+    if problem is None or not is_for_gpu(layout):
         return
     hosted = [table for key, _ in layout.hosted for table in layout.stacks[key].tables]
     largest = max(hosted, key=lambda table: table.rows * table.dim)
@@ -68,7 +68,8 @@ def check_limit(layout: Layout, is_traced: bool) -> None:
     logger.warning("%s", message)
 
 
-def _is_for_gpu(layout: Layout) -> bool:
+def is_for_gpu(layout: Layout) -> bool:
+    """Returns whether a program on these tables is likely to run on a GPU."""
     if layout.backend in ("cpu", "cuda"):
         return layout.backend == "cuda"
     if layout.mesh_config is not None and isinstance(layout.mesh_config.mesh, jax.sharding.Mesh):

@@ -16,6 +16,7 @@ from jtbe._src.base.types import Array
 from jtbe._src.layout.structure import Layout
 from jtbe._src.optimizers import step_stamps
 from jtbe._src.optimizers.record import Progress, Rule, Settings
+from jtbe._src.optimizers.schedules import Schedule
 
 _SETTINGS = abi.HYPER.columns("settings")
 
@@ -114,15 +115,20 @@ def next_step(step: jax.Array) -> jax.Array:
     return exact_counter.add(step, 1)
 
 
+def scheduled_rate(schedule: Schedule, step: jax.Array) -> jax.Array:
+    """Returns a schedule's value after so many steps, given as an int32."""
+    # Optax's schedules mix the integer step with floats, which strict promotion refuses.
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.asarray(schedule(step), jnp.float32)
+
+
 def _scheduled_rates(layout: Layout, step: jax.Array) -> Array:
     """Returns each table's learning rate, `[tables]`. It calls each distinct schedule once."""
     rates = [table.optimizer.learning_rate for table in layout.tables.values()]
     result: Array = np.array([0 if callable(rate) else rate for rate in rates], np.float32)
     for schedule in dict.fromkeys(rate for rate in rates if callable(rate)):
         users = np.array([rate == schedule for rate in rates])
-        # Optax's schedules mix the integer step with floats, which strict promotion refuses.
-        with jax.numpy_dtype_promotion("standard"):
-            value = jnp.asarray(schedule(step), jnp.float32)
+        value = scheduled_rate(schedule, step)
         if value.shape != ():
             raise ValueError(
                 f"the schedule of table {list(layout.tables)[users.argmax()]!r} returned shape "

@@ -12,7 +12,7 @@ from jtbe._src.base import abi
 from jtbe._src.base.types import Array, Stacks, Token
 from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.kernels import descriptors
-from jtbe._src.layout.stack_arrays import COUNT, ID_HIGH, ID_LOW, LAST
+from jtbe._src.layout.stack_arrays import COUNT, ID_HIGH, ID_LOW, LAST, Role
 from jtbe._src.layout.structure import Layout
 
 
@@ -105,7 +105,8 @@ def claim(
 
     changed: dict[str, dict[str, int]] = {}
     for key, arrays in stacks.items():
-        names = layout.stacks[key].written_by_update()
+        stack = layout.stacks[key]
+        names = [name for name in stack.written_by_claim() if name not in stack.names(Role.INDEX)]
         changed[key] = {name: call.add_in_place(arrays[name]) for name in names}
     call.add_id_batches(rows, policies)
     counters = call.add_result([len(layout.tables), len(abi.INDEX_COUNTER.names)], jnp.int32)

@@ -13,7 +13,6 @@ from jtbe._src.base import abi, exact_counter, row_random
 from jtbe._src.base.types import Array
 from jtbe._src.layout.index import GROUP_ROWS
 from jtbe._src.layout.specs import Dynamic
-from jtbe._src.layout.stack_arrays import Role
 from jtbe._src.layout.structure import Layout, Stack
 
 # What a claim counts for each table.
@@ -47,7 +46,7 @@ def unpack(policies: Array) -> Policy:
 def _initial_slots(stack: Stack) -> list[int]:
     """Returns the bits of an element of each of a stack's fresh slots, and then zeros."""
     bits = [0] * (_SLOTS.stop - _SLOTS.start)
-    for i, name in enumerate(stack.names(Role.SLOT)):
+    for i, name in enumerate(stack.slots_reset_by_claim()):
         value = np.array(stack.declared[name].initial, stack.declared[name].dtype)
         bits[i] = int(value.view(f"u{value.itemsize}"))
     return bits

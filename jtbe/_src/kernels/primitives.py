@@ -151,6 +151,27 @@ def row_squares(
 
 
 @kernel()
+def row_gradients(
+    layout: Layout,
+    stacks: Stacks,
+    hyper: Array,
+    id_batches: Sequence[IdBatch],
+    cotangents: Cotangents,
+    *,
+    room: int,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Sums the gradient of each distinct row of one stack, which need hold no arrays.
+
+    Returns:
+      How many rows there are, `[1]`. Those rows `[room]`, in any order and followed by the row past
+      the end. And their gradients `[room, dim]`, followed by anything.
+    """
+    _check_size(id_batches)
+    (key,) = stacks
+    return result([1], jnp.int32), result([room], jnp.int32), result([room, layout.stacks[key].dim])
+
+
+@kernel()
 def route(
     layout: Layout, remap: Arrays, id_batches: Sequence[IdBatch], token: Token, *, plan: RoutePlan
 ) -> Routed:

@@ -231,9 +231,8 @@ def _fresh_rows(stack: Stack, policies: jax.Array, ids: RawIds, whole_dim: int) 
         padded = jnp.pad(stored["weight"], [(0, 0), (0, stack.dim)])
         first = jnp.minimum(table_policies.unpack(policies[0]).first_column, whole_dim)
         stored["weight"] = jax.lax.dynamic_slice_in_dim(padded, first, stack.dim, axis=1)
-    for name in stack.names(Role.SLOT):
-        array = stack.declared[name]
-        stored[name] = jnp.full((*ids.shape, *array.row_shape), array.initial, array.dtype)
+    for name in stack.slots_reset_by_claim():
+        stored[name] = stack.declared[name].full(ids.shape[0])
     return stored
 
 

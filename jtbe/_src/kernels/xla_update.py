@@ -1,24 +1,48 @@
 """Takes an optimizer step on stored rows in `jax.numpy`: decodes, applies the rule, encodes."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 
 from jtbe._src.base import abi
+from jtbe._src.base.arrays import find_last
 from jtbe._src.base.row_random import Rounding, RowRandom
 from jtbe._src.base.types import Arrays
 from jtbe._src.formats.column_shards import ALL_COLUMNS, Columns
 from jtbe._src.formats.row_formats import Format
+from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.kernels import hyperparams
+from jtbe._src.layout import change_stamps
+from jtbe._src.layout.stack_arrays import CHANGED_AT
 from jtbe._src.layout.structure import Stack
 from jtbe._src.optimizers.record import Slots, Step
 
 
+def tables_of_rows(
+    stack: Stack, id_batches: Sequence[IdBatch], rows: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the index of each row's table, and the row's number in that table, both `[n]`."""
+    indices = jnp.array([table.index for table in stack.tables], jnp.int32)
+    first_rows = jnp.array([table.first_row for table in stack.tables], jnp.int32)
+    if id_batches[0].tables is not None:
+        # Other devices' tables overlap this one's, so they are moved past the end.
+        used = jnp.concatenate([id_batch.table_indices for id_batch in id_batches])
+        first_rows = jnp.where(jnp.isin(indices, used), first_rows, stack.rows)
+        first_rows, indices = jax.lax.sort((first_rows, indices))
+    member = find_last(first_rows, rows)
+    return indices[member], rows - first_rows[member]
+
+
 def _decoded_slots(stack: Stack, stored: Arrays) -> Slots:
     """Returns the slots as a rule takes them: float32 `[n, dim]`, or a column `[n, 1]`."""
-    return {
-        name: stored[name].astype(jnp.float32) if stored[name].ndim == 2 else stored[name][:, None]
-        for name in stack.slots()
-    }
+    slots = {}
+    for slot in stack.rule.slots:
+        rows = stored[slot.name]
+        if slot.kind == "element":
+            rows = rows.astype(jnp.float32)
+        slots[slot.name] = rows[:, None] if rows.ndim == 1 else rows
+    return slots
 
 
 def _rounding(
@@ -68,11 +92,13 @@ def step(
         new = stack.format.without_drift(
             old, new, columns.max((weights != decoded).astype(jnp.float32))
         )
-    for position, (name, shape) in enumerate(stack.slots().items(), start=1):
-        if shape.ndim == 1:
-            new[name] = slots[name][:, 0]
-        else:
+    for position, slot in enumerate(stack.rule.slots, start=1):
+        values, dtype = slots[slot.name], old[slot.name].dtype
+        if slot.kind == "element":
             # Each slot draws its random numbers from past the columns of the one before it.
             rounding = _rounding(stack, shared, numbers, position * abi.MAX_DIM)
-            new[name] = Format(shape.dtype.name).encode(slots[name], rounding)["weight"]
+            values = Format(dtype.name).encode(values, rounding)["weight"]
+        new[slot.name] = values.reshape(old[slot.name].shape)
+    if stack.has_stamps:
+        new[CHANGED_AT] = change_stamps.of_update(shared.clock.stamp[:, 0])
     return new

@@ -82,6 +82,17 @@ def _spec_entry(axes: Axes) -> str | Axes | None:
     return axes[0] if len(axes) == 1 else axes
 
 
+def shortest(sharding: Sharding) -> Sharding:
+    """Returns a sharding as users write it, which JAX would not take for equal to another form."""
+    if isinstance(sharding, TableWise):
+        axes = _axes(sharding.axis, "axis")
+        within = shortest(sharding.within)
+        assert not isinstance(within, TableWise)
+        return TableWise(axes[0] if len(axes) == 1 else axes, sharding.index, within=within)
+    rows, columns = _row_and_column_axes(sharding, "sharding")
+    return jax.P(_spec_entry(rows)) if rows and not columns else sharding
+
+
 @dataclasses.dataclass(frozen=True)
 class Placement:
     """How a stack's tables are spread over a mesh.

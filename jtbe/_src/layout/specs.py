@@ -126,6 +126,8 @@ class TableSpec:
       cache: a `jtbe.Cache`, for a table in host memory.
       dynamic: a `jtbe.Dynamic`, for a table whose ids are raw. Its rows are rounded up to a
         multiple of 1,024.
+      track_changes: whether to record when each row was last written, for `Tables.changes`. That
+        takes 4 bytes per row. A dynamic table always does, in its index.
 
     Example:
       >>> spec = jtbe.TableSpec(1_000_000, 32, initializer=jax.nn.initializers.normal(0.01))
@@ -142,12 +144,14 @@ class TableSpec:
     memory: str = "device"
     cache: Cache | None = None
     dynamic: Dynamic | None = None
+    track_changes: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rows", checks.count(self.rows, "rows", minimum=1))
         object.__setattr__(self, "dim", checks.count(self.dim, "dim", minimum=1))
         object.__setattr__(self, "dtype", checks.dtype(self.dtype, "dtype", row_formats.TRAINABLE))
         checks.flag(self.stochastic_rounding, "stochastic_rounding")
+        checks.flag(self.track_changes, "track_changes")
         if self.dim > MAX_DIM:
             raise ValueError(
                 f"dim must be at most {MAX_DIM:,}, not {self.dim:,}. Are rows and dim swapped?"

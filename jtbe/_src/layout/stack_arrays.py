@@ -11,6 +11,7 @@ import enum
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
@@ -33,6 +34,7 @@ ID_HIGH = "id_high"
 ID_LOW = "id_low"
 LAST = "last"
 COUNT = "count"
+CHANGED_AT = "changed_at"
 
 # The names under which a state dict holds each of the formats' arrays of scales.
 _SCALE_COLUMNS = {"scale": ("scale",), "scale_bias": ("scale", "bias")}
@@ -45,6 +47,7 @@ class Role(enum.Enum):
     WEIGHT = enum.auto()  # The rows' values, or their codes.
     SCALE = enum.auto()  # What turns a row's codes into values.
     SLOT = enum.auto()  # The optimizer's state.
+    CHANGE_STAMP = enum.auto()  # When the row last changed. See change_stamps.py.
     ROW_STATE = enum.auto()  # Anything else that belongs to a row. The kernels never see it.
     CACHE_POLICY = enum.auto()  # The same, but `reset_cache` resets it, and `reset_rows` does not.
     INDEX = enum.auto()  # Which raw id a dynamic table's row holds. It is always on the device.
@@ -68,7 +71,7 @@ class StackArray:
       splits_columns: whether column shards divide it. If not, each of them has a copy.
       is_replicated: whether every device of a mesh has all of it.
       on_host: whether it lies in host memory. `declare` sets this from the stack's memory.
-      is_saved: whether state dicts and checkpoints hold it.
+      is_saved: whether state dicts and checkpoints hold it. Checkpoints also hold change stamps.
       saved_columns: if any, they hold it as float32 columns `[rows, 1]` under these names, which
         broadcast over a row.
       is_read_by_lookup: whether the lookup's kernel takes it.
@@ -91,6 +94,10 @@ class StackArray:
     @property
     def is_per_row(self) -> bool:
         return self.length is None
+
+    def full(self, rows: int) -> jax.Array:
+        """Returns so many rows of it with their initial value."""
+        return jnp.full((rows, *self.row_shape), self.initial, self.dtype)
 
 
 def lines_name(name: str) -> str:
@@ -121,8 +128,11 @@ def _format_arrays(stack: "Stack") -> Iterator[StackArray]:
 
 
 def _slot_array(stack: "Stack", slot: Slot) -> StackArray:
+    if slot.kind == "other":
+        dtype = jnp.dtype(slot.dtype)
+        return StackArray(slot.name, Role.SLOT, dtype, (slot.size,), initial=slot.initial)
     if slot.kind == "element":
-        dtype = jnp.bfloat16 if stack.has_bfloat16_slots else jnp.float32
+        dtype = jnp.dtype(slot.dtype or (jnp.bfloat16 if stack.has_bfloat16_slots else jnp.float32))
         return StackArray(
             slot.name, Role.SLOT, dtype, (stack.dim,), initial=slot.initial, splits_columns=True
         )
@@ -140,6 +150,8 @@ def _per_row_arrays(stack: "Stack") -> Iterator[StackArray]:
     yield from _format_arrays(stack)
     for slot in stack.rule.slots:
         yield _slot_array(stack, slot)
+    if stack.has_stamps:
+        yield StackArray(CHANGED_AT, Role.CHANGE_STAMP, jnp.uint32, is_saved=False)
     if stack.policy == "lfu":
         # How often each row has been prefetched.
         yield StackArray(USES, Role.CACHE_POLICY, jnp.int32, is_saved=False)

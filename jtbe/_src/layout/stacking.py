@@ -6,7 +6,7 @@ The keys and the order that it gives are a stored format.
 import dataclasses
 import hashlib
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
@@ -15,14 +15,14 @@ from jax.typing import DTypeLike
 from jtbe._src.base import checks
 from jtbe._src.base.arrays import ceil_div
 from jtbe._src.base.checks import INT32_MAX
-from jtbe._src.formats.row_formats import Format
+from jtbe._src.formats.row_formats import FLOAT32, Format
 from jtbe._src.layout import placements
 from jtbe._src.layout.index import GROUP_ROWS
 from jtbe._src.layout.placements import MeshConfig, Placement, Sharding
 from jtbe._src.layout.specs import Cache, Dynamic, FeatureSpec, TableSpec, whole_groups
 from jtbe._src.layout.stack_arrays import WAYS
 from jtbe._src.layout.structure import BOUNDS, Layout, Stack, Table
-from jtbe._src.optimizers import record
+from jtbe._src.optimizers import record, transformations
 from jtbe._src.optimizers.record import Optimizer
 
 OUTPUT_DTYPES = ("float32", "bfloat16", "float16", "uint8")
@@ -83,6 +83,7 @@ class Entry(NamedTuple):
     cache: Cache | None = None
     dynamic: Dynamic | None = None
     is_served: bool = False  # Whether it is quantized, so that no id is ever admitted to it.
+    has_stamps: bool = False
 
     @property
     def stack_index(self) -> str | None:
@@ -99,45 +100,75 @@ class Entry(NamedTuple):
         return dataclasses.replace(placement, block=GROUP_ROWS if keeps_groups else 1)
 
 
+def rounds(row_format: Format, optimizer: Optimizer) -> bool:
+    """Returns whether an update of such a table has anything to round."""
+    return optimizer.rule.trains and (row_format != FLOAT32 or optimizer.narrow_slots)
+
+
 def _entry(name: str, spec: TableSpec, default_optimizer: Optimizer | None) -> Entry:
     if not isinstance(spec, TableSpec):
         raise TypeError(f"table {name!r} must be a jtbe.TableSpec, not {spec!r}.")
     optimizer = spec.optimizer or default_optimizer
     if optimizer is None:
         raise ValueError(f"table {name!r} has no optimizer. Give it one, or jtbe.optim.frozen().")
+    with checks.errors_about(f"table {name!r}"):
+        optimizer = transformations.for_rows_of(optimizer, spec.dim)
     if spec.memory == "host_slots" and all(s.kind != "element" for s in optimizer.rule.slots):
         raise ValueError(
             f"table {name!r} has memory='host_slots', but {optimizer.kind} has no slot as large "
             "as the weights. Use memory='device' or 'host'."
         )
-    rounds = optimizer.rule.trains and (spec.dtype != jnp.float32 or optimizer.narrow_slots)
+    row_format = Format(jnp.dtype(spec.dtype).name)
     return Entry(
         whole_groups(spec.rows) if spec.dynamic else spec.rows,
         spec.dim,
-        Format(jnp.dtype(spec.dtype).name),
+        row_format,
         optimizer,
-        stochastic=bool(rounds and spec.stochastic_rounding),
+        stochastic=bool(rounds(row_format, optimizer) and spec.stochastic_rounding),
         sharding=spec.sharding,
         memory=spec.memory,
         cache=spec.cache,
         dynamic=spec.dynamic,
+        has_stamps=bool(spec.track_changes) and spec.dynamic is None,
     )
 
 
 def entry_of(layout: Layout, table: Table) -> Entry:
-    """Returns an entry for one of a layout's tables. It has no remap, nor a fixed table's cache."""
-    stack = layout.stacks[table.stack]
+    """Returns an entry for one of a layout's tables."""
+    stack, cache = layout.stacks[table.stack], table.cache
+    if cache is None and stack.policy is not None:
+        cache = Cache(min(stack.lines / stack.local.rows, 1), stack.policy)
     return Entry(
         table.rows,
         table.dim,
         stack.format,
         table.optimizer,
         stochastic=table.stochastic,
+        kept_rows=stack.kept_rows,
         sharding=stack.placement.sharding(table.owner),
         memory=stack.memory,
-        cache=table.cache,
+        cache=cache,
         dynamic=table.dynamic,
         is_served=layout.read_only,
+        has_stamps=stack.has_stamps,
+    )
+
+
+def spec_of(layout: Layout, table: Table) -> TableSpec:
+    """Returns what `Tables.specs` gives for a table."""
+    entry = entry_of(layout, table)
+    dtype = jnp.dtype(jnp.float32 if entry.format.packed else entry.format.name)
+    return TableSpec(
+        entry.rows,
+        entry.dim,
+        dtype=dtype,
+        optimizer=transformations.for_any_rows(entry.optimizer),
+        stochastic_rounding=entry.stochastic or not rounds(entry.format, entry.optimizer),
+        sharding=placements.shortest(entry.sharding),
+        memory=entry.memory,
+        cache=entry.cache,
+        dynamic=entry.dynamic,
+        track_changes=entry.has_stamps,
     )
 
 
@@ -146,6 +177,18 @@ def entries(specs: Mapping[str, TableSpec], optimizer: Optimizer | None) -> dict
     record.check(optimizer)
     specs = named(specs, "table", '{"item": jtbe.TableSpec(rows, dim)}')
     return {name: _entry(name, spec, optimizer) for name, spec in specs.items()}
+
+
+def with_sharding(
+    entries: Mapping[str, Entry], sharding: Sharding | Mapping[str, Sharding]
+) -> dict[str, Entry]:
+    """Returns the entries with one sharding for all, or with those of a dict by table."""
+    by_table = sharding if isinstance(sharding, Mapping) else dict.fromkeys(entries, sharding)
+    sharded = dict(entries)
+    for name, table_sharding in by_table.items():
+        checks.known("table", name, entries)
+        sharded[name] = entries[name]._replace(sharding=table_sharding)
+    return sharded
 
 
 def within_int32(names: list[str], entries: Mapping[str, Entry]) -> Iterator[list[str]]:
@@ -161,9 +204,15 @@ def within_int32(names: list[str], entries: Mapping[str, Entry]) -> Iterator[lis
     yield group
 
 
-def stack_prefix(entry: Entry) -> str:
-    """Returns the start of a stack's key. Tables with the same one and placement can share it."""
-    words = [str(entry.format), f"d{entry.dim}", entry.optimizer.kind]
+def stack_kind(entry: Entry) -> Hashable:
+    """Returns something that is equal for the tables of one placement that can share a stack."""
+    return _stack_prefix(entry), entry.optimizer.kind, entry.optimizer.slots, entry.optimizer.update
+
+
+def _stack_prefix(entry: Entry) -> str:
+    """Returns the start of a stack's key."""
+    # Orbax makes a path of the key, so the name that a user gave a transformation stays out of it.
+    words = [str(entry.format), f"d{entry.dim}", entry.optimizer.rule.name]
     if entry.optimizer.narrow_slots:
         words.append("bfloat16")
     if entry.kept_rows is not None:
@@ -174,6 +223,8 @@ def stack_prefix(entry: Entry) -> str:
         words.append(entry.cache.policy)
     if entry.dynamic is not None:
         words.append(f"dynamic_{entry.stack_index}")
+    if entry.has_stamps:
+        words.append("tracked")
     return "_".join(words)
 
 
@@ -222,8 +273,11 @@ def _stack_key(
         [name, entries[name].rows, owner] if placement.owners > 1 else [name, entries[name].rows]
         for name, owner in owners.items()
     ]
+    optimizer = entries[next(iter(owners))].optimizer
+    if optimizer.kind != optimizer.rule.name:
+        contents.append([optimizer.kind])
     fingerprint = hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:12]
-    return f"{stack_prefix(entries[next(iter(owners))])}{placement}_{fingerprint}"
+    return f"{_stack_prefix(entries[next(iter(owners))])}{placement}_{fingerprint}"
 
 
 def make_stack(
@@ -260,7 +314,7 @@ def make_stack(
                 stochastic=entry.stochastic,
                 owner=owner,
                 dynamic=entry.dynamic,
-                cache=entry.cache if entry.dynamic else None,
+                cache=entry.cache,
             )
         )
         rows_used[owner] += placement.local_rows(entry.rows)
@@ -278,6 +332,7 @@ def make_stack(
         memory=shared.memory,
         policy=shared.cache.policy if shared.cache else None,
         index=shared.stack_index,
+        has_stamps=shared.has_stamps,
     )
     return dataclasses.replace(stack, sets=_cache_sets(stack, entries)) if shared.cache else stack
 
@@ -285,13 +340,13 @@ def make_stack(
 def _make_stacks(entries: Mapping[str, Entry], mesh_config: MeshConfig | None) -> list[Stack]:
     """Puts the tables that can share arrays into stacks, in order of name."""
     indices = {name: index for index, name in enumerate(sorted(entries))}
-    groups: dict[tuple[str, Placement, str | None], list[str]] = {}
+    groups: dict[tuple[Hashable, Placement, str | None], list[str]] = {}
     owners = {}
     for name in indices:
         entry = entries[name]
         placement, owners[name] = placements.resolve(name, entry.sharding, mesh_config)
         is_alone = entry.alone or entry.kept_rows is not None
-        group = stack_prefix(entry), placement, name if is_alone else None
+        group = stack_kind(entry), placement, name if is_alone else None
         groups.setdefault(group, []).append(name)
     return [
         make_stack(entries, indices, placement, {name: owners[name] for name in names})

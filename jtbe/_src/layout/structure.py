@@ -16,6 +16,7 @@ import numpy as np
 from jtbe._src.base import abi, checks
 from jtbe._src.base.arrays import ceil_div
 from jtbe._src.base.types import Arrays
+from jtbe._src.formats import packing
 from jtbe._src.formats.row_formats import Format
 from jtbe._src.layout import stack_arrays
 from jtbe._src.layout.placements import WHOLE, MeshConfig, Placement
@@ -47,7 +48,8 @@ class Table:
       stochastic: whether an update rounds anything at random.
       owner: its index along the owner axes of its stack's placement.
       dynamic: as in `TableSpec`.
-      cache: the same, but kept only for a dynamic table, which may be resized.
+      cache: the same, or None if an earlier release stored the table. Its stack has all of it that
+        a program depends on, so comparisons leave it out.
     """
 
     name: str
@@ -60,7 +62,7 @@ class Table:
     stochastic: bool
     owner: int = 0
     dynamic: Dynamic | None = None
-    cache: Cache | None = None
+    cache: Cache | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @property
     def frozen(self) -> bool:
@@ -80,7 +82,7 @@ class Stack:
 
     Attributes:
       key: its name among the leaves of `Tables`.
-      kind: the name of its optimizers' rule.
+      kind: that of its optimizers.
       has_bfloat16_slots: whether the slots that are as large as the weights are bfloat16.
       kept_rows: the stored rows of a pruned table, which has a stack to itself. Otherwise None.
       memory: as in `TableSpec`.
@@ -88,6 +90,7 @@ class Stack:
       sets: the sets in each device's cache, or 0.
       index: what its dynamic tables record of each row. That is its id for `"ids"`, also the time
         of its last use for `"times"`, and also its count of uses for `"counts"`. None if fixed.
+      has_stamps: whether it has a change stamp for each row, as fixed tables that are tracked do.
     """
 
     key: str
@@ -102,6 +105,7 @@ class Stack:
     policy: str | None = None
     sets: int = 0
     index: str | None = None
+    has_stamps: bool = False
 
     @property
     def rule(self) -> Rule:
@@ -188,6 +192,10 @@ class Stack:
         saved = [array for array in self.declared.values() if array.is_saved]
         return [array.name for array in saved if array.is_per_row == per_row]
 
+    def moved_names(self) -> list[str]:
+        """Returns the names of the arrays whose entries go with a row to a file or other tables."""
+        return self.saved_names(per_row=True) + self.names(Role.CHANGE_STAMP)
+
     def with_cache(self, names: Iterable[str]) -> list[str]:
         """Returns these arrays' names, and those of all that it takes to find their cached rows."""
         names = list(names)
@@ -201,13 +209,24 @@ class Stack:
         arrays = self.declared.values()
         return self.with_cache(array.name for array in arrays if array.is_read_by_lookup)
 
+    @property
+    def tracks_changes(self) -> bool:
+        """Whether it records when each row last changed, as change_stamps.py describes."""
+        return self.has_stamps or self.index in ("times", "counts")
+
     def written_by_update(self) -> list[str]:
-        """Returns the names of the arrays that the update's kernel takes and returns."""
-        return self.with_cache(self.names(Role.WEIGHT, Role.SCALE, Role.SLOT))
+        """Returns the names of the arrays that an update takes and returns."""
+        return self.with_cache(self.names(Role.WEIGHT, Role.SCALE, Role.SLOT, Role.CHANGE_STAMP))
+
+    def slots_reset_by_claim(self) -> list[str]:
+        """Returns the names of the slots that the kernels know."""
+        slots = self.names(Role.SLOT)
+        return slots if self.rule.is_fused else slots[:1]
 
     def written_by_claim(self) -> list[str]:
         """Returns the names of the arrays that admitting an id to a dynamic table changes."""
-        return self.written_by_update() + self.names(Role.INDEX)
+        fresh = self.names(Role.WEIGHT, Role.SCALE) + self.slots_reset_by_claim()
+        return self.with_cache(fresh) + self.names(Role.INDEX)
 
     def whole_shape(self, name: str) -> jax.ShapeDtypeStruct:
         """Returns the shape that an array would have if the stack were not sharded."""
@@ -322,6 +341,11 @@ class Layout:
         return any(stack.index for stack in self.stacks.values())
 
     @property
+    def tracked_tables(self) -> list[str]:
+        """The names of the tables that record their changes."""
+        return [name for name, t in self.tables.items() if self.stacks[t.stack].tracks_changes]
+
+    @property
     def reads_initial_values(self) -> bool:
         """Whether an id that its dynamic table does not hold reads its initial value."""
         return self.missing == "init" and not self.read_only
@@ -342,7 +366,8 @@ class Layout:
         if not self.is_in_one_memory(stack):
             return self, stack.key
         key, _, _fingerprint = stack.key.rpartition("_")
-        optimizer = Optimizer(stack.kind, 0.0, (), stack.has_bfloat16_slots)
+        slots = stack.tables[0].optimizer.slots
+        optimizer = Optimizer(stack.kind, 0.0, (), stack.has_bfloat16_slots, slots=slots)
         table = Table("rows", 0, stack.id_count, stack.dim, optimizer, key, 0, stochastic=False)
         layout = Layout(
             tables={table.name: table},
@@ -427,10 +452,11 @@ class Layout:
         return f"Layout({self}, schedules={schedules}, settings={digest:08x})"
 
     def __str__(self) -> str:
-        shown = [
-            f"{table.name!r}: {table.rows:,} x {table.dim} {table.optimizer.kind}"
-            for table in list(self.tables.values())[:8]
-        ]
+        shown = []
+        for table in list(self.tables.values())[:8]:
+            stack = self.stacks[table.stack]
+            kind = packing.describe(stack.format) if self.read_only else stack.kind
+            shown.append(f"{table.name!r}: {table.rows:,} x {table.dim} {kind}")
         if len(self.tables) > len(shown):
             shown.append("...")
         return "{" + ", ".join(shown) + "}"

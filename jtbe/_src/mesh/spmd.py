@@ -122,9 +122,9 @@ def typed(mesh_config: MeshConfig | None, specs: object, tree: _T) -> _T:
     return _map_with_specs(functools.partial(_resharded, mesh_config), specs, tree)
 
 
-def _varying_everywhere(mesh_config: MeshConfig, tree: _T) -> _T:
+def varying_everywhere(mesh_config: MeshConfig | None, tree: _T) -> _T:
     """Declares that arrays differ between all devices, so that any of them can be combined."""
-    if not _tracks_varying(mesh_config):
+    if mesh_config is None or not _tracks_varying(mesh_config):
         return tree
     return jax.tree.map(functools.partial(_declare_varying, frozenset(mesh_config.axes)), tree)
 
@@ -146,7 +146,7 @@ def run(
         return mapped(*typed(mesh_config, in_specs, args))
     if not _tracks_varying(mesh_config):
         return function(*args)
-    results = function(*_varying_everywhere(mesh_config, args))
+    results = function(*varying_everywhere(mesh_config, args))
     return _map_with_specs(
         lambda spec, array: _declare_varying(_axes_in(spec), array), out_specs, results
     )
@@ -191,9 +191,9 @@ def repeat_while(
     """Runs a loop that may hold collectives. Every device must give the same condition."""
 
     def typed_body(state: _T) -> _T:
-        return _varying_everywhere(mesh_config, body(state))
+        return varying_everywhere(mesh_config, body(state))
 
-    return jax.lax.while_loop(condition, typed_body, _varying_everywhere(mesh_config, state))
+    return jax.lax.while_loop(condition, typed_body, varying_everywhere(mesh_config, state))
 
 
 def in_chunks(

@@ -11,14 +11,22 @@ from jtbe._src.migrate.tensors import host_array
 from jtbe._src.storage import blocking, streaming, value_checks
 from jtbe._src.storage.streaming import TableSource
 from jtbe._src.storage.table_rows import TableRows
-from jtbe._src.tables.pytree import Tables
+from jtbe._src.tables.pytree import Tables, rewritten
 from jtbe._src.tables.validation import require_tables
 
 
 def overwritten(tables: Tables, source_of: Callable[[Table], TableSource | None]) -> Tables:
     """Returns a copy of the tables, with what each table's source gives in place of the old."""
-    stacks = streaming.write_tables(tables.layout, source_of, onto=tables.stacks)
-    return dataclasses.replace(tables, stacks=stacks)
+    written = []
+
+    def noting(table: Table) -> TableSource | None:
+        source = source_of(table)
+        if source is not None:
+            written.append(table.name)
+        return source
+
+    stacks = streaming.write_tables(tables.layout, noting, onto=tables.stacks)
+    return rewritten(dataclasses.replace(tables, stacks=stacks), written)
 
 
 def _read_weight(table: Table, value: object) -> np.ndarray:

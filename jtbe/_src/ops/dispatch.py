@@ -18,7 +18,7 @@ from jtbe._src.kernels import descriptors, hyperparams, primitives
 from jtbe._src.layout.structure import Layout
 from jtbe._src.mesh import spmd
 from jtbe._src.ops import resolving
-from jtbe._src.sharded import sharded_kernels
+from jtbe._src.sharded import sharded_kernels, unfused_update
 from jtbe._src.storage import index_counters, whole_stacks
 from jtbe._src.tables.pytree import Tables
 
@@ -140,10 +140,20 @@ def _updated_stacks(
         key: {name: tables.stacks[key][name] for name in layout.stacks[key].written_by_update()}
         for key in keys
     }
-    operands = layout, stacks, _current_hyper(tables), id_batches, cotangents, token
+    operands = _current_hyper(tables), id_batches, cotangents, token
     if layout.mesh_config:
-        return sharded_kernels.update(*operands, skip)
-    return primitives.update(*operands)
+        return sharded_kernels.update(layout, stacks, *operands, skip)
+    fused = {key: stacks[key] for key in keys if layout.stacks[key].rule.is_fused}
+    if fused:
+        bounds_errors, updated = primitives.update(layout, fused, *operands)
+    else:
+        bounds_errors, updated = primitives.check_bounds(layout, id_batches), {}
+    unfused = {
+        key: unfused_update.step(None, layout.stacks[key], layout, {key: arrays}, *operands)
+        for key, arrays in stacks.items()
+        if key not in fused
+    }
+    return bounds_errors, {**updated, **unfused}
 
 
 def _counted(

@@ -22,13 +22,24 @@ from jtbe._src.layout.specs import Cache, Dynamic, FeatureSpec
 from jtbe._src.layout.structure import Layout, Stack, Table
 from jtbe._src.ops import stored_names
 from jtbe._src.ops.sparse_grad import SparseGrad
-from jtbe._src.optimizers.record import Optimizer
+from jtbe._src.optimizers.record import Optimizer, Slot
 from jtbe._src.tables.pytree import Tables
 
 # The dataclasses that a static part may hold. Loading a program builds no others.
 _CLASSES: dict[str, type] = {
     cls.__name__: cls
-    for cls in (Cache, Dynamic, FeatureSpec, Format, Layout, Optimizer, Placement, Stack, Table)
+    for cls in (
+        Cache,
+        Dynamic,
+        FeatureSpec,
+        Format,
+        Layout,
+        Optimizer,
+        Placement,
+        Slot,
+        Stack,
+        Table,
+    )
 }
 _PASS_LEAVES = "Pass the tables as their leaves, from jax.tree.flatten, and unflatten them inside."
 
@@ -40,10 +51,13 @@ def _require_storable(layout: Layout) -> None:
             f"tables {layout} are on a mesh, whose devices cannot be serialized. {_PASS_LEAVES}"
         )
     for table in layout.tables.values():
-        if callable(table.optimizer.learning_rate):
+        if callable(table.optimizer.learning_rate) or table.optimizer.update:
+            what = (
+                "an optax transformation" if table.optimizer.update else "a learning-rate schedule"
+            )
             raise ValueError(
-                f"table {table.name!r} has a learning-rate schedule, and a function cannot be "
-                f"serialized. {_PASS_LEAVES}"
+                f"table {table.name!r} has {what}, and a function cannot be serialized. "
+                f"{_PASS_LEAVES}"
             )
 
 

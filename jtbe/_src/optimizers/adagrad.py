@@ -23,7 +23,7 @@ from jtbe._src.optimizers.record import (
 from jtbe._src.optimizers.step_stamps import Clock
 
 # Row-wise Adagrad's accumulator, and the stamp of each row's last step.
-ROW_SUM = Slot("sum", "row")
+ROW_SUM = Slot("sum", "row", meaning="the sum of mean squared gradients")
 PREV_ITER = Slot("prev_iter", "count")
 
 
@@ -165,7 +165,11 @@ def decay_setting(
 
 
 def adagrad(
-    learning_rate: LearningRate, eps: float = 1e-8, *, max_gradient: float | None = None
+    learning_rate: LearningRate,
+    eps: float = 1e-8,
+    *,
+    max_gradient: float | None = None,
+    initial_accumulator: float = 0.0,
 ) -> Optimizer:
     """Returns Adagrad, whose slot is `sum` `[rows, dim]`.
 
@@ -175,6 +179,7 @@ def adagrad(
       learning_rate: a float or an optax schedule.
       eps: added to the square root, outside it. A value below `2**-63` is raised to that.
       max_gradient: if given, each element of the cotangent is first clamped to this size.
+      initial_accumulator: the value at which `sum` starts. TensorFlow's and optax's is 0.1.
 
     Returns:
       An optimizer for `jtbe.init`, a `TableSpec` or an embedding module.
@@ -182,7 +187,9 @@ def adagrad(
     Example:
       >>> optimizer = jtbe.optim.adagrad(0.05)
     """
-    return record.make(_ADAGRAD, learning_rate, max_gradient, {"eps": eps})
+    return record.make(
+        _ADAGRAD, learning_rate, max_gradient, {"eps": eps}, initial_accumulator=initial_accumulator
+    )
 
 
 def rowwise_adagrad(
@@ -195,6 +202,7 @@ def rowwise_adagrad(
     lower_bound: float = 0.0,
     *,
     max_gradient: float | None = None,
+    initial_accumulator: float = 0.0,
 ) -> Optimizer:
     """Returns Adagrad with one accumulator per row, the usual choice for large tables.
 
@@ -215,6 +223,7 @@ def rowwise_adagrad(
       start_iter: the first `t` at which global decay counts missed steps.
       lower_bound: the least that global decay multiplies a row by.
       max_gradient: if given, each element of the cotangent is first clamped to this size.
+      initial_accumulator: the value at which `sum` starts. TensorFlow's and optax's is 0.1.
 
     Returns:
       An optimizer for `jtbe.init`, a `TableSpec` or an embedding module.
@@ -229,12 +238,16 @@ def rowwise_adagrad(
     settings["eps"] = eps
     if max_norm is not None:
         settings["max_norm"] = checks.number(max_norm, "max_norm", positive=True)
+    rule: Rule = _ROWWISE_ADAGRAD
     if decay_mode != "global":
         condition = f"with decay_mode={decay_mode!r}"
         checks.unused(condition, start_iter=(start_iter, 0), lower_bound=(lower_bound, 0))
-        return record.make(_ROWWISE_ADAGRAD, learning_rate, max_gradient, settings)
-    settings["start"] = checks.steps(start_iter, "start_iter") - 1
-    if lower_bound != 1:
-        lower_bound = checks.number(lower_bound, "a lower_bound other than 1", below=1)
-    settings["lower_bound"] = lower_bound
-    return record.make(_GLOBAL_DECAY_ADAGRAD, learning_rate, max_gradient, settings)
+    else:
+        rule = _GLOBAL_DECAY_ADAGRAD
+        settings["start"] = checks.steps(start_iter, "start_iter") - 1
+        if lower_bound != 1:
+            lower_bound = checks.number(lower_bound, "a lower_bound other than 1", below=1)
+        settings["lower_bound"] = lower_bound
+    return record.make(
+        rule, learning_rate, max_gradient, settings, initial_accumulator=initial_accumulator
+    )

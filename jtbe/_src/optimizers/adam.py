@@ -74,9 +74,12 @@ def _variant(name: str, *, is_rowwise: bool, is_lamb: bool) -> Rule[_AdamSetting
     rounds = [record.GRADIENT_NORM] if is_rowwise else []
     if is_lamb:
         rounds.append(record.SumRound(2))
+    # A first moment over a second that starts anew would take huge steps, so they go together.
+    meaning = "a moment of row-wise Adam" if is_rowwise else "a moment of Adam"
+    second_moment = Slot("exp_avg_sq", "row" if is_rowwise else "element", meaning=meaning)
     return Rule(
         name=name,
-        slots=(Slot("exp_avg"), Slot("exp_avg_sq", "row" if is_rowwise else "element")),
+        slots=(Slot("exp_avg", meaning=meaning), second_moment),
         settings=_AdamSettings,
         update=functools.partial(_adam, is_rowwise=is_rowwise, is_lamb=is_lamb),
         step_settings=_bias_corrections,

@@ -30,7 +30,12 @@ from jtbe._src.optimizers.record import (
 )
 from jtbe._src.optimizers.step_stamps import Clock
 
-_SLOTS = (ROW_SUM, PREV_ITER, Slot("row_counter", "row"))
+_COUNT = "a part of the row's fading count of updates"
+_SLOTS = (
+    ROW_SUM,
+    dataclasses.replace(PREV_ITER, meaning=_COUNT),
+    Slot("row_counter", "row", meaning=_COUNT),
+)
 
 
 class _CounterSettings(NamedTuple):
@@ -160,6 +165,7 @@ def counter_adagrad(
     max_counter_update_freq: int = 1000,
     *,
     max_gradient: float | None = None,
+    initial_accumulator: float = 0.0,
 ) -> Optimizer:
     """Returns row-wise Adagrad whose decay and rate depend on how often a row is used.
 
@@ -189,6 +195,7 @@ def counter_adagrad(
       max_counter_update_freq: `M` starts at 1. Every so many steps it becomes 1 plus the largest
         `c` of the collection's `counter_adagrad` tables, which must agree on this. 0 is never.
       max_gradient: if given, each element of the cotangent is first clamped to this size.
+      initial_accumulator: the value at which `sum` starts. TensorFlow's and optax's is 0.1.
 
     Returns:
       An optimizer for `jtbe.init`, a `TableSpec` or an embedding module.
@@ -219,7 +226,13 @@ def counter_adagrad(
         "tail_is_ratio": checks.flag(tail_is_ratio, "tail_is_ratio"),
     }
     settings |= decay_setting(weight_decay, decay_mode)
-    optimizer = record.make(_COUNTER_ADAGRAD, learning_rate, max_gradient, settings)
+    optimizer = record.make(
+        _COUNTER_ADAGRAD,
+        learning_rate,
+        max_gradient,
+        settings,
+        initial_accumulator=initial_accumulator,
+    )
     refresh_every = checks.steps(max_counter_update_freq, "max_counter_update_freq")
     return dataclasses.replace(optimizer, refresh_every=refresh_every)
 
@@ -234,6 +247,7 @@ def cowclip(
     decay_mode: str = "decoupled",
     *,
     max_gradient: float | None = None,
+    initial_accumulator: float = 0.0,
 ) -> Optimizer:
     """Returns `rowwise_adagrad` that clips each row's gradient by the row's norm and its use.
 
@@ -250,6 +264,7 @@ def cowclip(
       weight_decay: the strength of the decay.
       decay_mode: `"decoupled"` or `"l2"`, as in `rowwise_adagrad`.
       max_gradient: if given, each element of the cotangent is first clamped to this size.
+      initial_accumulator: the value at which `sum` starts. TensorFlow's and optax's is 0.1.
 
     Returns:
       An optimizer for `jtbe.init`, a `TableSpec` or an embedding module.
@@ -273,4 +288,6 @@ def cowclip(
         "weight_norm_coefficient": coefficient,
         "lower_bound": lower_bound,
     }
-    return record.make(_COWCLIP, learning_rate, max_gradient, settings)
+    return record.make(
+        _COWCLIP, learning_rate, max_gradient, settings, initial_accumulator=initial_accumulator
+    )

@@ -95,6 +95,7 @@ def ensemble_rowwise_adagrad(
     *,
     moment_dtype: DTypeLike = jnp.float32,
     max_gradient: float | None = None,
+    initial_accumulator: float = 0.0,
 ) -> Optimizer:
     """Returns `rowwise_adagrad` with a slow average `e` of each row, which replaces it at times.
 
@@ -118,6 +119,7 @@ def ensemble_rowwise_adagrad(
       step_mode: the clock. `"counter"` counts the row's own updates, and `"iter"` is `t`.
       moment_dtype: the type of the slots of shape `[rows, dim]`: float32 or bfloat16.
       max_gradient: if given, each element of the cotangent is first clamped to this size.
+      initial_accumulator: the value at which `sum` starts. TensorFlow's and optax's is 0.1.
 
     Returns:
       An optimizer for `jtbe.init`, a `TableSpec` or an embedding module.
@@ -147,4 +149,11 @@ def ensemble_rowwise_adagrad(
         # A count that reaches the largest int32 goes back by whole periods, if there is room.
         "restart": max(INT32_MAX - math.lcm(average, swap), start),
     }
-    return record.make(_ENSEMBLE, learning_rate, max_gradient, settings, moment_dtype)
+    return record.make(
+        _ENSEMBLE,
+        learning_rate,
+        max_gradient,
+        settings,
+        moment_dtype,
+        initial_accumulator=initial_accumulator,
+    )

@@ -28,6 +28,8 @@ Uint32 = Annotated[jax.Array, np.uint32]
 
 # The slots of `n` rows, by name: float32 `[n, dim]`, or a column `[n, 1]` for one value per row.
 Slots = dict[str, jax.Array]
+# The `update` of a `Rule`.
+Update = Callable[..., jax.Array]
 
 Settings = TypeVar("Settings", bound=tuple)
 
@@ -37,25 +39,33 @@ DECAY_SLOT = "prev_iter"
 # The root of the smallest normal float32. A gradient whose square underflows, or a zero one, would
 # otherwise be divided by zero.
 _MIN_EPS = 2.0**-63
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class NoSettings(NamedTuple):
     """The settings of a rule that has none."""
 
 
-class Slot(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Slot:
     """An array of an optimizer's state, which has an entry for each row of its table.
 
     Attributes:
       name: its name in a stack, a state dict and a checkpoint.
       kind: `"element"` is one float per element, `"row"` one float32 per row, and `"count"` one
-        int32 per row.
+        int32 per row. Only an optax transformation has `"other"`, which is `size` numbers per row.
       initial: its value in a new or reset row.
+      meaning: if two rules give one to their slots of a name, a warm start keeps that slot.
+      dtype: the name of its type, if that does not follow from its kind and its optimizer.
+      size: see `kind`.
     """
 
     name: str
-    kind: Literal["element", "row", "count"] = "element"
+    kind: Literal["element", "row", "count", "other"] = "element"
     initial: float = 0
+    meaning: str | None = None
+    dtype: str | None = None
+    size: int = 1
 
 
 class Step(NamedTuple):
@@ -140,6 +150,8 @@ class Rule(Generic[Settings]):
         `jtbe.migrate` may move them.
       matches_dense_torch: whether torch.optim or torchrec.optim keeps its slots too, under the same
         names.
+      is_fused: whether the update's kernel takes its steps. If not, XLA runs `update` on every
+        backend, on whole rows, and the kernels know only the first slot.
     """
 
     name: str
@@ -153,6 +165,7 @@ class Rule(Generic[Settings]):
     max_counter_slot: str | None = None
     matches_torchrec: bool = False
     matches_dense_torch: bool = False
+    is_fused: bool = True
 
     @property
     def trains(self) -> bool:
@@ -198,11 +211,13 @@ class Optimizer:
     """An optimizer's kind and settings. It is opaque: the functions of `jtbe.optim` make them.
 
     Attributes:
-      kind: the name of its rule.
+      kind: the name of its rule. After that of `from_optax` come a colon and the user's name.
       learning_rate: a float or a schedule.
       settings: its constant settings as (name, value), in order of name.
       narrow_slots: whether its slots of shape `[rows, dim]` are bfloat16.
       refresh_every: `counter_adagrad`'s `max_counter_update_freq`, and otherwise 0.
+      slots: its slots, if they are not its rule's.
+      update: its step, if that is not its rule's.
 
     Example:
       >>> isinstance(jtbe.optim.sgd(0.1), jtbe.optim.Optimizer)
@@ -214,10 +229,18 @@ class Optimizer:
     settings: tuple[tuple[str, float], ...]
     narrow_slots: bool = False
     refresh_every: int = 0
+    slots: tuple[Slot, ...] = ()
+    update: Update | None = None
 
     @property
     def rule(self) -> Rule:
-        return RULES[self.kind]
+        rule = RULES[self.kind.partition(":")[0]]
+        return _adapted(rule, self.slots, self.update) if self.slots else rule
+
+
+@functools.lru_cache(maxsize=256)
+def _adapted(rule: Rule, slots: tuple[Slot, ...], update: Update | None) -> Rule:
+    return dataclasses.replace(rule, slots=slots, update=update or rule.update)
 
 
 # For plain arrays, ASCENT leaves the gradient in a table of zeros, and ASSIGN sets rows.
@@ -232,8 +255,16 @@ def make(
     max_gradient: float | None,
     settings: Mapping[str, float],
     moment_dtype: DTypeLike = jnp.float32,
+    *,
+    initial_accumulator: float = 0.0,
 ) -> Optimizer:
-    """Returns an optimizer, after checking the arguments that all share and any setting `eps`."""
+    """Returns an optimizer, after checking the arguments that many share and any setting `eps`.
+
+    `initial_accumulator` is the initial value of the rule's first slot.
+    """
+    slots: tuple[Slot, ...] = ()
+    if initial := checks.number(initial_accumulator, "initial_accumulator", below=_FLOAT32_MAX):
+        slots = dataclasses.replace(rule.slots[0], initial=initial), *rule.slots[1:]
     settings = dict(settings)
     if callable(learning_rate):
         learning_rate = schedules.comparable(learning_rate)
@@ -249,6 +280,7 @@ def make(
         learning_rate=learning_rate,
         settings=tuple(sorted(settings.items())),
         narrow_slots=slot_dtype != jnp.float32,
+        slots=slots,
     )
 
 
@@ -257,5 +289,6 @@ def check(optimizer: object) -> None:
     if optimizer is not None and not isinstance(optimizer, Optimizer):
         raise TypeError(
             "optimizer must come from jtbe.optim, as in jtbe.optim.rowwise_adagrad(0.05), not be "
-            f"a {type(optimizer).__name__}. Optax trains the dense parameters only."
+            f"a {type(optimizer).__name__}. To train tables with optax, use "
+            "jtbe.optim.from_optax."
         )

@@ -19,19 +19,19 @@ def _is_from_optax(value: object) -> TypeGuard[types.FunctionType]:
     return isinstance(value, types.FunctionType) and str(value.__module__).startswith("optax.")
 
 
-def _settings(value: object) -> Hashable:
-    """Returns something that is equal for two values only if a schedule may swap them."""
+def settings_of(value: object) -> Hashable:
+    """Returns something that is equal for two values only if optax has made them alike."""
     if _is_from_optax(value):
         captured = [cell.cell_contents for cell in value.__closure__ or ()]
-        return value.__code__, _settings(captured), _settings(value.__defaults__)
+        return value.__code__, settings_of(captured), settings_of(value.__defaults__)
     if isinstance(value, list | tuple):
-        return tuple(map(_settings, value))
+        return tuple(map(settings_of, value))
     if isinstance(value, dict):
-        return _settings(list(value.items()))
+        return settings_of(list(value.items()))
     if value is None or isinstance(value, int | float | str):
         return repr(value)
     # Anything else equals only itself: a user's function may read a global that changes. The
-    # schedule keeps the value alive, so its id is not reused.
+    # caller keeps the value alive, so its id is not reused.
     return id(value)
 
 
@@ -54,4 +54,4 @@ def comparable(schedule: Schedule) -> Schedule:
     """Returns the schedule, equal to any other that optax has made from the same arguments."""
     if not _is_from_optax(schedule):
         return schedule
-    return _Schedule(schedule, _settings(schedule))
+    return _Schedule(schedule, settings_of(schedule))

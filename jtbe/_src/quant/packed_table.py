@@ -129,28 +129,6 @@ def format_of(table: PackedTable) -> Format:
     return stored_format(table.format, table.dim, table.exponent_bits, table.exponent_bias)
 
 
-def encode_block(values: Array, first_row: int, name: str, stored: Format, what: str) -> np.ndarray:
-    """Returns rows `[n, dim]` as uint8 `[n, row_bytes]`, or raises if one does not fit the format.
-
-    Args:
-      values: a block of a table's rows.
-      first_row: the block's place in the table, for the error.
-      name: the format's public name.
-      stored: the same format, as `stored_format` returns it.
-      what: the table, as the error names it.
-    """
-    with np.errstate(over="ignore"):  # A value that overflows is reported below.
-        rows = np.ascontiguousarray(values, np.float32)
-    fits = np.isfinite(rows) & (np.abs(rows) <= packing.largest_value(name))
-    if not fits.all():
-        row, column = np.argwhere(~fits)[0]
-        raise ValueError(
-            f"row {first_row + row} of {what} holds {rows[row, column]}, which format {name!r} "
-            "cannot. Reset or clip that row first."
-        )
-    return packing.encode(rows, name, stored)
-
-
 @transfers.explicit()
 def pack(
     weight: npt.ArrayLike,
@@ -193,5 +171,7 @@ def pack(
     padding = -width % checks.count(row_alignment, "row_alignment", minimum=1)
     data = np.zeros((rows, width + padding), np.uint8)
     for block in blocking.blocks(rows, dim, BLOCK_ELEMENTS):
-        data[block, :width] = encode_block(weight[block], block.start, format, stored, "the weight")
+        data[block, :width] = packing.encode_block(
+            weight[block], block.start, format, stored, "the weight"
+        )
     return PackedTable(data, format, dim, exponent_bits=exponent_bits, exponent_bias=exponent_bias)

@@ -1,7 +1,6 @@
 """Makes a read-only copy of trained tables."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -11,8 +10,8 @@ from jax.typing import DTypeLike
 
 from jtbe._src.base import checks, transfers
 from jtbe._src.base.types import Mesh
+from jtbe._src.formats import packing
 from jtbe._src.formats.row_formats import Format
-from jtbe._src.kernels import hyperparams
 from jtbe._src.layout import stacking
 from jtbe._src.layout.placements import MeshConfig, Sharding
 from jtbe._src.layout.stack_arrays import ID_HIGH, ID_LOW
@@ -23,38 +22,24 @@ from jtbe._src.optimizers.record import DECAY_SLOT
 from jtbe._src.optimizers.sgd import frozen
 from jtbe._src.quant import packed_table, serving
 from jtbe._src.quant.packed_table import EXPONENT_BIAS, EXPONENT_BITS
-from jtbe._src.storage import blocking, table_rows
+from jtbe._src.storage import blocking, owed_decay
 from jtbe._src.storage.index_counters import SIZE
-from jtbe._src.storage.local_rows import TableSpan
 from jtbe._src.storage.table_rows import TableRows
 from jtbe._src.tables import initialization
 from jtbe._src.tables.pytree import Tables
 from jtbe._src.tables.validation import require_tables
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _owed_decay(
-    tables: Tables, stack_key: str, table_index: int, span: TableSpan, ids: np.ndarray
-) -> jax.Array:
-    """Returns the factor `[n, 1]` of global weight decay that each id's row has yet to take."""
-    layout = tables.layout
-    stack = layout.stacks[stack_key]
-    hyper = hyperparams.current(layout, tables.step, tables.rates, tables.seed, None)
-    arrays = {name: tables.stacks[stack_key][name] for name in stack.with_cache([DECAY_SLOT])}
-    last_steps = table_rows.gather_stored(layout, stack_key, arrays, span, ids)[DECAY_SLOT]
-    return hyperparams.missed_decay(stack.rule, hyper[None, table_index], last_steps)
-
-
 def _decayed_weights(tables: Tables, name: str, block: slice) -> np.ndarray:
     """Returns a block of a table's rows as a lookup would give them, `[n, dim]` on the host."""
     table = tables.layout.tables[name]
     stack = tables.layout.stacks[table.stack]
-    values = TableRows(tables.layout, table, tables.stacks).read_block(block)
+    rows = TableRows(tables.layout, table, tables.stacks)
+    values = rows.read_block(block)
     if not stack.decays:
         return values
-    ids = blocking.padded_ids(stack, block)
-    owed = _owed_decay(tables, stack.key, table.index, TableSpan.of(stack, table), ids)
-    return values * np.asarray(owed)[: len(values)]
+    prev_iter = rows.read_stored([DECAY_SLOT], blocking.padded_ids(stack, block))[DECAY_SLOT]
+    return values * owed_decay.factors(tables, table, np.asarray(prev_iter))[: len(values)]
 
 
 def _mesh_config(
@@ -148,7 +133,8 @@ def quantize(
         `tables`, but a new `mesh` brings the defaults of `from_packed` for the other three.
 
     Returns:
-      Read-only `Tables` with the names, shapes and features of `tables`, and with no slots.
+      Read-only `Tables` with the names, shapes, features and `step_count` of `tables`, and with
+      no slots.
 
     Raises:
       ValueError: if a table has no format, its dim does not fit its format, or it holds a value
@@ -171,7 +157,7 @@ def quantize(
     keeps_mesh = mesh is None and trained.mesh_config is not None
     entries = _entries(trained, formats, keep_sharding=keeps_mesh)
     if sharding is not None:
-        entries = serving.with_sharding(entries, sharding)
+        entries = stacking.with_sharding(entries, sharding)
     layout = stacking.build_layout(
         entries,
         trained.features,
@@ -184,18 +170,19 @@ def quantize(
 
     def read_rows(name: str, block: slice) -> np.ndarray:
         values = _decayed_weights(tables, name, block)
-        return packed_table.encode_block(
+        return packing.encode_block(
             values, block.start, format_names[name], formats[name], f"table {name!r}"
         )
 
     def read_ids(name: str, block: slice) -> dict[str, np.ndarray]:
-        table = trained.tables[name]
-        numbers = blocking.padded_ids(trained.stacks[table.stack], block)
-        stored = TableRows(trained, table, tables.stacks).read_stored([ID_HIGH, ID_LOW], numbers)
-        return {word: np.asarray(rows)[: block.stop - block.start] for word, rows in stored.items()}
+        rows = TableRows(trained, trained.tables[name], tables.stacks)
+        return rows.read_on_host([ID_HIGH, ID_LOW], blocking.ids_of(block))
+
+    def copied(counter: jax.Array) -> jax.Array:
+        return spmd.replicated(mesh_config, jnp.array(np.asarray(counter)))
 
     served = serving.assemble(layout, read_rows, remaps={}, is_collective=True, read_ids=read_ids)
-    if not layout.has_dynamic_tables:
-        return served
-    sizes = spmd.replicated(mesh_config, jnp.array(np.asarray(tables.counters[SIZE])))
-    return dataclasses.replace(served, counters={**served.counters, SIZE: sizes})
+    counters = dict(served.counters)
+    if layout.has_dynamic_tables:
+        counters[SIZE] = copied(tables.counters[SIZE])
+    return dataclasses.replace(served, step=copied(tables.step), counters=counters)

@@ -22,18 +22,6 @@ from jtbe._src.tables import initialization
 from jtbe._src.tables.pytree import Tables
 
 
-def with_sharding(
-    entries: Mapping[str, Entry], sharding: Sharding | Mapping[str, Sharding]
-) -> dict[str, Entry]:
-    """Returns the entries with one sharding for all, or with those of a dict by table."""
-    by_table = sharding if isinstance(sharding, Mapping) else dict.fromkeys(entries, sharding)
-    sharded = dict(entries)
-    for name, table_sharding in by_table.items():
-        checks.known("table", name, entries)
-        sharded[name] = entries[name]._replace(sharding=table_sharding)
-    return sharded
-
-
 def assemble(
     layout: Layout,
     read_rows: Callable[[str, slice], np.ndarray],
@@ -122,7 +110,7 @@ def from_packed(
     stacking.named(tables, "table", '{"item": quant.pack(...)}')
     entries = {name: _entry_of(name, table) for name, table in tables.items()}
     layout = stacking.build_layout(
-        with_sharding(entries, sharding),
+        stacking.with_sharding(entries, sharding),
         features,
         bounds=bounds,
         backend=backend,

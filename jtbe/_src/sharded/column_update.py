@@ -35,6 +35,10 @@ def needs_range(stack: Stack) -> bool:
 
 def words_per_id(stack: Stack) -> int:
     """Returns how many numbers column shards combine for each id. With none, `update` serves."""
+    if not stack.rule.is_fused:
+        # They gather whole rows: the weights, the gradient and the slots.
+        wide_slots = sum(slot.kind == "element" for slot in stack.rule.slots)
+        return (2 + wide_slots) * stack.dim if stack.placement.column_axes else 0
     sums = sum(sum_round.sums for sum_round in sum_rounds(stack))
     return sums + (abi.RANGE_FIELDS if needs_range(stack) else 0)
 

@@ -16,7 +16,7 @@ from jtbe._src.kernels import plain, primitives
 from jtbe._src.layout.structure import Layout, Stack
 from jtbe._src.mesh import spmd
 from jtbe._src.mesh.members import Members
-from jtbe._src.sharded import column_update
+from jtbe._src.sharded import column_update, unfused_update
 
 
 class Received(NamedTuple):
@@ -151,6 +151,8 @@ class LocalShard:
         """Returns the arrays after a step on the rows that were received."""
         id_batches, cotangents = self._gradient(received)
         operands = self._layout, self._stacks(arrays), self._hyper, id_batches, cotangents, token
+        if not self.whole.rule.is_fused:
+            return unfused_update.step(self._mesh_config, self.whole, *operands)
         if column_update.words_per_id(self.whole):
             likely = sum(part.likely for part in received)
             stacks = column_update.step(self._mesh_config, self.whole, likely, *operands)

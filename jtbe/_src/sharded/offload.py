@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -103,7 +103,7 @@ class _Footprint:
         budget: Budget,
     ) -> None:
         self._entries, self._uses, self._choice, self._budget = dict(entries), uses, choice, budget
-        self._stacks: dict[tuple[str, Placement], _StackSize] = {}
+        self._stacks: dict[tuple[Hashable, Placement], _StackSize] = {}
         for name, entry in entries.items():
             self._stack_of(name).add(name, entry, uses[name], choice[name][1])
         self._bytes = {stack: stack.bytes() for stack in self._stacks.values()}
@@ -112,7 +112,7 @@ class _Footprint:
 
     def _stack_of(self, name: str) -> _StackSize:
         entry, (placement, _) = self._entries[name], self._choice[name]
-        key = stacking.stack_prefix(entry), placement
+        key = stacking.stack_kind(entry), placement
         if key not in self._stacks:
             self._stacks[key] = _StackSize(name, entry, placement)
         return self._stacks[key]

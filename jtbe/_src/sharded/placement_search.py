@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -49,7 +49,7 @@ class Search:
     ) -> None:
         self._mesh_config, self._entries, self._uses = mesh_config, entries, uses
         # Tables of one kind share a stack if they have the same placement.
-        self._kinds = {name: stacking.stack_prefix(entry) for name, entry in entries.items()}
+        self._kinds = {name: stacking.stack_kind(entry) for name, entry in entries.items()}
         # A move changes only two stacks, so the others' prices are looked up.
         self._cached_price = functools.cache(self._price_stack)
 
@@ -79,7 +79,7 @@ class Search:
 
     def price(self, choice: Choice) -> tuple[Cost, dict[str, int]]:
         """Returns the total cost of a choice, and each table's owner under it."""
-        stacks: dict[tuple[str, Placement], list[tuple[str, int | None]]] = {}
+        stacks: dict[tuple[Hashable, Placement], list[tuple[str, int | None]]] = {}
         for name, (placement, owner) in choice.items():
             stacks.setdefault((self._kinds[name], placement), []).append((name, owner))
         total, all_owners = Cost(), {}

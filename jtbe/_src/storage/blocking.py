@@ -25,7 +25,16 @@ def padded_size(stack: Stack, rows: int, elements: int = BLOCK_ELEMENTS) -> int:
     return min(smallest_fit, max(rows, stack.most_rows))
 
 
-def padded_ids(stack: Stack, block: slice) -> np.ndarray:
-    """Returns a block's ids, followed by -1 up to its `padded_size`."""
-    ids = np.arange(block.start, block.stop, dtype=np.int32)
+def padded(stack: Stack, ids: np.ndarray) -> np.ndarray:
+    """Returns up to a block of ids, followed by -1 up to their `padded_size`."""
     return np.pad(ids, (0, padded_size(stack, len(ids)) - len(ids)), constant_values=-1)
+
+
+def ids_of(block: slice) -> np.ndarray:
+    """Returns a block's ids, as int32."""
+    return np.arange(block.start, block.stop, dtype=np.int32)
+
+
+def padded_ids(stack: Stack, block: slice) -> np.ndarray:
+    """Returns a block's ids, `padded`."""
+    return padded(stack, ids_of(block))

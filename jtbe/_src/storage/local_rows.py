@@ -14,7 +14,8 @@ from jtbe._src.base import ordering
 from jtbe._src.base.types import Arrays
 from jtbe._src.formats import row_formats
 from jtbe._src.kernels import primitives
-from jtbe._src.layout.stack_arrays import TAGS
+from jtbe._src.layout import change_stamps
+from jtbe._src.layout.stack_arrays import LAST, TAGS
 from jtbe._src.layout.structure import Layout, Stack, Table
 from jtbe._src.mesh import spmd
 from jtbe._src.storage import column_split, residency
@@ -102,13 +103,15 @@ def write_whole_rows(
     return write(layout, stack, arrays, rows, new)
 
 
-def clear(layout: Layout, stack: Stack, arrays: Arrays, rows: jax.Array) -> dict[str, jax.Array]:
-    """Returns all of this device's arrays of a dynamic stack, with some rows empty as at first."""
+def clear(
+    layout: Layout, stack: Stack, arrays: Arrays, rows: jax.Array, step: jax.Array
+) -> dict[str, jax.Array]:
+    """Returns all of this device's arrays of a dynamic stack, with some rows emptied just now."""
     if TAGS in arrays:
         arrays = residency.evict(layout, stack.local, arrays, rows)
-    empty_row = {}
-    for name in stack.saved_names(per_row=True):
-        array = stack.local.declared[name]
-        empty_row[name] = jnp.full((1, *array.row_shape), array.initial, array.dtype)
+    empty_row = {
+        name: stack.local.declared[name].full(1) for name in stack.saved_names(per_row=True)
+    }
+    empty_row[LAST] = change_stamps.of_setter(step)[None]
     targets = {name: arrays[name] for name in empty_row}
     return {**arrays, **primitives.move(layout, targets, rows, empty_row, jnp.zeros_like(rows))}

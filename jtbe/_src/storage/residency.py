@@ -58,16 +58,25 @@ def get(layout: Layout, stack: Stack, arrays: Arrays, rows: jax.Array) -> dict[s
     taken = {name: take(sources.pop(name), rows) for name in on_device if name in sources}
     if not sources:
         return taken
+    others = {name: array for name, array in arrays.items() if name not in taken}
+    return taken | get_by_kernel(layout, stack, others, rows)
+
+
+def get_by_kernel(
+    layout: Layout, stack: Stack, arrays: Arrays, rows: jax.Array
+) -> dict[str, jax.Array]:
+    """Does what `get` does, for any arrays but an index's, and never with XLA's gather."""
+    sources = {name: arrays[name] for name in stack.per_row_names() if name in arrays}
     result = {
-        name: jnp.zeros((len(rows), *array.shape[1:]), array.dtype)
+        name: jnp.zeros((rows.shape[0], *array.shape[1:]), array.dtype)
         for name, array in sources.items()
     }
-    positions = jnp.arange(len(rows), dtype=jnp.int32)
+    positions = jnp.arange(rows.shape[0], dtype=jnp.int32)
     if stack.sets:
         lines = find_lines(stack, arrays, rows)
         result = primitives.move(layout, result, positions, _cache_lines(arrays, sources), lines)
         rows = jnp.where(lines < stack.lines, stack.rows, rows)
-    return taken | primitives.move(layout, result, positions, sources, rows)
+    return primitives.move(layout, result, positions, sources, rows)
 
 
 def put(

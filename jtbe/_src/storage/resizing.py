@@ -41,18 +41,20 @@ def _refill(hashes: IdHash, groups: int) -> np.ndarray:
     return rows
 
 
-def _moves(tables: TablesState, table: Table, rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the row of each of a table's ids, and its row or -1 in a table of so many."""
-    arrays = TableRows(tables.layout, table, tables.stacks).to_host([ID_HIGH, ID_LOW, LAST])
-    ids = index.join(arrays[ID_HIGH], arrays[ID_LOW])
+def moves(ids: np.ndarray, last: np.ndarray, step: int, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the row of each id that a table holds, and its row or -1 in a table of so many.
+
+    Args:
+      ids, last: the table's index, uint64 and uint32 `[its rows]`.
+      step: the count of its updates.
+    """
     old_rows = np.flatnonzero(ids != index.NO_ID)
     groups = rows // GROUP_ROWS
-    if rows % table.rows == 0:
+    if rows % len(ids) == 0:
         # The ids of a new group all come from one old group, so each can keep its place in it.
         group = IdHash.of(*index.split(ids[old_rows])).group(groups).astype(np.int64)
         return old_rows, group * GROUP_ROWS + old_rows % GROUP_ROWS
-    now = np.uint32(exact_counter.decode(tables.step) % 2**32)
-    idle = (now - arrays[LAST][old_rows]).view(np.int32)
+    idle = (np.uint32(step % 2**32) - last[old_rows]).view(np.int32)
     old_rows = old_rows[np.lexsort((ids[old_rows], idle))]
     return old_rows, _refill(IdHash.of(*index.split(ids[old_rows])), groups)
 
@@ -60,16 +62,13 @@ def _moves(tables: TablesState, table: Table, rows: int) -> tuple[np.ndarray, np
 def _moved_rows(tables: TablesState, table: Table, sources: np.ndarray | None) -> TableSource:
     """Returns a table's rows in the order of any `sources`, in which -1 is an empty row."""
     stack = tables.layout.stacks[table.stack]
-    rows, names = TableRows(tables.layout, table, tables.stacks), stack.saved_names(per_row=True)
+    rows, names = TableRows(tables.layout, table, tables.stacks), stack.moved_names()
 
     def read_block(block: slice) -> dict[str, np.ndarray]:
-        numbers, size = blocking.padded_ids(stack, block), block.stop - block.start
-        if sources is not None:
-            numbers[:size] = sources[block]
-        stored = rows.read_stored(names, numbers)
-        result = {name: np.array(stored[name])[:size] for name in names}
+        numbers = blocking.ids_of(block) if sources is None else sources[block]
+        result = rows.read_on_host(names, numbers)
         for name, array in result.items():
-            array[numbers[:size] < 0] = stack.declared[name].initial
+            array[numbers < 0] = stack.declared[name].initial
         return result
 
     return TableSource(read_block, names, is_collective=True)
@@ -80,7 +79,9 @@ def resized(tables: TablesState, table: Table, rows: int, drop: bool) -> tuple[L
     old = tables.layout
     layout = stacking.with_rows(old, table, rows)
     rows = layout.tables[table.name].rows
-    old_rows, new_rows = _moves(tables, table, rows)
+    arrays = TableRows(old, table, tables.stacks).to_host([ID_HIGH, ID_LOW, LAST])
+    ids = index.join(arrays[ID_HIGH], arrays[ID_LOW])
+    old_rows, new_rows = moves(ids, arrays[LAST], exact_counter.decode(tables.step), rows)
     is_kept = new_rows >= 0
     if not drop and not is_kept.all():
         raise ValueError(

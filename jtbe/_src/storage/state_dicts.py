@@ -14,7 +14,7 @@ import numpy as np
 from jtbe._src.base import checks, exact_counter
 from jtbe._src.base.types import Stacks
 from jtbe._src.layout import index
-from jtbe._src.layout.stack_arrays import ID_HIGH, ID_LOW
+from jtbe._src.layout.stack_arrays import ID_HIGH, ID_LOW, LAST
 from jtbe._src.layout.structure import Layout, Shapes, Stack, Table
 from jtbe._src.mesh import spmd
 from jtbe._src.storage import streaming, value_checks
@@ -39,6 +39,8 @@ class TablesState(Protocol):
     def step(self) -> jax.Array: ...
     @property
     def rates(self) -> jax.Array: ...
+    @property
+    def counters(self) -> Mapping[str, jax.Array]: ...
     @property
     def seed(self) -> jax.Array: ...
     @property
@@ -153,7 +155,11 @@ def export(tables: TablesState) -> dict[str, Any]:
     for name, table in layout.tables.items():
         stack = layout.stacks[table.stack]
         stored = TableRows(layout, table, tables.stacks).to_host()
-        by_table[name] = _encoding(stack) | to_logical(stack, stored)
+        by_table[name] = logical = _encoding(stack) | to_logical(stack, stored)
+        if (
+            LAST in logical
+        ):  # An empty row's is the time of its removal, which serves only `changes`.
+            logical[LAST][logical[IDS] == index.NO_ID] = 0
     return {**export_scalars(tables), "tables": by_table}
 
 

@@ -146,12 +146,24 @@ def _full_block(shape: jax.ShapeDtypeStruct, rows: np.ndarray | None) -> np.ndar
 
 
 class TableStream:
-    """Streams one table in rounds. In a round, each device that shares it moves `size` rows."""
+    """Streams one table in rounds. In a round, each device that shares it moves `size` rows.
 
-    def __init__(self, layout: Layout, table: Table, block_elements: int | None = None) -> None:
+    Args:
+      block_elements: the size of a block, if it is not to be the usual one.
+      rows: how many of the table's first rows to stream, if not all.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        table: Table,
+        block_elements: int | None = None,
+        rows: int | None = None,
+    ) -> None:
         self._stack = layout.stacks[table.stack]
         self._layout, self._key = layout.for_storage(self._stack)
-        self._span, self._rows = TableSpan.of(self._stack, table), self._stack.stored_rows(table)
+        self._rows = self._stack.stored_rows(table) if rows is None else rows
+        self._span = TableSpan.of(self._stack, table)._replace(rows=self._rows)
         placement = self._stack.placement
         replica_axes = tuple(axis for axis in _all_axes(layout) if axis not in placement.axes)
         # These three have an entry for each device of the mesh.
@@ -186,9 +198,9 @@ class TableStream:
         return slice(start, min(start + self.size, self._rows))
 
     def read(self, arrays: Arrays) -> Iterator[tuple[slice, dict[str, np.ndarray]]]:
-        """Yields this host's blocks of the saved per-row arrays. Replicas divide the work."""
+        """Yields this host's blocks of the stack's `moved_names`. Replicas divide the work."""
         stack, replicas = self._stack, int(self._replica.max()) + 1
-        arrays = {name: arrays[name] for name in stack.with_cache(stack.saved_names(per_row=True))}
+        arrays = {name: arrays[name] for name in stack.with_cache(stack.moved_names())}
         for first in range(0, self._rows, self._round_rows * replicas):
             firsts = np.minimum(first + self._replica * self._round_rows, self._rows)
             firsts = firsts.astype(np.int32)
@@ -297,7 +309,7 @@ def write_tables(
         if onto is None:
             arrays = whole_stacks.allocate(layout, key)
             # A new cache is empty, so nothing has to be evicted.
-            needed = stack.saved_names(per_row=True)
+            needed = stack.moved_names()
         else:
             arrays = {name: jnp.copy(array) for name, array in onto[key].items()}
             needed = list(arrays)

@@ -15,7 +15,7 @@ from jtbe._src.inputs import raw
 from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.inputs.raw import RawIds
 from jtbe._src.kernels import policies, xla_index
-from jtbe._src.layout.stack_arrays import ID_HIGH, ID_LOW, LAST
+from jtbe._src.layout.stack_arrays import ID_HIGH, ID_LOW, LAST, Role
 from jtbe._src.layout.structure import Layout, Stack, Table
 from jtbe._src.mesh import collectives, spmd
 from jtbe._src.storage import index_shard, local_rows, residency
@@ -43,6 +43,13 @@ def _flat(layout: Layout, ids: RawIds) -> RawIds:
     return spmd.typed(layout.mesh_config, jax.P(), ids).reshape(-1)
 
 
+def find_on_device(layout: Layout, table: Table, arrays: Arrays, ids: RawIds) -> jax.Array:
+    """Returns the row of each id `[n]` that this device holds, and a negative one for any other."""
+    stack = layout.stacks[table.stack]
+    (rows,) = IndexShard(layout, stack).find(arrays, _asked_here(stack, table, ids))
+    return rows
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def find(layout: Layout, table: Table, arrays: Arrays, ids: RawIds) -> jax.Array:
     """Returns each id's row, or -1."""
@@ -51,8 +58,7 @@ def find(layout: Layout, table: Table, arrays: Arrays, ids: RawIds) -> jax.Array
         return jnp.zeros(ids.shape, jnp.int32)
 
     def on_device(arrays: Arrays, ids: RawIds) -> jax.Array:
-        (rows,) = IndexShard(layout, stack).find(arrays, _asked_here(stack, table, ids))
-        return _from_any_shard(stack, rows)
+        return _from_any_shard(stack, find_on_device(layout, table, arrays, ids))
 
     index = {name: arrays[name] for name in (ID_HIGH, ID_LOW)}
     rows = spmd.run_on_stack(
@@ -73,6 +79,19 @@ def read(layout: Layout, table: Table, arrays: Arrays, ids: RawIds, seed: jax.Ar
         initial = xla_index.initial_values(policy, flat, table.dim)
         values = jnp.where(is_absent[:, None], initial, values)
     return values.reshape(*ids.shape, table.dim)
+
+
+def _without_evicted_slots(stack: Stack, table_rows: TableRows, rows: jax.Array) -> Arrays:
+    """Returns the slots of rows that were just claimed, under a rule that resets only its first."""
+    slots = table_rows.read_stored(stack.names(Role.SLOT), rows)
+    (steps,) = stack.slots_reset_by_claim()
+    is_new = slots[steps] == 0
+    return {
+        name: jnp.where(
+            is_new[:, None] if old.ndim == 2 else is_new, stack.declared[name].full(1), old
+        )
+        for name, old in slots.items()
+    }
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -105,22 +124,26 @@ def insert(
     arrays, counters, rows = spmd.run_on_stack(
         layout, stack.key, on_device, arrays, _flat(layout, ids), unfiltered, out_specs=out_specs
     )
-    written = TableRows(layout, table, {stack.key: arrays}).write(rows, values=values)
+    table_rows = TableRows(layout, table, {stack.key: arrays})
+    slots = {} if stack.rule.is_fused else _without_evicted_slots(stack, table_rows, rows)
+    written = table_rows.write(rows, values=values, stored=slots)
     return {**arrays, **written}, counters
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def remove(layout: Layout, table: Table, arrays: Arrays, ids: RawIds) -> tuple[Arrays, jax.Array]:
+def remove(
+    layout: Layout, table: Table, arrays: Arrays, step: jax.Array, ids: RawIds
+) -> tuple[Arrays, jax.Array]:
     """Empties the rows of some ids. Returns the new arrays, and how many rows those were."""
     stack = layout.stacks[table.stack]
     rows = find(layout, table, arrays, _flat(layout, ids))
     rows = jnp.where(group_by(rows, is_stable=False).is_last_of_group(), rows, -1)
 
-    def on_device(arrays: Arrays, rows: jax.Array) -> Arrays:
+    def on_device(arrays: Arrays, step: jax.Array, rows: jax.Array) -> Arrays:
         places = TableSpan.of(stack, table).local_rows(stack, rows)
-        return local_rows.clear(layout, stack, arrays, places)
+        return local_rows.clear(layout, stack, arrays, places, step)
 
-    cleared = spmd.run_on_stack(layout, stack.key, on_device, arrays, rows)
+    cleared = spmd.run_on_stack(layout, stack.key, on_device, arrays, step, rows)
     return cleared, (rows >= 0).sum(dtype=jnp.int32)
 
 
@@ -132,8 +155,10 @@ def expire(
     stack = layout.stacks[table.stack]
 
     def on_device(
-        arrays: Arrays, now: jax.Array, older_than: jax.Array
+        arrays: Arrays, step: jax.Array, older_than: jax.Array
     ) -> tuple[Arrays, jax.Array]:
+        now, _ = exact_counter.words(step)
+
         def expire_block(
             rows: jax.Array, state: tuple[Arrays, jax.Array]
         ) -> tuple[Arrays, jax.Array]:
@@ -144,16 +169,15 @@ def expire(
             is_stale = _is_owner(stack, table) & ~raw.is_padding(ids) & (idle > older_than)
             places = jnp.where(is_stale, places, stack.local.rows)
             removed += is_stale.sum(dtype=jnp.int32)
-            return local_rows.clear(layout, stack, arrays, places), removed
+            return local_rows.clear(layout, stack, arrays, places, step), removed
 
         rows = stack.placement.local_rows(table.rows)
         arrays, removed = residency.fold_blocks(rows, expire_block, (arrays, jnp.int32(0)))
         return arrays, collectives.reduce(jax.lax.psum, removed, stack.placement.local_shard_axes)
 
     out_specs = spmd.stack_specs(layout, {stack.key: arrays})[stack.key], jax.P()
-    now, _ = exact_counter.words(step)
     return spmd.run_on_stack(
-        layout, stack.key, on_device, arrays, now, older_than, out_specs=out_specs
+        layout, stack.key, on_device, arrays, step, older_than, out_specs=out_specs
     )
 
 
@@ -163,9 +187,9 @@ def rewound(index: Arrays, old_step: jax.Array, new_step: jax.Array) -> jax.Arra
 
     Otherwise they would lie in the future, and no id could be evicted until then.
     """
-    old_low, old_high = exact_counter.words(old_step)
-    new_low, new_high = exact_counter.words(new_step)
-    is_earlier = (new_high < old_high) | ((new_high == old_high) & (new_low < old_low))
+    old_low, _ = exact_counter.words(old_step)
+    new_low, _ = exact_counter.words(new_step)
+    is_earlier = exact_counter.is_less(new_step, old_step)
 
     def turn_back(_: jax.Array, last: jax.Array) -> jax.Array:
         is_empty = raw.is_padding(RawIds(index[ID_HIGH], index[ID_LOW]))

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe._src.base import transfers
+from jtbe._src.base import exact_counter, transfers
 from jtbe._src.base.arrays import group_by
 from jtbe._src.base.types import Array, Arrays, Stacks
-from jtbe._src.layout.stack_arrays import Role
+from jtbe._src.layout import change_stamps
+from jtbe._src.layout.stack_arrays import CHANGED_AT, COUNT, LAST, Role
 from jtbe._src.layout.structure import Layout, Table
 from jtbe._src.mesh import collectives, spmd
 from jtbe._src.storage import blocking, column_split, local_rows, residency
@@ -61,6 +62,20 @@ def _read_all_values(
     return _read_values(layout, key, arrays, span, jnp.arange(rows, dtype=jnp.int32))
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _read_slot(
+    layout: Layout, key: str, name: str, arrays: Arrays, span: TableSpan, numbers: Array
+) -> jax.Array:
+    declared = layout.stacks[key].declared[name]
+    flat = jnp.ravel(spmd.typed(layout.mesh_config, jax.P(), numbers))
+    rows = gather_stored(layout, key, arrays, span, flat)[name]
+    is_row = (flat >= 0) & (flat < span.rows)
+    rows = jnp.where(is_row[:, None] if declared.row_shape else is_row, rows, declared.full(1))
+    if rows.dtype == jnp.bfloat16:
+        rows = rows.astype(jnp.float32)
+    return rows.reshape((*numbers.shape, *declared.row_shape))
+
+
 def _write_distinct(
     layout: Layout, key: str, arrays: Arrays, span: TableSpan, ids: jax.Array, new: NewRows
 ) -> Arrays:
@@ -72,7 +87,6 @@ def _write_distinct(
     return spmd.run_on_stack(layout, key, on_device, arrays, span, ids, new)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
 def _write_ids(
     layout: Layout,
     key: str,
@@ -83,15 +97,21 @@ def _write_ids(
     stored: Arrays,
 ) -> Arrays:
     """Returns the arrays after `TableRows.write`."""
+    stack = layout.stacks[key]
     ids, values, stored = spmd.typed(layout.mesh_config, jax.P(), (ids, values, stored))
-    flat = jnp.ravel(ids)
+    is_kept, flat = stack.remapped(arrays, jnp.ravel(ids) >= 0, jnp.ravel(ids))
+    flat = jnp.where(is_kept, flat, -1)
     flat = jnp.where(group_by(flat, is_stable=True).is_last_of_group(), flat, -1)
     if values is not None:
-        values = values.reshape(-1, layout.stacks[key].dim)
+        values = values.reshape(-1, stack.dim)
         arrays = _write_distinct(layout, key, arrays, span, flat, values)
     if stored:
         arrays = _write_distinct(layout, key, arrays, span, flat, stored)
     return arrays
+
+
+_write_ids_to_copy = jax.jit(_write_ids, static_argnums=(0, 1))
+_write_ids_in_place = jax.jit(_write_ids, static_argnums=(0, 1), donate_argnums=2)
 
 
 def _write_consecutive(
@@ -137,6 +157,10 @@ class TableRows:
         """
         return gather_stored(self._layout, self._key, self._to_read(names), self._span, numbers)
 
+    def read_slot(self, name: str, numbers: Array) -> jax.Array:
+        """Returns a slot of some rows, as `Tables.slot` does. A bad row's is the initial one."""
+        return _read_slot(self._layout, self._key, name, self._to_read([name]), self._span, numbers)
+
     @transfers.explicit()
     def read_block(self, block: slice) -> np.ndarray:
         """Returns the float32 values of one of `blocking.blocks` on the host, `[n, dim]`."""
@@ -155,25 +179,34 @@ class TableRows:
             # On a CPU asarray is a view, and while one lives the array cannot be updated in place.
             result = {name: np.asarray(self._arrays[name])[span].copy() for name in names}
         else:
-            result = self._gather_on_host(names, rows)
+            result = self.read_on_host(names, np.arange(rows, dtype=np.int32))
         for name in whole_names:
             result[name] = np.array(self._arrays[name])
         return result
 
-    def _gather_on_host(self, names: list[str], rows: int) -> dict[str, np.ndarray]:
+    def read_on_host(self, names: list[str], numbers: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns a host copy of what `read_stored` gives, which it reads a block at a time."""
         stack = self._stack
         result = {
-            name: np.empty((rows, *stack.declared[name].row_shape), stack.declared[name].dtype)
+            name: np.empty(
+                (len(numbers), *stack.declared[name].row_shape), stack.declared[name].dtype
+            )
             for name in names
         }
-        for block in blocking.blocks(rows, stack.dim):
-            stored = self.read_stored(names, blocking.padded_ids(stack, block))
+        for block in blocking.blocks(len(numbers), stack.dim):
+            stored = self.read_stored(names, blocking.padded(stack, numbers[block]))
             for name, padded in stored.items():
                 result[name][block] = np.asarray(padded)[: block.stop - block.start]
         return result
 
     def write(
-        self, ids: Array, *, values: Array | None = None, stored: Mapping[str, Array] | None = None
+        self,
+        ids: Array,
+        *,
+        values: Array | None = None,
+        stored: Mapping[str, Array] | None = None,
+        step: jax.Array | None = None,
+        in_place: bool = False,
     ) -> Arrays:
         """Sets some rows, and evicts them from any cache.
 
@@ -183,18 +216,30 @@ class TableRows:
           ids: int32, of any shape.
           values: their new weights, float32 `[*ids.shape, dim]`.
           stored: their new rows of other per-row arrays by name, `[ids.size, ...]` in each's dtype.
+          step: `Tables.step`, by which a tracked table stamps the rows. It may be left out if
+            `stored` has their stamps, or the whole table counts as rewritten.
+          in_place: whether to use up the arrays that change, rather than copy them.
         """
         stack, stored = self._stack, dict(stored or {})
-        arrays = self._to_write([*stored] if values is None else [*stack.weights(), *stored])
-        return _write_ids(self._layout, self._key, arrays, self._span, ids, values, stored)
+        if stack.has_stamps and step is not None:
+            stored[CHANGED_AT] = jnp.broadcast_to(change_stamps.of_setter(step), ids.size)
+        names = [*stored] if values is None else [*stack.weights(), *stored]
+        arrays = self._to_write(names + stack.names(Role.REMAP))
+        write = _write_ids_in_place if in_place else _write_ids_to_copy
+        return write(self._layout, self._key, arrays, self._span, ids, values, stored)
 
-    def reset(self, ids: Array, values: Array) -> Arrays:
-        """Writes new weights, and gives the rows' slots and other state their initial values."""
-        initial = {}
-        for name in self._stack.names(Role.SLOT, Role.ROW_STATE):
-            array = self._stack.declared[name]
-            initial[name] = jnp.full((ids.size, *array.row_shape), array.initial, array.dtype)
-        return self.write(ids, values=values, stored=initial)
+    def reset(self, ids: Array, values: Array, step: jax.Array) -> Arrays:
+        """Writes new weights, and gives the rows' slots and other state their initial values.
+
+        A dynamic table's ids are then as if the latest update had admitted them.
+        """
+        names = self._stack.names(Role.SLOT, Role.ROW_STATE)
+        initial = {name: self._stack.declared[name].full(ids.size) for name in names}
+        if self._stack.index is not None:
+            initial[LAST] = jnp.full(ids.size, exact_counter.words(step)[0])
+        if COUNT in self._stack.declared:
+            initial[COUNT] = jnp.ones(ids.size, jnp.uint32)
+        return self.write(ids, values=values, stored=initial, step=step)
 
     def write_all(self, values: Array) -> Arrays:
         """Sets every row, from float32 `[rows, dim]`."""

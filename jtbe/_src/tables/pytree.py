@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 import jax
@@ -17,6 +17,9 @@ from jtbe._src.inputs import bounds_check, host_check
 from jtbe._src.inputs.csr import Inputs, as_int32
 from jtbe._src.inputs.raw import RawIds
 from jtbe._src.kernels import backend_registry, host_memory, policies
+from jtbe._src.layout import change_stamps, stacking
+from jtbe._src.layout.change_stamps import REWRITTEN_AT, SET_AT
+from jtbe._src.layout.specs import FeatureSpec, TableSpec
 from jtbe._src.layout.stack_arrays import ID_HIGH, ID_LOW, LAST
 from jtbe._src.layout.structure import Layout, Table
 from jtbe._src.mesh import spmd
@@ -30,7 +33,8 @@ from jtbe._src.storage import (
     whole_stacks,
 )
 from jtbe._src.storage.table_rows import TableRows
-from jtbe._src.tables import id_checks
+from jtbe._src.tables import applying_changes, finding_changes, id_checks
+from jtbe._src.tables.changes import Changes
 
 # The shape of every leaf of a stand-in. A real `step` has another, which tells the two apart.
 STAND_IN_SHAPE = (1, 1)
@@ -115,6 +119,10 @@ class Tables:
         sizes = jnp.where(is_chosen, size, index_counters.sizes(self.counters))
         return self._with_counters(index_counters.with_sizes(sizes))
 
+    def _after_setting(self, table: Table, arrays: Arrays) -> "Tables":
+        tables = self._with_arrays(table, arrays)
+        return _noting_time(tables, SET_AT, [table.name]) if table.dynamic else tables
+
     def _after_removal(self, table: Table, arrays: Arrays, removed: jax.Array) -> "Tables":
         size = index_counters.sizes(self.counters)[table.index] - removed
         return self._with_arrays(table, arrays)._with_size(table, size)
@@ -134,9 +142,156 @@ class Tables:
                 "set. Give it more rows with Tables.resized."
             )
         counters = index_counters.after_claim(self.counters, counted)
-        return self._with_arrays(table, arrays)._with_counters(
+        return self._after_setting(table, arrays)._with_counters(
             {**counters, "hits": self.counters["hits"]}
         )
+
+    @property
+    def specs(self) -> dict[str, TableSpec]:
+        """Each table's `TableSpec`, with its optimizer and any owner filled in.
+
+        Initializers are not kept. A quantized table is frozen, and if its format is none that
+        trains, its dtype is given as float32.
+
+        Example:
+          >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
+          >>> tables.specs["item"].rows
+          100
+        """
+        return {
+            name: stacking.spec_of(self.layout, table) for name, table in self.layout.tables.items()
+        }
+
+    @property
+    def features(self) -> dict[str, FeatureSpec]:
+        """Each feature's `FeatureSpec`, in the order of a `Batch`.
+
+        Example:
+          >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
+          >>> tables.features
+          {'item': FeatureSpec(table='item', pooling='sum')}
+        """
+        return dict(self.layout.features)
+
+    @property
+    @_outside_loss
+    @transfers.explicit()
+    def step_count(self) -> int | jax.Array:
+        """The number of updates so far: an int, or under `jit` an int32 that stops at 2**31 - 1.
+
+        Example:
+          >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
+          >>> tables.with_step(7).step_count
+          7
+        """
+        if id_checks.is_traced(self.step):
+            return exact_counter.saturated(self.step)
+        return exact_counter.decode(self.step)
+
+    @_outside_loss
+    @transfers.explicit()
+    def slot(self, name: str, slot: str, ids: ArrayLike | RawIds | None = None) -> jax.Array:
+        """Returns a copy of one of the optimizer's slots, for a table or for some of its rows.
+
+        Args:
+          name: the name of a table.
+          slot: the name of a slot, as its optimizer's description gives it.
+          ids: as in `weight`. An id that a dynamic table does not hold gets a fresh row's.
+
+        Returns:
+          `[*ids.shape, dim]` or `[*ids.shape]`, with `rows` for the shape without `ids`. Floats
+          are float32.
+
+        Raises:
+          ValueError: if the table has no such slot, or for an id outside the table.
+
+        Example:
+          >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(9, 8)}, optimizer=jtbe.optim.adam(0.1))
+          >>> tables.slot("item", "exp_avg", [3, 7]).shape
+          (2, 8)
+        """
+        table = self.layout.table(name)
+        slots = [each.name for each in table.optimizer.rule.slots]
+        if not slots:
+            raise ValueError(
+                f"table {name!r} has no slots, since its optimizer is {table.optimizer.kind}."
+            )
+        with checks.errors_about(f"table {name!r}"):
+            checks.known("slot", slot, slots)
+        rows: Array
+        if ids is None:
+            rows = jnp.arange(table.rows, dtype=jnp.int32)
+        elif table.dynamic is not None:
+            rows = self.find(name, id_checks.required_raw(table, ids))
+        else:
+            rows = id_checks.row_numbers(table, ids)
+        return self._rows_of(table).read_slot(slot, rows)
+
+    @_outside_loss
+    @transfers.explicit()
+    def changes(
+        self, since: int, *, names: Collection[str] | None = None, slots: bool = True
+    ) -> Changes:
+        """Returns the rows that a step, a setter or an eviction has written since an earlier count.
+
+        It covers the tables with `track_changes=True`, and dynamic ones. A row that was set while
+        the count was `since` is included. So is each row that owes a global decay. Every host must
+        make the call, and each gets all the rows.
+
+        Args:
+          since: an earlier `step_count`, such as that of the tables which are to take the changes.
+          names: the tables to cover. The default is all that track their changes, with a warning
+            if another one trains.
+          slots: whether to include the optimizer's slots, which a server does not need.
+
+        Returns:
+          The rows as they are now, on the host, for `with_changes`.
+
+        Raises:
+          ValueError: if `since` lies ahead, or a named table, or every table, is not tracked.
+          TypeError: under `jit`.
+
+        Example:
+          >>> specs = {"item": jtbe.TableSpec(100, 8, track_changes=True)}
+          >>> tables = jtbe.init(0, specs, optimizer=jtbe.optim.sgd(0.1))
+          >>> tables.reset_rows("item", [3, 7]).changes(since=0)
+          Changes(since=0, step_count=0, rows={'item': 2})
+        """
+        return finding_changes.find(self, since, names, checks.flag(slots, "slots"))
+
+    @_outside_loss
+    @transfers.explicit()
+    def with_changes(self, changes: Changes, *, donate: bool = False) -> "Tables":
+        """Returns these tables with the rows of some `Changes`, and with their `step_count`.
+
+        These may be sharded, stored or quantized in any way. Quantized rows come out as
+        `jtbe.quant.quantize` would make them. Unless `donate` is set, it copies as `with_weight`
+        does.
+
+        If the changes begin after this `step_count`, some are missing. That logs a warning, and the
+        count stays, so that `changes(since=step_count)` brings all that is needed.
+
+        Args:
+          changes: from tables of the same names and shapes.
+          donate: whether to write in place, which uses these tables up.
+
+        Returns:
+          New `Tables` of the same type.
+
+        Raises:
+          ValueError: if a table is unknown, has another shape, has slots that the changes lack, or
+            has a format that cannot hold a value. Nothing has then been written or used up.
+
+        Example:
+          >>> specs = {"item": jtbe.TableSpec(100, 8, track_changes=True)}
+          >>> tables = jtbe.init(0, specs, optimizer=jtbe.optim.sgd(0.1))
+          >>> server = jtbe.quant.quantize(tables, "int8")
+          >>> changes = tables.reset_rows("item", [3]).changes(since=server.step_count)
+          >>> bool(server.with_changes(changes).weight("item", [3]).any())
+          False
+        """
+        fields = applying_changes.apply(self, changes, checks.flag(donate, "donate"))
+        return dataclasses.replace(self, **fields)
 
     @_outside_loss
     @transfers.explicit()
@@ -215,11 +370,15 @@ class Tables:
         what = f"the weight of table {name!r}"
         if ids is None:
             values = value_checks.as_float32(array, (table.rows, table.dim), what)
-            return self._with_arrays(table, self._rows_of(table).write_all(values))
+            return rewritten(
+                self._with_arrays(table, self._rows_of(table).write_all(values)), [name]
+            )
         ids = id_checks.row_numbers(table, ids)
         id_checks.require_distinct(table, ids)
         values = value_checks.as_float32(array, (*ids.shape, table.dim), what)
-        return self._with_arrays(table, self._rows_of(table).write(ids, values=values))
+        return self._with_arrays(
+            table, self._rows_of(table).write(ids, values=values, step=self.step)
+        )
 
     @_outside_loss
     @transfers.explicit()
@@ -233,7 +392,8 @@ class Tables:
         Args:
           name: the name of a table.
           ids: integers of any shape. Id -1 is skipped, so a list of fixed length compiles once.
-            A dynamic table takes `RawIds`, keeps them, and skips those that it does not hold.
+            A dynamic table takes `RawIds`, keeps them as if the latest update had admitted them,
+            and skips those that it does not hold.
           weight: the rows' new values, `[*ids.shape, dim]`. The default is zeros.
 
         Returns:
@@ -259,7 +419,7 @@ class Tables:
         shape = (*ids.shape, table.dim)
         weight = jnp.zeros(shape, jnp.float32) if weight is None else weight
         values = value_checks.as_float32(weight, shape, f"the weight of table {name!r}")
-        return self._with_arrays(table, self._rows_of(table).reset(ids, values))
+        return self._after_setting(table, self._rows_of(table).reset(ids, values, self.step))
 
     @_outside_loss
     @transfers.explicit()
@@ -314,7 +474,9 @@ class Tables:
         table = self.layout.dynamic_table(name, "remove")
         self.layout.require_writable(name)
         arrays = self.stacks[table.stack]
-        removal = table_index.remove(self.layout, table, arrays, id_checks.required_raw(table, ids))
+        removal = table_index.remove(
+            self.layout, table, arrays, self.step, id_checks.required_raw(table, ids)
+        )
         return self._after_removal(table, *removal)
 
     @_outside_loss
@@ -383,7 +545,8 @@ class Tables:
             raise TypeError("resized places the ids on the host. Call it outside jax.jit.")
         rows, drop = checks.count(rows, "rows", minimum=1), checks.flag(drop, "drop")
         layout, stacks, size = resizing.resized(self, table, rows, drop)
-        return dataclasses.replace(self, layout=layout, stacks=stacks)._with_size(table, size)
+        resized = dataclasses.replace(self, layout=layout, stacks=stacks)
+        return rewritten(resized._with_size(table, size), [name])
 
     @_outside_loss
     def with_missing(self, missing: str) -> "Tables":
@@ -493,6 +656,7 @@ class Tables:
           >>> tables = tables.with_state_dict(tables.state_dict())
         """
         restored = dataclasses.replace(self, **state_dicts.restore(self.layout, state))
+        restored = rewritten(restored, self.layout.tables)
         if not self.layout.has_dynamic_tables:
             return restored
         sizes = [
@@ -582,7 +746,11 @@ class Tables:
             if LAST in arrays:
                 index = {name: arrays[name] for name in (ID_HIGH, ID_LOW, LAST)}
                 stacks[key] = {**arrays, LAST: table_index.rewound(index, self.step, step)}
-        return dataclasses.replace(self, step=step, stacks=stacks)
+        # Stamps that lie in the future tell nothing of what has changed.
+        is_earlier = exact_counter.is_less(step, self.step)
+        return rewritten(
+            dataclasses.replace(self, step=step, stacks=stacks), self.layout.tables, is_earlier
+        )
 
     @_outside_loss
     @transfers.explicit()
@@ -625,7 +793,11 @@ class Tables:
           >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
           >>> tables = tables.reset_stats()
         """
-        kinds = [kind for kind in self.counters if kind != index_counters.SIZE]
+        kinds = [
+            kind
+            for kind in self.counters
+            if kind not in (index_counters.SIZE, *change_stamps.COUNTERS)
+        ]
         return self._with_counters({kind: 0 * self.counters[kind] for kind in kinds})
 
     @_outside_loss
@@ -694,7 +866,25 @@ def counter_kinds(layout: Layout) -> tuple[str, ...]:
     kinds = tuple(bounds_check.KINDS)
     if any(stack.sets for stack in layout.stacks.values()):
         kinds += cache_policy.COUNTERS
+    if layout.tracked_tables:
+        kinds += change_stamps.COUNTERS
     return kinds + index_counters.KINDS if layout.has_dynamic_tables else kinds
+
+
+def _noting_time(
+    tables: Tables, kind: str, names: Collection[str], only_if: jax.Array | bool = True
+) -> Tables:
+    """Returns the same tables, with the time of a write just now in one counter of each."""
+    is_chosen = np.isin(list(tables.layout.tables), list(names))[:, None] & only_if
+    now = change_stamps.time_of_setter(tables.step)[None]
+    return tables._with_counters({kind: jnp.where(is_chosen, now, tables.counters[kind])})
+
+
+def rewritten(tables: Tables, names: Collection[str], only_if: jax.Array | bool = True) -> Tables:
+    """Returns the same tables, in which every row of these counts as written just now."""
+    if not tables.layout.tracked_tables:
+        return tables
+    return _noting_time(tables, REWRITTEN_AT, names, only_if)
 
 
 def partition_specs(tables: Tables) -> Tables:

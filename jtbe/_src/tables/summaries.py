@@ -18,6 +18,7 @@ _ADDED = (
     "weight_bytes",
     "slot_bytes",
     "index_bytes",
+    "stamp_bytes",
     "cache_bytes",
     "ids",
     "distinct_ids",
@@ -52,6 +53,8 @@ def _size_figures(layout: Layout, table: Table) -> dict[str, Any]:
     }
     if layout.has_dynamic_tables:
         figures["index_bytes"] = total_bytes(map(alone.whole_shape, alone.names(Role.INDEX)))
+    if any(other.has_stamps for other in layout.stacks.values()):
+        figures["stamp_bytes"] = total_bytes(map(alone.whole_shape, alone.names(Role.CHANGE_STAMP)))
     if any(other.memory != "device" for other in layout.stacks.values()):
         share_of_cache = table.rows / sum(other.rows for other in stack.tables)
         figures["memory"] = stack.memory
@@ -88,10 +91,11 @@ def summary(tables: object, inputs: Inputs | None = None) -> Summary:
 
     Returns:
       For each table, `rows`, `dim`, `dtype`, `optimizer`, `weight_bytes` (with any scales) and
-      `slot_bytes`. If any table is dynamic, there is also `index_bytes`. If any is in host memory,
-      there are `memory` and, for one device, `cache_bytes`. Inputs add `ids` (without padding),
-      `distinct_ids`, `bad_ids`, `mean_bag_length`, `hottest_row` (a dynamic table's is a raw id)
-      and `hottest_count`, over all the features of the table.
+      `slot_bytes`. If any table is dynamic, there is also `index_bytes`, and if a fixed one tracks
+      its changes, `stamp_bytes`. If any is in host memory, there are `memory` and, for one device,
+      `cache_bytes`. Inputs add `ids` (without padding), `distinct_ids`, `bad_ids`,
+      `mean_bag_length`, `hottest_row` (a dynamic table's is a raw id) and `hottest_count`, over all
+      the features of the table.
 
     Example:
       >>> tables = jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=jtbe.optim.sgd(0.1))
