@@ -69,7 +69,11 @@ def benchmark_tracking(scale: float, rounds: int) -> None:
             },
             rounds,
         )
-        figures = f"{ms['plain']:.1f}", f"{ms['tracked']:.1f}", f"{ms['tracked'] / ms['plain']:.2f}x"
+        figures = (
+            f"{ms['plain']:.1f}",
+            f"{ms['tracked']:.1f}",
+            f"{ms['tracked'] / ms['plain']:.2f}x",
+        )
         rows.append([workload.name, placement.title, *figures])
     print_table(["Workload", "Placement", "Step, ms", "Tracked, ms", "Ratio"], rows)
 
@@ -149,7 +153,11 @@ def benchmark_top_k(scale: float, rounds: int) -> None:
             np.testing.assert_allclose(calls["top_k"]()[0], calls["dense"]()[0], atol=1e-5)
             ms = time_in_turns(calls, rounds)
             megabytes = ours.memory_analysis().temp_size_in_bytes / 1e6
-            figures = f"{ms['top_k']:,.0f}", f"{ms['dense']:,.0f}", f"{ms['top_k'] / ms['dense']:.2f}x"
+            figures = (
+                f"{ms['top_k']:,.0f}",
+                f"{ms['dense']:,.0f}",
+                f"{ms['top_k'] / ms['dense']:.2f}x",
+            )
             rows.append([placement.title, str(batch), f"{k:,}", *figures, f"{megabytes:.1f}"])
     titles = ["Placement", "Queries", "k", "top_k, ms", "On a float32 copy, ms", "Ratio"]
     print_table([*titles, "Extra memory per device, MB"], rows)

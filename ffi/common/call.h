@@ -15,8 +15,8 @@
 // after its token, and the new ones after its workspace. Those, and the route's remap and optional
 // results, are empty where they are not needed.
 //
-// A row_gradients call is a norm of one stack that fills a RowGradients instead. Its count and its
-// rows come after hyper, and change in place. Its results are sums, workspace, count and rows.
+// A row_gradients call is a norm of one stack that fills a RowGradients instead. The count, rows
+// and tables come after hyper, and change in place. The results are sums, workspace and those.
 //
 // A stack is its weights, then the scales and remap that it has, then the slots that the call
 // needs, and then in an update any stamps of its changes. Under a cache, the same arrays of its
@@ -165,10 +165,12 @@ class Call {
     };
     const auto count = in_place();
     const auto rows = in_place();
-    Require(
-        stacks.size() == 1 && count.size() == 1 && Size(sums) == std::ssize(rows) * stacks[0].dim,
-        "there must be one stack, one count, and a sum for each row");
-    gradients = {count.data(), rows.data(), Data<float>(sums), static_cast<int32_t>(rows.size())};
+    const auto tables = in_place();
+    Require(stacks.size() == 1 && count.size() == 1 && tables.size() == rows.size() &&
+                Size(sums) == std::ssize(rows) * stacks[0].dim,
+            "there must be one stack, one count, and a sum for each row");
+    gradients = {count.data(), rows.data(), tables.data(), Data<float>(sums),
+                 static_cast<int32_t>(rows.size())};
   }
 
   void ReadRoute(Buffers& buffers, ffi::Span<const int32_t> words) {

@@ -285,6 +285,7 @@ class TableUpdate {
     if (!Within(first, runs.count, list.room)) return;  // Only tables that overlap can do this.
     for (int32_t run = 0; run < runs.count; ++run) {
       list.rows[first + run] = table_.first_row + RowOf(runs.keys[runs.starts[run]]);
+      list.tables[first + run] = index_;
     }
     kernels_.sum(stack_.dim, runs, limit, list.sums + int64_t{first} * stack_.dim);
   }

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <vector>
 
+#include "cpu/memory.h"
 #include "cpu/table_update.h"
 
 namespace jtbe::cpu {
@@ -88,6 +89,12 @@ void Update(const Call& call, const WorkList& work, const Kernels& kernels,
             const Threads& threads) {
   Require(!call.squares || call.num_squares == 1 || call.num_squares == call.num_entries,
           "squares must be one number, or one for each id");
+  if (call.lists_gradients) {
+    // XLA maps a large buffer anew for each call, and small pages would fault for every few rows.
+    const RowGradients& list = call.gradients;
+    AdviseHugePages(reinterpret_cast<char*>(list.sums),
+                    int64_t{list.room} * call.stacks[0].dim * sizeof(float));
+  }
   Squares squares;
   std::vector<TableUpdate> tables = GroupByTable(call, work, kernels, threads, squares);
   if (HasEntries(call)) AssignEntries(call, tables);

@@ -30,6 +30,7 @@ struct TableContext {
   TableShare share;
   Hyper hyper;
   Table table;
+  int32_t table_index;
   Slots slots;
   Stack stacks[2];  // The table's stack, then that of its cache's lines.
 };
@@ -40,6 +41,7 @@ struct Chunks {
   const TableShare& share;
   const Hyper& hyper;
   const Table& table;
+  const int32_t& table_index;
   const Slots& slots;
   const Stack& stack;  // The stack of its cache's lines follows it in memory.
   const ChunkTiling tiling;
@@ -50,6 +52,7 @@ struct Chunks {
         share(context.share),
         hyper(context.hyper),
         table(context.table),
+        table_index(context.table_index),
         slots(context.slots),
         stack(context.stacks[0]),
         tiling(stack.dim, work.chunk_limit),
@@ -89,7 +92,10 @@ JTBE_DEVICE void ListRow(const Chunks& chunks, int32_t row, Gradient gradient) {
   const bool is_first_lane = chunks.group.lane == 0;
   const int32_t place = chunks.group.FromFirst(is_first_lane ? atomicAdd(list.count, 1) : 0);
   if (!Within(place, 1, list.room)) return;  // Only tables that overlap can do this.
-  if (is_first_lane) list.rows[place] = chunks.table.first_row + row;
+  if (is_first_lane) {
+    list.rows[place] = chunks.table.first_row + row;
+    list.tables[place] = chunks.table_index;
+  }
   float* sum = list.sums + int64_t{place} * chunks.stack.dim;
   ForColumns<W, kFits>(chunks.group, chunks.stack.dim,
                        [&](int32_t column) { Store(sum + column, gradient(column)); });
@@ -275,6 +281,7 @@ JTBE_DEVICE void LoadContext(const Work& work, int32_t table, TableContext& cont
   context.share = work.table_shares[table];
   context.hyper = work.hyper[table];
   context.table = work.in.tables[table];
+  context.table_index = table;
   context.stacks[0] = work.in.stacks[context.table.stack];
   const Stack& stack = context.stacks[0];
   if (IsGeneral(kJob)) context.stacks[1] = work.in.stacks[stack.lines];

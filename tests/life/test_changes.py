@@ -72,7 +72,9 @@ def test_each_setter_counts_and_a_skipped_step_does_not():
     assert (rows["fixed"].tolist(), rows["small"].tolist()) == ([5, 300], [6])
     assert set(rows["dynamic"]) >= set(differing_rows(tables, set_some(tables), "dynamic"))
     expired = tables.expire("dynamic", older_than=1)
-    assert_array_equal(expired.changes(3).rows["dynamic"], differing_rows(tables, expired, "dynamic"))
+    assert_array_equal(
+        expired.changes(3).rows["dynamic"], differing_rows(tables, expired, "dynamic")
+    )
     assert len(train(set_some(tables), 3).changes(since=4).rows["fixed"]) == 0
 
     output, pullback = jtbe.vjp(tables, inputs(9))
@@ -173,7 +175,7 @@ def test_they_go_in_blocks_and_in_place(monkeypatch):
     jtbe.assert_in_place(jax.jit(lambda t: t.with_changes(few), donate_argnums=0), tables)
 
     tables = jit_step(tables, {"t": np.arange(0, 200_000, 2)})
-    assert 100_000 * 64 > blocking.BLOCK_ELEMENTS
+    assert blocking.BLOCK_ELEMENTS < 100_000 * 64
     (arrays,) = server.stacks.values()
     address = arrays["weight"].unsafe_buffer_pointer()
     server = server.with_changes(tables.changes(since=0), donate=True)
@@ -188,7 +190,7 @@ def test_a_frozen_replica_of_another_dtype_takes_the_values_that_lookups_give():
     ids = {"fixed": np.arange(301)}
     expected = jtbe.lookup(tables, ids)["fixed"].astype(jnp.bfloat16)
     assert_array_equal(replica.weight("fixed").astype(jnp.bfloat16), expected)
-    assert before.step_count == 0 and before.stats()["dynamic"]["size"] == 0
+    assert (before.step_count, before.stats()["dynamic"]["size"]) == (0, 0)
 
 
 def test_a_pruned_server_takes_the_rows_that_it_keeps():
@@ -255,7 +257,11 @@ def test_errors_lose_nothing():
     for replica, given, message in [
         (make(), tables.changes(0, slots=False), "lack its exp_avg.*slots=True"),
         (make(optimizer=lion), changes, "has optax:lion, and these changes, from adam"),
-        (make().resized("dynamic", 4096), changes, "2,048 x 12, and this is a dynamic table of 4,0"),
+        (
+            make().resized("dynamic", 4096),
+            changes,
+            "2,048 x 12, and this is a dynamic table of 4,0",
+        ),
         (one_table(), changes, "these tables lack: unknown table 'dynamic'"),
         (server, broken, "table 'small' hold a value"),
         (server, large, "too large for format 'int8'"),

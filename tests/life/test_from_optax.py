@@ -124,7 +124,9 @@ def test_its_name_identifies_it_in_a_checkpoint(tmp_path):
     restored = jtbe.checkpoint.restore(tmp_path / "c", jax.eval_shape(lambda: make("a/b lion")))
     assert jax.tree.structure(restored) == jax.tree.structure(trained)
     assert_same_state(life_cases.train(restored, 1), life_cases.train(trained, 1))
-    with pytest.raises(ValueError, match=r"optimizer optax:a/b lion in .* not optax:tiger.*warm_st"):
+    with pytest.raises(
+        ValueError, match=r"optimizer optax:a/b lion in .* not optax:tiger.*warm_st"
+    ):
         jtbe.checkpoint.restore(tmp_path / "c", make("tiger"))
 
 

@@ -16,14 +16,16 @@ from jtbe._src.tables import health_checks
 from jtbe.sharding import TableWise
 from support import meshes, sweeps
 from support.cases import assert_close, constant_tables, make_optimizer
-from support.life_cases import DIM, DTYPES, MEMORIES, PLACEMENTS, inputs, looked_up, make, train
+from support.life_cases import DIM, DTYPES, MEMORIES, inputs, looked_up, make, train
 
 
 def test_the_specs_and_features_are_those_given():
     lion = optim.from_optax(optax.scale_by_lion(), 0.1, name="lion")
     specs = {
         "a": jtbe.TableSpec(9, 4, optimizer=lion, sharding=P("x"), track_changes=True),
-        "b": jtbe.TableSpec(99, 4, dtype=jnp.int8, stochastic_rounding=False, sharding=TableWise("x", 1)),
+        "b": jtbe.TableSpec(
+            99, 4, dtype=jnp.int8, stochastic_rounding=False, sharding=TableWise("x", 1)
+        ),
         "c": jtbe.TableSpec(1024, 2, dynamic=jtbe.Dynamic("lfu"), sharding=P(None, "x")),
         "d": jtbe.TableSpec(99, 2, memory="host", cache=jtbe.Cache(0.5, "lfu")),
     }
@@ -89,7 +91,9 @@ def check_norms(tables):
 @pytest.mark.parametrize("optimizer", ["global", "ftrl", "sgd"])
 def test_health(optimizer, placement, memory, dtype, monkeypatch):
     monkeypatch.setattr(health_checks, "_BLOCK_ELEMENTS", 100 * DIM)
-    figures = check_norms(train(make(placement, memory, make_optimizer(optimizer), dtype=dtype), 0, 1))
+    figures = check_norms(
+        train(make(placement, memory, make_optimizer(optimizer), dtype=dtype), 0, 1)
+    )
     ids = np.concatenate([inputs(seed)["fixed"].ravel() for seed in (0, 1)])
     assert figures["fixed"]["trained_share"] == len(set(ids) - {-1}) / 301
 
@@ -111,7 +115,16 @@ def test_health_counts_what_is_not_finite():
     assert (scalars["t/non_finite_rows"], scalars["t/non_finite_slots"]) == (2, 1)
     assert (scalars["t/min_norm"], scalars["t/max_norm"]) == pytest.approx((5, 5e30))
     assert all(isinstance(value, float) for value in scalars.values())
-    assert str(figures).splitlines()[1].split() == "t 4 5.00 2.5e+30 5e+30 2 1 0.25".split()
+    assert str(figures).splitlines()[1].split() == [
+        "t",
+        "4",
+        "5.00",
+        "2.5e+30",
+        "5e+30",
+        "2",
+        "1",
+        "0.25",
+    ]
 
 
 def test_health_does_not_guess():
@@ -119,7 +132,9 @@ def test_health_does_not_guess():
     assert figures["fixed"]["trained_share"] is None
     assert (figures["dynamic"]["rows"], figures["dynamic"]["mean_norm"]) == (0, None)
     tables = train(make(optimizer=optim.sgd(1)), 0)
-    assert jtbe.health(tables.with_state_dict(tables.state_dict()))["fixed"]["trained_share"] is None
+    assert (
+        jtbe.health(tables.with_state_dict(tables.state_dict()))["fixed"]["trained_share"] is None
+    )
     with pytest.raises(TypeError, match=r"outside jax\.jit"):
         jax.jit(jtbe.health)(tables)
 

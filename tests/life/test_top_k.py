@@ -68,7 +68,9 @@ def test_a_pruned_id_scores_zero(placement):
     data = quant.pack(np.float32([[-1], [2], [-3]]), "fp32").data
     table = quant.PackedTable(data, "fp32", 1, remap=[2, -1, 1, 0, 1])
     mesh = None if placement == "none" else meshes.make(2, 2)
-    served = quant.from_packed({"t": table}, mesh=mesh, sharding=meshes.PLACEMENTS[2].get(placement))
+    served = quant.from_packed(
+        {"t": table}, mesh=mesh, sharding=meshes.PLACEMENTS[2].get(placement)
+    )
     scores, ids = jtbe.top_k(served, "t", [1.0], 5)
     assert (scores.tolist(), ids.tolist()) == ([2, 2, 0, -1, -3], [2, 4, 1, 3, 0])
 

@@ -29,7 +29,9 @@ def make(placement="none", memory="device", optimizer=ADAM, seed=0, backend="aut
     spec = {"sharding": meshes.PLACEMENTS[2].get(placement), **MEMORIES[memory], **spec}
     spec.setdefault("track_changes", True)
     specs = {
-        name: jtbe.TableSpec(rows, DIM, dynamic=jtbe.Dynamic() if name == "dynamic" else None, **spec)
+        name: jtbe.TableSpec(
+            rows, DIM, dynamic=jtbe.Dynamic() if name == "dynamic" else None, **spec
+        )
         for name, rows in ROWS.items()
     }
     return jtbe.init(seed, specs, optimizer=optimizer, mesh=mesh_of(placement), backend=backend)
@@ -79,11 +81,15 @@ def assert_same_bits(a, b):
     """Asserts that two collections have the same state dict, byte for byte."""
 
     def as_bytes(state):
-        return jax.tree.map(lambda leaf: (np.asarray(leaf).dtype, np.asarray(leaf).tobytes()), state)
+        return jax.tree.map(
+            lambda leaf: (np.asarray(leaf).dtype, np.asarray(leaf).tobytes()), state
+        )
 
     a, b = as_bytes(a.state_dict()), as_bytes(b.state_dict())
     assert a.keys() == b.keys()
     for name in a["tables"]:
         assert a["tables"][name].keys() == b["tables"][name].keys()
-        assert [key for key, value in a["tables"][name].items() if value != b["tables"][name][key]] == []
+        assert [
+            key for key, value in a["tables"][name].items() if value != b["tables"][name][key]
+        ] == []
     assert a["step"] == b["step"]

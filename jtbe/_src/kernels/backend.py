@@ -1,7 +1,7 @@
 """What a backend must implement. `primitives.py` describes each operation."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,15 @@ from jtbe._src.kernels.routes import Routed, RoutePlan
 from jtbe._src.layout import stacking
 from jtbe._src.layout.structure import Layout
 from jtbe._src.optimizers.record import ASCENT_RATE, ASSIGN
+
+
+class RowGradients(NamedTuple):
+    """The distinct rows of a stack that have a gradient, in any order and then some spare room."""
+
+    size: jax.Array  # `[1]`, how many there are.
+    rows: jax.Array  # `[room]`. The spare room holds the row past the end.
+    tables: jax.Array  # `[room]`, the index of each row's table. The spare room holds some table's.
+    sums: jax.Array  # `[room, dim]`. The spare room holds anything.
 
 
 class Backend(Protocol):
@@ -90,7 +99,7 @@ class Backend(Protocol):
         cotangents: Cotangents,
         *,
         room: int,
-    ) -> tuple[jax.Array, jax.Array, jax.Array]: ...
+    ) -> RowGradients: ...
 
     def route(
         self,

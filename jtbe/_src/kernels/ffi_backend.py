@@ -15,7 +15,7 @@ from jtbe._src.inputs import bounds_check
 from jtbe._src.inputs.csr import IdBatch, as_float32
 from jtbe._src.kernels import blocks as block_descriptors
 from jtbe._src.kernels import descriptors, index_calls, routes
-from jtbe._src.kernels.backend import Backend
+from jtbe._src.kernels.backend import Backend, RowGradients
 from jtbe._src.kernels.blocks import Block, Swaps
 from jtbe._src.kernels.index_calls import IndexCall
 from jtbe._src.kernels.routes import Routed, RoutePlan
@@ -302,13 +302,17 @@ class FfiBackend(Backend):
         cotangents: Cotangents,
         *,
         room: int,
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+    ) -> RowGradients:
         (stack,) = (layout.stacks[key] for key in stacks)
         call = KernelCall("row_gradients", layout, "ignore", stacks, hyper, id_batches, cotangents)
-        empty_list = jnp.zeros(1, jnp.int32), jnp.full(room, stack.rows, jnp.int32)
+        empty_list = (
+            jnp.zeros(1, jnp.int32),
+            jnp.full(room, stack.rows, jnp.int32),
+            jnp.full(room, stack.tables[0].index, jnp.int32),
+        )
         shape = jax.ShapeDtypeStruct((room, stack.dim), jnp.float32)
-        sums, count, rows = self._run(call, [shape], in_place=empty_list)
-        return count, rows, sums
+        sums, size, rows, tables = self._run(call, [shape], in_place=empty_list)
+        return RowGradients(size, rows, tables, sums)
 
     def route(
         self,

@@ -16,6 +16,7 @@ from jtbe._src.formats.row_formats import Format
 from jtbe._src.inputs import bounds_check
 from jtbe._src.inputs.csr import MAX_IDS, IdBatch
 from jtbe._src.kernels import routes
+from jtbe._src.kernels.backend import RowGradients
 from jtbe._src.kernels.blocks import Block, Swaps
 from jtbe._src.kernels.kernel_primitive import UnderVmap, kernel, result
 from jtbe._src.kernels.routes import Routed, RoutePlan
@@ -159,16 +160,12 @@ def row_gradients(
     cotangents: Cotangents,
     *,
     room: int,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Sums the gradient of each distinct row of one stack, which need hold no arrays.
-
-    Returns:
-      How many rows there are, `[1]`. Those rows `[room]`, in any order and followed by the row past
-      the end. And their gradients `[room, dim]`, followed by anything.
-    """
+) -> RowGradients:
+    """Sums the gradient of each distinct row of one stack, which need hold no arrays."""
     _check_size(id_batches)
     (key,) = stacks
-    return result([1], jnp.int32), result([room], jnp.int32), result([room, layout.stacks[key].dim])
+    by_row, sums = result([room], jnp.int32), result([room, layout.stacks[key].dim])
+    return RowGradients(result([1], jnp.int32), by_row, by_row, sums)
 
 
 @kernel()

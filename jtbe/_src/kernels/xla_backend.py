@@ -23,7 +23,7 @@ from jtbe._src.kernels import (
     xla_index,
     xla_update,
 )
-from jtbe._src.kernels.backend import Backend
+from jtbe._src.kernels.backend import Backend, RowGradients
 from jtbe._src.kernels.blocks import Block, Swaps
 from jtbe._src.kernels.policies import COUNTERS
 from jtbe._src.kernels.routes import Routed, RoutePlan
@@ -69,6 +69,21 @@ def _gradient(
     return sum_by_row(all_rows, all_values, stack.rows) if all_rows else None
 
 
+def _tables_of_rows(
+    stack: Stack, id_batches: Sequence[IdBatch], rows: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the index of each row's table, and the row's number in that table, both `[n]`."""
+    indices = jnp.array([table.index for table in stack.tables], jnp.int32)
+    first_rows = jnp.array([table.first_row for table in stack.tables], jnp.int32)
+    if id_batches[0].tables is not None:
+        # Other devices' tables overlap this one's, so they are moved past the end.
+        used = jnp.concatenate([id_batch.table_indices for id_batch in id_batches])
+        first_rows = jnp.where(jnp.isin(indices, used), first_rows, stack.rows)
+        first_rows, indices = jax.lax.sort((first_rows, indices))
+    member = find_last(first_rows, rows)
+    return indices[member], rows - first_rows[member]
+
+
 def _step(
     stack: Stack,
     arrays: Arrays,
@@ -86,7 +101,7 @@ def _step(
         return None
     rows, grads = gradient
     old = {name: take(array, rows) for name, array in arrays.items()}
-    tables, numbers = xla_update.tables_of_rows(stack, [coo.id_batch for coo in coos], rows)
+    tables, numbers = _tables_of_rows(stack, [coo.id_batch for coo in coos], rows)
     by_row = jnp.asarray(hyper)[tables]
     shared = hyperparams.unpack(by_row)
     columns = ColumnPass(shared.first_column, shared.whole_dim, known) if known else ALL_COLUMNS
@@ -247,15 +262,16 @@ class XlaBackend(Backend):
         cotangents: Cotangents,
         *,
         room: int,
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+    ) -> RowGradients:
         (stack,) = (layout.stacks[key] for key in stacks)
         coos = [CooIds(layout, id_batch) for id_batch in id_batches]
         nothing = jnp.zeros(0, jnp.int32), jnp.zeros((0, stack.dim), jnp.float32)
         rows, sums = _gradient(stack, hyper, coos, cotangents) or nothing
         spare = room - rows.shape[0]
-        count = (rows < stack.rows).sum(dtype=jnp.int32, keepdims=True)
+        size = (rows < stack.rows).sum(dtype=jnp.int32, keepdims=True)
         rows = jnp.pad(rows, (0, spare), constant_values=stack.rows)
-        return count, rows, jnp.pad(sums, [(0, spare), (0, 0)])
+        tables, _ = _tables_of_rows(stack, id_batches, rows)
+        return RowGradients(size, rows, tables, jnp.pad(sums, [(0, spare), (0, 0)]))
 
     def route(
         self,

@@ -1,37 +1,18 @@
 """Takes an optimizer step on stored rows in `jax.numpy`: decodes, applies the rule, encodes."""
 
-from collections.abc import Sequence
-
 import jax
 import jax.numpy as jnp
 
 from jtbe._src.base import abi
-from jtbe._src.base.arrays import find_last
 from jtbe._src.base.row_random import Rounding, RowRandom
 from jtbe._src.base.types import Arrays
 from jtbe._src.formats.column_shards import ALL_COLUMNS, Columns
 from jtbe._src.formats.row_formats import Format
-from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.kernels import hyperparams
 from jtbe._src.layout import change_stamps
 from jtbe._src.layout.stack_arrays import CHANGED_AT
 from jtbe._src.layout.structure import Stack
 from jtbe._src.optimizers.record import Slots, Step
-
-
-def tables_of_rows(
-    stack: Stack, id_batches: Sequence[IdBatch], rows: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Returns the index of each row's table, and the row's number in that table, both `[n]`."""
-    indices = jnp.array([table.index for table in stack.tables], jnp.int32)
-    first_rows = jnp.array([table.first_row for table in stack.tables], jnp.int32)
-    if id_batches[0].tables is not None:
-        # Other devices' tables overlap this one's, so they are moved past the end.
-        used = jnp.concatenate([id_batch.table_indices for id_batch in id_batches])
-        first_rows = jnp.where(jnp.isin(indices, used), first_rows, stack.rows)
-        first_rows, indices = jax.lax.sort((first_rows, indices))
-    member = find_last(first_rows, rows)
-    return indices[member], rows - first_rows[member]
 
 
 def _decoded_slots(stack: Stack, stored: Arrays) -> Slots:

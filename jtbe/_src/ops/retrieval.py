@@ -37,10 +37,14 @@ from jtbe._src.tables.validation import require_tables
 
 # The most floats in a block of rows, or of their scores. Both then stay in a CPU's cache.
 _BLOCK_ELEMENTS = 1 << 19
-# The queries that share one pass over the table.
+# The queries that share one pass over the table, unless `k` is large.
 _QUERIES_PER_PASS = 256
-# The runs that are gathered before they are merged with the best so far, since a merge sorts.
+# Up to so many queries each read the rows by themselves, which beats decoding them for a product.
+_FEW_QUERIES = 3
+# The fewest runs that are gathered before they are merged with the best so far.
 _RUNS_PER_MERGE = 2048
+# The cost of selecting from one more run, in elements of rows that are scored again.
+_RUN_COST = 8
 _LONGEST_RUN = 128
 
 _T = TypeVar("_T")
@@ -88,21 +92,35 @@ class _Search:
         self._mesh_config, self._column_axes = layout.mesh_config, stack.placement.column_axes
         self._scan, self._dim = scan, stack.local.dim
         # Longer runs leave less to select from in the first pass, and more to score in the second.
-        self._run = min(2 << int(math.log2(scan.size / k / self._dim + 1) / 2), _LONGEST_RUN)
+        balance = math.sqrt(_RUN_COST * scan.size / (k * self._dim))
+        self._run = min(1 << round(math.log2(max(balance, 1))), _LONGEST_RUN)
         self._runs = ceil_div(scan.size, self._run)
-        self._k = min(k, scan.size)
-        self._kept_runs = min(k, self._runs)
+        self._k, self._kept_runs = min(k, scan.size), min(k, self._runs)
+        # A merge sorts what it keeps, so many times as much must come between two merges.
+        self._runs_per_merge = max(_RUNS_PER_MERGE, 16 * self._kept_runs)
 
-    def _product(self, subscripts: str, values: jax.Array, queries: jax.Array) -> jax.Array:
-        part = jnp.einsum(subscripts, values, queries, precision=jax.lax.Precision.HIGHEST)
+    def _total(self, part: jax.Array) -> jax.Array:
         return collectives.reduce(jax.lax.psum, part, self._column_axes)
+
+    def _are_few(self, queries: jax.Array) -> bool:
+        return len(queries) <= _FEW_QUERIES and not self._scan.rounds
+
+    def _all_scores(self, rows: jax.Array, queries: jax.Array) -> jax.Array:
+        """Returns the score of each of some rows `[n]` for each query, `[queries, n]`."""
+        if self._are_few(queries):
+            each = jnp.broadcast_to(rows, (len(queries), len(rows)))
+            return self._total(self._scan.products(each, queries))
+        precision = jax.lax.Precision.HIGHEST
+        return self._total(jnp.matmul(queries, self._scan.values(rows).T, precision=precision))
 
     def _best_runs(self, queries: jax.Array) -> jax.Array:
         """Returns the runs with the highest scores, `[queries, kept runs]`, or -1 for none."""
         count, run = len(queries), self._run
-        per_block = min(max(_BLOCK_ELEMENTS // (max(count, self._dim) * run), 1), self._runs)
+        # Each row of a block takes an id and a score for each of few queries, or else its values.
+        width = 2 * count if self._are_few(queries) else max(count, self._dim)
+        per_block = min(max(_BLOCK_ELEMENTS // (width * run), 1), self._runs)
         blocks = ceil_div(self._runs, per_block)
-        merges = ceil_div(blocks, ceil_div(max(_RUNS_PER_MERGE, self._kept_runs), per_block))
+        merges = ceil_div(blocks, ceil_div(self._runs_per_merge, per_block))
         per_merge = ceil_div(blocks, merges)
 
         def score_block(block: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -110,15 +128,15 @@ class _Search:
             located = self._scan.locate(
                 runs[0] * run + jnp.arange(per_block * run, dtype=jnp.int32)
             )
-            scores = self._product("nd,qd->nq", self._scan.values(located), queries)
+            scores = self._all_scores(located.rows, queries)
             scores = jnp.where(jnp.isnan(scores), jnp.inf, scores)  # A maximum may drop a NaN.
             is_row = (located.ids >= 0).reshape(per_block, run)
-            scores = jnp.where(is_row[..., None], scores.reshape(per_block, run, count), -jnp.inf)
-            return scores.max(axis=1), jnp.where(is_row.any(axis=1), runs, -1)
+            scores = jnp.where(is_row[None], scores.reshape(count, per_block, run), -jnp.inf)
+            return scores.max(axis=2), jnp.where(is_row.any(axis=1), runs, -1)
 
         def merge(best: _Best, its_blocks: jax.Array) -> tuple[_Best, None]:
             scores, runs = jax.lax.map(score_block, its_blocks)
-            scores = scores.reshape(-1, count).T
+            scores = scores.swapaxes(0, 1).reshape(count, -1)
             new = _Best(scores, jnp.broadcast_to(runs.ravel(), scores.shape))
             return _select(_joined(best, new), self._kept_runs), None
 
@@ -137,10 +155,8 @@ class _Search:
 
         def score(columns: jax.Array) -> _Best:
             located = self._scan.locate(positions[:, columns].ravel())
-            values = self._scan.values(located).reshape(count, len(columns), self._dim)
-            return _Best(
-                self._product("qnd,qd->nq", values, queries), located.ids.reshape(count, -1).T
-            )
+            ids, rows = (array.reshape(count, -1) for array in located)
+            return _Best(self._total(self._scan.products(rows, queries)).T, ids.T)
 
         most = max(_BLOCK_ELEMENTS // (count * self._dim), 1)
         scores, ids = _in_batches(score, positions.shape[1], most)
@@ -155,7 +171,8 @@ class _Search:
             most = max(_BLOCK_ELEMENTS // (self._kept_runs * self._run * self._dim), 1)
             return _in_batches(lambda i: self._best_in_runs(some[i], runs[i]), len(some), most)
 
-        return _in_batches(search, len(queries), _QUERIES_PER_PASS)
+        most = max(_QUERIES_PER_PASS * _RUNS_PER_MERGE // self._runs_per_merge, 1)
+        return _in_batches(search, len(queries), most)
 
 
 def _without(best: _Best, excluded: jax.Array) -> _Best:

@@ -25,6 +25,9 @@ _CPU_CHUNK_ELEMENTS = 1 << 18
 # On a GPU each turn of a loop waits for the host, so there most steps take a single chunk.
 _GPU_CHUNK_ELEMENTS = 1 << 26
 
+# A stack's arrays, and the rows of the latest chunk.
+_State = tuple[Arrays, Arrays]
+
 
 def _whole_rows(stack: Stack, name: str, rows: jax.Array) -> jax.Array:
     """Returns all the columns of some rows, given this device's."""
@@ -83,33 +86,41 @@ def step(
         elements = _GPU_CHUNK_ELEMENTS if host_memory.is_for_gpu(layout) else _CPU_CHUNK_ELEMENTS
         chunk = min(room, max(elements // whole.dim, 1))
         room = ceil_div(room, chunk) * chunk
-    count, rows, grads = primitives.row_gradients(
+    count, rows, tables, grads = primitives.row_gradients(
         layout, {whole.key: {}}, hyper, id_batches, cotangents, room=room
     )
     if column_axes:
         # Column shards must take the rows in one order, and the kernel's order varies.
         rows, sources = _rising(layout, stack, rows)
+        tables = take(tables, sources)
     hyper = jnp.asarray(abi.HYPER.replace(hyper, first_column=0))
+    first_rows = jnp.array([table.first_row for table in layout.tables.values()], jnp.int32)
 
-    def take_chunk(start: jax.Array | int, arrays: Arrays) -> Arrays:
+    def take_chunk(start: jax.Array | int, state: _State) -> _State:
         def chunk_of(array: jax.Array) -> jax.Array:
             return jax.lax.dynamic_slice_in_dim(array, start, chunk)
 
-        its_rows = chunk_of(rows)
+        its_rows, its_tables = chunk_of(rows), chunk_of(tables)
         its_grads = take(grads, chunk_of(sources)) if column_axes else chunk_of(grads)
-        tables, numbers = xla_update.tables_of_rows(stack, id_batches, its_rows)
-        old = residency.get_by_kernel(layout, stack, arrays, its_rows)
-        new = _step_rows(whole, old, hyper[tables], numbers, its_grads)
+        numbers = its_rows - first_rows[its_tables]
+        arrays, old = state
+        old = residency.get_into(layout, stack, arrays, its_rows, old)
+        new = _step_rows(whole, old, hyper[its_tables], numbers, its_grads)
         # A rule need not use every old value, and yet each must be read before any is written.
         is_read = token + ordering.token_of_results(old)
-        return residency.put(layout, stack, arrays, its_rows, new, is_read)
+        return residency.put(layout, stack, arrays, its_rows, new, is_read), old
 
+    # Each chunk is read over the one before it, which spares filling new arrays with zeros.
     arrays = dict(stacks[whole.key])
+    per_row = {name: arrays[name] for name in stack.per_row_names() if name in arrays}
+    state: _State = arrays, residency.zero_rows(per_row, chunk)
     if chunk == room:
-        return take_chunk(0, arrays)
-    if mesh_config is not None:
-        return spmd.in_chunks(mesh_config, count[0], chunk, room, take_chunk, arrays)
-    chunks = ceil_div(count[0], chunk)
-    return jax.lax.fori_loop(
-        jnp.int32(0), chunks, lambda i, arrays: take_chunk(i * chunk, arrays), arrays
-    )
+        state = take_chunk(0, state)
+    elif mesh_config is not None:
+        state = spmd.in_chunks(mesh_config, count[0], chunk, room, take_chunk, state)
+    else:
+        chunks = ceil_div(count[0], chunk)
+        state = jax.lax.fori_loop(
+            jnp.int32(0), chunks, lambda i, s: take_chunk(i * chunk, s), state
+        )
+    return state[0]

@@ -58,19 +58,21 @@ def get(layout: Layout, stack: Stack, arrays: Arrays, rows: jax.Array) -> dict[s
     taken = {name: take(sources.pop(name), rows) for name in on_device if name in sources}
     if not sources:
         return taken
-    others = {name: array for name, array in arrays.items() if name not in taken}
-    return taken | get_by_kernel(layout, stack, others, rows)
+    return taken | get_into(layout, stack, arrays, rows, zero_rows(sources, len(rows)))
 
 
-def get_by_kernel(
-    layout: Layout, stack: Stack, arrays: Arrays, rows: jax.Array
-) -> dict[str, jax.Array]:
-    """Does what `get` does, for any arrays but an index's, and never with XLA's gather."""
-    sources = {name: arrays[name] for name in stack.per_row_names() if name in arrays}
-    result = {
-        name: jnp.zeros((rows.shape[0], *array.shape[1:]), array.dtype)
-        for name, array in sources.items()
+def zero_rows(arrays: Arrays, count: int) -> dict[str, jax.Array]:
+    """Returns so many rows of zeros for each array, on the device."""
+    return {
+        name: jnp.zeros((count, *array.shape[1:]), array.dtype) for name, array in arrays.items()
     }
+
+
+def get_into(
+    layout: Layout, stack: Stack, arrays: Arrays, rows: jax.Array, targets: Arrays
+) -> dict[str, jax.Array]:
+    """Copies rows `[n]` of some arrays over `targets` with a kernel. It skips any past the end."""
+    sources, result = {name: arrays[name] for name in targets}, dict(targets)
     positions = jnp.arange(rows.shape[0], dtype=jnp.int32)
     if stack.sets:
         lines = find_lines(stack, arrays, rows)

@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jtbe._src.base import abi
 from jtbe._src.base.arrays import take
-from jtbe._src.base.types import Array, Arrays
+from jtbe._src.base.types import Array, Arrays, Stacks
 from jtbe._src.inputs import raw
+from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.inputs.raw import RawIds
 from jtbe._src.kernels import hyperparams, plain, primitives
 from jtbe._src.layout.stack_arrays import ID_HIGH, ID_LOW, REMAP
@@ -44,6 +46,7 @@ class TableScan:
 
     Attributes:
       size: the number of positions. Any other position holds nothing.
+      rounds: whether `dtype` is narrower than float32.
     """
 
     def __init__(
@@ -56,7 +59,9 @@ class TableScan:
             features=plain.features(table.name),
             output_dtype=dtype,
         )
-        self._hyper = hyper[np.array([member.index for member in stack.tables])]
+        indices = np.array([member.index for member in stack.tables])
+        self._hyper = abi.HYPER.replace(hyper[indices], max_gradient=0)
+        self.rounds = dtype != jnp.float32
         self._is_pruned = stack.kept_rows is not None
         self.size = table.rows if self._is_pruned else stack.placement.local_rows(table.rows)
 
@@ -81,19 +86,33 @@ class TableScan:
             is_here &= ~raw.is_padding(RawIds(*words))
         return Located(jnp.where(is_here, ids, -1), jnp.where(is_here, rows, stack.local.rows))
 
-    def values(self, located: Located) -> jax.Array:
-        """Returns this device's columns of what a lookup gives, float32 `[n, local dim]`.
+    def _operands(self, rows: jax.Array, *, pooled: bool) -> tuple[Stacks, Array, list[IdBatch]]:
+        """Returns what a kernel takes to read some of `Located.rows`."""
+        stack = self._stack
+        numbers = jnp.where(rows < stack.local.rows, rows - self._table.first_row, -1)
+        arrays = {name: self._arrays[name] for name in stack.read_by_lookup() if name != REMAP}
+        return (
+            {stack.key: arrays},
+            self._hyper,
+            [plain.id_batch(numbers, None, None, pooled=pooled)],
+        )
+
+    def values(self, rows: jax.Array) -> jax.Array:
+        """Returns this device's columns of what a lookup gives, float32 `[*rows.shape, local dim]`.
 
         Any columns that pad a column shard are zeros.
         """
-        stack = self._stack
-        numbers = jnp.where(
-            located.rows < stack.local.rows, located.rows - self._table.first_row, -1
-        )
-        arrays = {name: self._arrays[name] for name in stack.read_by_lookup() if name != REMAP}
-        id_batch = plain.id_batch(numbers, None, None, pooled=False)
-        _, (values,) = primitives.lookup(self._layout, {stack.key: arrays}, self._hyper, [id_batch])
-        return self.without_padding(values.astype(jnp.float32))
+        _, (values,) = primitives.lookup(self._layout, *self._operands(rows.ravel(), pooled=False))
+        return self.without_padding(values.astype(jnp.float32)).reshape(*rows.shape, -1)
+
+    def products(self, rows: jax.Array, queries: jax.Array) -> jax.Array:
+        """Returns the dot products of rows `[q, n]` with their own queries `[q, local dim]`."""
+        if self.rounds:
+            return (self.values(rows) * queries[:, None]).sum(axis=2)
+        # These are the gradients of per-id weights, and that kernel never writes the rows out.
+        operands = self._operands(rows, pooled=True)
+        _, (products,) = primitives.weight_grad(self._layout, *operands, [queries])
+        return products
 
     def without_padding(self, rows: jax.Array) -> jax.Array:
         """Returns rows `[n, local dim]` with zeros in the columns that pad a column shard."""

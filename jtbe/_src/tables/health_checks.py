@@ -66,7 +66,7 @@ def _tally_block(
             flags = flags.any(axis=1)
         return is_row & (collectives.reduce(jax.lax.pmax, flags.astype(jnp.int32), column_axes) > 0)
 
-    values = scan.values(located)
+    values = scan.values(located.rows)
     is_broken = in_any_column(~jnp.isfinite(values))
     values = jnp.where(is_broken[:, None], 0, values)
     # Dividing by the largest element keeps the squares of a diverged row from overflowing.
@@ -75,10 +75,9 @@ def _tally_block(
     squares = jnp.square(values / scale[:, None]).sum(axis=1)
     norms = scale * jnp.sqrt(collectives.reduce(jax.lax.psum, squares, column_axes))
 
-    names = stack.with_cache(stack.names(Role.SLOT, Role.CHANGE_STAMP))
-    state = residency.get_by_kernel(
-        layout, stack.local, {n: arrays[n] for n in names}, located.rows
-    )
+    names = stack.names(Role.SLOT, Role.CHANGE_STAMP)
+    zeros = residency.zero_rows({name: arrays[name] for name in names}, len(positions))
+    state = residency.get_into(layout, stack.local, arrays, located.rows, zeros) if names else {}
     has_bad_slot = has_moved = has_stamp = jnp.zeros_like(is_row)
     for name in stack.names(Role.SLOT):
         slot, initial = state[name], stack.local.declared[name].full(1)
