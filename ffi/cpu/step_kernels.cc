@@ -8,6 +8,11 @@ namespace {
 // Returns how many rows ahead an update prefetches. Unlike a lookup's, they are all distinct.
 JTBE_INLINE int32_t RowsAhead(int32_t dim) { return Clamp(4096 / dim, 2, 96); }
 
+// Returns where a run's row lies in the arrays that are being stepped, or -1 if it is elsewhere.
+JTBE_INLINE int32_t IndexOf(const Runs& runs, int32_t run) {
+  return runs.places ? runs.places[run] : RowOf(runs.keys[runs.starts[run]]);
+}
+
 // Writes the gradient of one run's row to `grad`, with each cotangent clamped to a positive limit.
 template <class Shape>
 JTBE_INLINE void SumRun(const Runs& runs, int32_t run, int32_t dim, float limit, float* grad) {
@@ -163,8 +168,6 @@ __attribute__((flatten, noinline)) void StepRows(const Stack& stack, int32_t fir
   const bool bfloat16_slots = stack.bfloat16_slots;
   // A pass that only measures takes its step on a copy of the row.
   const bool only_measures = kShard && !runs.pass->IsLast();
-  uint32_t* const changed_at =
-      stack.changed_at && !only_measures ? stack.changed_at + first_row : nullptr;
   Storage slots[kMaxSlots] = {};
   // This calls f(index, whether it has one value per element) for each of the rule's slots.
   const auto for_slots = [&](auto f) {
@@ -175,7 +178,6 @@ __attribute__((flatten, noinline)) void StepRows(const Stack& stack, int32_t fir
   };
   for_slots([&](int i, bool) { slots[i] = SlotStorage(stack, i, kSlots.kind[i]).From(first_row); });
   const auto row_of = [&](int32_t run) { return RowOf(runs.keys[runs.starts[run]]); };
-  const auto index_of = [&](int32_t run) { return runs.places ? runs.places[run] : row_of(run); };
   // The size of a float32 row is often a constant, which unrolls its prefetches.
   const auto prefetch = [&](const Storage& storage, int32_t row, bool is_encoded) {
     if (is_encoded) {
@@ -194,11 +196,10 @@ __attribute__((flatten, noinline)) void StepRows(const Stack& stack, int32_t fir
     // Several rows are fetched at once, so that their walks of the page table overlap.
     const int32_t wanted = Min(run / kGroupRows * kGroupRows + kGroupRows + ahead, runs.count);
     for (; fetched < wanted; ++fetched) {
-      const int32_t next = index_of(fetched);
+      const int32_t next = IndexOf(runs, fetched);
       if (next < 0) continue;
       prefetch(weights, next, encoded_weights);
       if (weights.scales) Fetch(weights.From(next).scales);
-      if (changed_at) Fetch(changed_at + next);
       for_slots([&](int i, bool per_element) {
         if (per_element) {
           prefetch(slots[i], next, bfloat16_slots);
@@ -208,12 +209,11 @@ __attribute__((flatten, noinline)) void StepRows(const Stack& stack, int32_t fir
       });
     }
 
-    const int32_t index = index_of(run), place = run & (summed_together - 1);
+    const int32_t index = IndexOf(runs, run), place = run & (summed_together - 1);
     if (!kDim && place == 0) {
       sum_runs(runs, {run, Min(run + summed_together, runs.count)}, dim, hyper.max_gradient, grads);
     }
     if (index < 0) continue;
-    if (changed_at) changed_at[index] = ChangeStamp(hyper);
     float local[kDim ? kDim : 1], scalars[kMaxSlots];
     Row<kDim> row{
         kDim ? local : grads + place * dim, reinterpret_cast<float*>(weights.Row(index)), {}, dim};
@@ -262,8 +262,22 @@ __attribute__((flatten, noinline)) void StepRows(const Stack& stack, int32_t fir
   }
 }
 
+// Records that the row of each run changes in this step. In a pass of its own, many more stamps are
+// in flight than there would be beside the rows.
+void StampRows(uint32_t* changed_at, uint32_t stamp, const Runs runs) {
+  constexpr int32_t kAhead = 48;
+  for (int32_t run = -kAhead; run < runs.count; ++run) {
+    if (run + kAhead < runs.count) Fetch(changed_at + Max(IndexOf(runs, run + kAhead), 0));
+    const int32_t index = run < 0 ? -1 : IndexOf(runs, run);
+    if (index >= 0) changed_at[index] = stamp;
+  }
+}
+
 void Step(const Stack& stack, int32_t first_row, const Hyper& hyper, const Runs& runs,
           float* scratch) {
+  if (stack.changed_at && (!runs.pass || runs.pass->IsLast())) {
+    StampRows(stack.changed_at + first_row, ChangeStamp(hyper), runs);
+  }
   VisitRule(stack.rule, [&]<class Rule>(Rule) {
     if (runs.pass) return StepRows<Rule, 0, true>(stack, first_row, hyper, runs, scratch);
     VisitCommonDim(stack.dim, [&](auto dim) {

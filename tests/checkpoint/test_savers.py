@@ -107,6 +107,14 @@ def test_a_save_that_is_overtaken_fails_and_leaves_nothing(savers, place, after)
     assert slow("save", place / "c", 1).startswith("FileExistsError")
 
 
+def test_a_chain_in_each_kind_of_place(savers, place):
+    saver = savers[0]
+    assert saver("save", place / "run/full", 1) is None
+    assert saver("save_changes", place / "links/2", place / "run/full") is None
+    assert saver("restore", place / "links/2") == [1, 7]
+    assert place.saves() == 1
+
+
 def test_a_killed_savers_files_are_reclaimed_and_a_live_ones_are_not(savers, servers, tmp_path):
     live, other, victim = savers
     places = [Place(scheme, tmp_path, servers) for scheme in SCHEMES]

@@ -11,6 +11,7 @@ from jax import P
 
 import jtbe
 from support import meshes
+from support.cases import assert_same_state
 from support.dynamic_cases import one_table, step_on, use
 
 FULL = np.arange(10_000, 14_000)  # Enough ids to leave no row of 1,024 empty.
@@ -132,13 +133,18 @@ def test_turning_the_step_back_leaves_ids_as_idle_as_they_were(devices):
         assert state_of(found)["ids"].tolist() == state_of(expected)["ids"].tolist()
 
 
-def test_a_replica_drops_an_id_that_was_evicted_since_its_last_copy():
-    tables = use(one_table(), FULL)
-    replica = one_table().with_state_dict(tables.state_dict())
-    tables = use(tables, np.arange(300))
-    evicted = FULL[(rows_of(replica, FULL) >= 0) & (rows_of(tables, FULL) < 0)]
-    assert len(evicted) == 300
-    assert rows_of(replica.with_state_dict(tables.state_dict()), evicted).max() == -1
+def test_an_id_that_is_evicted_between_two_sets_of_changes_leaves_the_replica(backend):
+    tables = use(one_table(backend), [7])
+    ids = jtbe.raw_ids([7])
+    replicas = [one_table(backend), jtbe.quant.quantize(one_table(backend), "fp32")]
+    replicas = [replica.with_changes(tables.changes(since=0)) for replica in replicas]
+    assert all(replica.find("t", ids)[0] >= 0 for replica in replicas)
+    tables = use(tables, np.arange(100, 5000))
+    assert tables.find("t", ids)[0] == -1
+    replica, server = (replica.with_changes(tables.changes(since=1)) for replica in replicas)
+    assert replica.find("t", ids)[0] == server.find("t", ids)[0] == -1
+    assert not server.weight("t", ids).any()
+    assert_same_state(replica, tables)
 
 
 @pytest.mark.skipif(

@@ -1,10 +1,11 @@
-"""Atheris's targets: `python readers.py packed|checkpoint [libFuzzer's options]`."""
+"""Atheris's targets: `python readers.py packed|checkpoint|chain|changes [libFuzzer's options]`."""
 
 import importlib
 import inspect
 import json
 import pathlib
 import pkgutil
+import struct
 import sys
 import tempfile
 import zlib
@@ -12,6 +13,7 @@ import zlib
 import atheris
 import jax
 import numpy as np
+import xxhash
 
 import jtbe
 from jtbe import quant
@@ -25,6 +27,8 @@ INSTRUMENTED = [
     "quant",
     "storage.state_dicts",
     "storage.value_checks",
+    "tables.applying_changes",
+    "tables.changes",
 ]
 BITS = {"fp32": 32, "fp16": 16, "fp8": 8, "int8": 8, "int4": 4, "int2": 2, "int8_training": 8}
 
@@ -122,12 +126,19 @@ def damaged_file(data, all_files, choices):
     return data[:start] + patch + data[start + cut :]
 
 
-def make_checkpoint_target(folder):
-    """Saves a checkpoint, and returns a target that damages it and then restores it."""
-    specs = {"a": jtbe.TableSpec(5, 4, dtype="int8"), "b": jtbe.TableSpec(3, 2)}
+def make_checkpoint_target(folder, is_chain):
+    """Saves a checkpoint, and returns a target that damages it and then restores it.
+
+    The last link of a chain is loaded with no template.
+    """
+    specs = {"a": jtbe.TableSpec(5, 4, dtype="int8"), "b": jtbe.TableSpec(3, 2, track_changes=True)}
     tables = jtbe.init(0, specs, optimizer=jtbe.optim.counter_adagrad(1, 2))
     tables = tables.with_learning_rate(0.5).with_step(7)
-    jtbe.checkpoint.save(folder, tables)
+    base = folder.with_name("base") if is_chain else None
+    if is_chain:
+        jtbe.checkpoint.save(base, tables)
+        tables = tables.reset_rows("a", [1]).reset_rows("b", [0, 2])
+    jtbe.checkpoint.save(folder, tables, base=base)
     files = {path: path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
     saved = tables.state_dict()
 
@@ -142,8 +153,13 @@ def make_checkpoint_target(folder):
             path = choices.PickValueInList(list(files))
             path.write_bytes(damaged_file(files[path], list(files.values()), choices))
         try:
-            state = jtbe.checkpoint.restore(folder, tables).state_dict()
-        except ValueError as error:
+            opened = (
+                jtbe.checkpoint.load(folder)
+                if is_chain
+                else jtbe.checkpoint.restore(folder, tables)
+            )
+            state = opened.state_dict()
+        except (ValueError, FileNotFoundError) as error:
             assert "checkpoint" in str(error), error  # noqa: PT017
         else:
             if edits_index:  # It may now hold another step or learning rate.
@@ -156,14 +172,42 @@ def make_checkpoint_target(folder):
     return target
 
 
+def make_changes_target():
+    """Returns a target that edits the header of some changes, and then applies them."""
+    specs = {"a": jtbe.TableSpec(5, 4, dtype="int8", track_changes=True)}
+    replica = jtbe.init(0, specs, optimizer=jtbe.optim.counter_adagrad(1, 2))
+    tables = replica.reset_rows("a", [1, 3])
+    data, expected = tables.changes(since=0).to_bytes(), np.asarray(tables.weight("a"))
+    magic, version, size, _ = struct.unpack_from("<12sIQQ", data)
+
+    def target(raw):
+        """Checks that changes from a faulty writer are refused, or give the rows that were sent."""
+        header = json.loads(data[32 : 32 + size])
+        replace_a_value(header, atheris.FuzzedDataProvider(raw))
+        text = json.dumps(header).encode()
+        body = text + data[32 + size :]
+        prefix = struct.pack("<12sIQQ", magic, version, len(text), xxhash.xxh3_64_intdigest(body))
+        try:
+            weight = replica.with_changes(jtbe.Changes.from_bytes(prefix + body)).weight("a")
+        except ValueError as error:
+            assert "changes" in str(error), error  # noqa: PT017
+        else:
+            np.testing.assert_array_equal(weight, expected)
+
+    return target
+
+
 def main():
     for name in INSTRUMENTED:
         instrument(f"jtbe._src.{name}")
     with tempfile.TemporaryDirectory() as folder:
-        if sys.argv.pop(1) == "packed":
+        reader = sys.argv.pop(1)
+        if reader == "packed":
             target = packed_target
+        elif reader == "changes":
+            target = make_changes_target()
         else:
-            target = make_checkpoint_target(pathlib.Path(folder, "saved"))
+            target = make_checkpoint_target(pathlib.Path(folder, "saved"), reader == "chain")
         atheris.Setup(sys.argv, target)
         atheris.Fuzz()
 

@@ -52,6 +52,7 @@ def train_a_variant(index, optimizer):
     dtype = ["float32", "bfloat16", "float16", "float8_e4m3fn", "int8"][index % 5]
     is_cached = index % 4 == 0
     spec = {"memory": "host", "cache": jtbe.Cache(1)} if is_cached else {}
+    spec["track_changes"] = index % 3 == 0
     features = {"p": ("t", "mean"), "u": ("t", None)}
     case = Case(index, {"t": (5, dim, optimizer)}, features, "cpu", {"t": dtype}, spec=spec)
     if index % 2 == 0:
@@ -107,7 +108,9 @@ def test_the_kernels(tmp_path, monkeypatch):
     assert last > first > 1000
 
 
-@pytest.mark.parametrize(("reader", "runs"), [("packed", 3000), ("checkpoint", 1000)])
+@pytest.mark.parametrize(
+    ("reader", "runs"), [("packed", 3000), ("checkpoint", 1000), ("chain", 500), ("changes", 1000)]
+)
 def test_the_readers(reader, runs, tmp_path):
     script = pathlib.Path(__file__).with_name("readers.py")
     first, last = fuzz(

@@ -17,7 +17,7 @@ from compile_only.devices import h100s, shaped_on, with_host_memory
 from compile_only.programs import collectives, device_bytes
 from jtbe._src.kernels import backend_registry
 from jtbe._src.training import in_place
-from support.cases import step_with
+from support.cases import make_optimizer, step_with
 from support.memory import fresh_bytes
 
 HAS_PLUGIN = any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))
@@ -181,6 +181,27 @@ def test_a_step_on_a_dynamic_table_is_one_command_buffer_and_in_place(gpu, tmp_p
     assert "kCommandBuffer" in outermost
     for op in ("find", "add_initial", "claim"):
         assert compiled.as_text().count(f'custom_call_target="jtbe_cuda_{op}"') == 1
+
+
+@pytest.mark.parametrize("key", ["optax", "ftrl"])
+def test_a_tracked_step_is_one_command_buffer_and_in_place(gpu, key, tmp_path):
+    specs = {"item": jtbe.TableSpec(ROWS, DIM, dtype="bfloat16", track_changes=True)}
+    optimizer = make_optimizer(key)
+    tables = jax.eval_shape(lambda: jtbe.init(0, specs, optimizer=optimizer, backend="cuda"))
+    options = {"xla_dump_to": str(tmp_path), "xla_gpu_graph_min_graph_size": 1}
+    step = jax.jit(step_with, donate_argnums=0)
+    compiled = compile_for(gpu, step, tables, {"item": BAGS}, **options)
+    in_place.check_compiled(compiled.as_text(), tables.layout.stacks)
+    (outermost,) = [line for line in thunks(tmp_path) if line and not line.startswith(" ")]
+    assert "kCommandBuffer" in outermost
+
+
+def test_top_k_needs_under_a_tenth_of_its_table(gpu):
+    specs = {"item": jtbe.TableSpec(2_000_000, 64, dtype="bfloat16")}
+    tables = jax.eval_shape(lambda: jtbe.init(0, specs, optimizer=jtbe.optim.sgd(1)))
+    search = jax.jit(lambda tables, queries: jtbe.top_k(tables, "item", queries, 100))
+    compiled = compile_for(gpu, search, tables, np.zeros((256, 64), np.float32))
+    assert fresh_bytes(compiled) < 2_000_000 * 64 * 2 / 10
 
 
 @pytest.mark.parametrize("hosts", [8, pytest.param(1, marks=pytest.mark.exhaustive)])

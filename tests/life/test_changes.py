@@ -16,7 +16,7 @@ from jtbe._src.formats import packing
 from jtbe._src.storage import blocking
 from support import meshes, sweeps
 from support.cases import jit_step, make_optimizer
-from support.dynamic_cases import one_table, use
+from support.dynamic_cases import one_table
 from support.life_cases import (
     DIM,
     DTYPES,
@@ -151,20 +151,6 @@ def test_a_server_on_each_backend(backend):
     assert_same_bits(apply_in_place(server, tables.changes(0)), quant.quantize(tables, "int4"))
 
 
-def test_an_id_that_is_evicted_between_two_sets_of_changes_leaves_the_replica(backend):
-    tables = use(one_table(backend), [7])
-    ids = jtbe.raw_ids([7])
-    replicas = [one_table(backend), quant.quantize(one_table(backend), "fp32")]
-    replicas = [replica.with_changes(tables.changes(since=0)) for replica in replicas]
-    assert all(replica.find("t", ids)[0] >= 0 for replica in replicas)
-    tables = use(tables, np.arange(100, 5000))
-    assert tables.find("t", ids)[0] == -1
-    replica, server = (replica.with_changes(tables.changes(since=1)) for replica in replicas)
-    assert replica.find("t", ids)[0] == server.find("t", ids)[0] == -1
-    assert not server.weight("t", ids).any()
-    assert_same_bits(replica, tables)
-
-
 def test_they_go_in_blocks_and_in_place(monkeypatch):
     specs = {"t": jtbe.TableSpec(200_000, 64, track_changes=True)}
     tables = jtbe.init(0, specs, optimizer=optim.sgd(1))
@@ -220,7 +206,8 @@ def test_untracked_tables_are_never_left_out_silently(caplog):
     specs = {"a": jtbe.TableSpec(3, 2, track_changes=True), "b": jtbe.TableSpec(3, 2)}
     tables = jtbe.init(0, specs, optimizer=optim.sgd(1))
     with caplog.at_level(logging.WARNING, "jtbe"):
-        assert list(tables.changes(0, names=["a"]).rows) == ["a"] and not caplog.text
+        assert list(tables.changes(0, names=["a"]).rows) == ["a"]
+        assert not caplog.text
         assert list(tables.changes(0).rows) == ["a"]
     assert "Table 'b' trains, but these changes leave it out" in caplog.text
     with pytest.raises(ValueError, match=r"'b' does not track.*track_changes=True"):

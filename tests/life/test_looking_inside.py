@@ -41,7 +41,8 @@ def test_the_specs_and_features_are_those_given():
 
 def test_the_step_count():
     tables = make().with_step(2**40)
-    assert tables.step_count == 2**40 and isinstance(tables.step_count, int)
+    assert tables.step_count == 2**40
+    assert isinstance(tables.step_count, int)
     assert jax.jit(lambda t: t.step_count)(tables.with_step(5)) == 5
     assert quant.quantize(tables, "int8").step_count == 2**40
 
@@ -55,7 +56,8 @@ def test_a_slot_is_the_state_dicts(placement, memory):
     state, ids = tables.state_dict()["tables"], inputs(0)
     for slot in ("exp_avg", "exp_avg_sq"):
         expected = state["small"][slot].astype(np.float32)
-        assert expected.any() and tables.slot("small", slot).dtype == np.float32
+        assert expected.any()
+        assert tables.slot("small", slot).dtype == np.float32
         assert_array_equal(tables.slot("small", slot), expected)
         assert_array_equal(tables.slot("small", slot, ids["small"]), expected[ids["small"]])
     rows = np.asarray(tables.find("dynamic", ids["dynamic"]))
@@ -66,7 +68,9 @@ def test_a_slot_is_the_state_dicts(placement, memory):
 def test_the_slot_of_an_absent_id_and_errors():
     tables = make(optimizer=optim.rowwise_adagrad(1, initial_accumulator=2))
     assert tables.slot("dynamic", "sum", jtbe.raw_ids(["absent"])).tolist() == [2]
-    with pytest.raises(ValueError, match="table 'small': unknown slot 'summ'. Did you mean 'sum'"):
+    with pytest.raises(
+        ValueError, match=r"table 'small': unknown slot 'summ'\. Did you mean 'sum'"
+    ):
         tables.slot("small", "summ")
     with pytest.raises(ValueError, match="id 7 is outside"):
         tables.slot("small", "sum", [7])

@@ -9,6 +9,7 @@ import sys
 import dynamic
 import host_tables
 import jax
+import model_life
 import off_table
 import pytest
 import run
@@ -158,6 +159,14 @@ def test_dynamic_tables_are_timed(capsys):
     out = capsys.readouterr().out
     assert re.search(r"\| skewed \| a tenth new \| \d+% \| [\d.]+ \| [\d.]+ \([\d.]+x\) \|", out)
     assert "\n| strings | dynamic | 4 |" in out
+
+
+@pytest.mark.parametrize("name", model_life.BENCHMARKS)
+def test_a_models_later_life_is_timed(name, monkeypatch, capsys):
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    monkeypatch.setattr(model_life.model_life, "DEFAULT_NAMES", ["skewed"])
+    harness.main(model_life.BENCHMARKS, "", [*TINY, "--only", name])
+    assert re.search(r"\n(\| skewed )?\| one device \|.* [\d.]+[x%] \|", capsys.readouterr().out)
 
 
 def test_the_cache_hits_as_often_as_a_fully_associative_one():

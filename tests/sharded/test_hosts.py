@@ -37,7 +37,7 @@ def test_hosts_that_are_killed_while_saving_resume_on_another_mesh(tmp_path):
         assert "Table 'a' differs" not in run.stderr
     assert not [*tmp_path.glob("3?*"), *tmp_path.glob("failed*")]
     expected = one_host.train(one_host.make(), range(3))
-    for name in ["3", "manager/3/tables", "v1/tables"]:
+    for name in ["3", "link", "manager/3/tables", "manager/4/tables", "v1/tables"]:
         saved = jtbe.checkpoint.restore(tmp_path / name, expected)
         jax.tree.map(assert_close, saved.state_dict(), expected.state_dict())
     assert not jtbe.checkpoint.restore(tmp_path / "own", expected).weight("b").any()

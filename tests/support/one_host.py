@@ -8,6 +8,7 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +18,7 @@ import orbax.checkpoint as ocp
 import pytest
 from flax.serialization import msgpack_serialize
 from jax import P
+from numpy.testing import assert_array_equal
 
 import jtbe
 from jtbe._src.checkpoint import array_files
@@ -26,7 +28,10 @@ step = jax.jit(step_with, donate_argnums=0)
 
 
 def make(mesh=None, a=None, b=None):
-    specs = {"a": jtbe.TableSpec(203, 6, sharding=a), "b": jtbe.TableSpec(50, 3, sharding=b)}
+    specs = {
+        "a": jtbe.TableSpec(203, 6, sharding=a, track_changes=True),
+        "b": jtbe.TableSpec(50, 3, sharding=b),
+    }
     specs["c"] = jtbe.TableSpec(2048, 4, sharding=b, dynamic=jtbe.Dynamic("lfu"))
     features = {"a": jtbe.FeatureSpec("a", "mean"), "b": jtbe.FeatureSpec("b", None), "c": "c"}
     return jtbe.init(0, specs, features, optimizer=jtbe.optim.adam(0.1, eps=0.05), mesh=mesh)
@@ -110,9 +115,44 @@ def raises_on_both_hosts(folder, tables, host):
         restore(f"{folder}/2", tables)
 
 
+def lives_on(folder, tables, host):
+    """Does all that follows a first run, given the tables after step 3."""
+    later = jax.tree.map(jax.numpy.copy, tables)
+    pending = jtbe.checkpoint.save(f"{folder}/link", later, base=f"{folder}/2", background=True)
+    later = train(later, [3, 4])  # These donate the tables, and run collectives meanwhile.
+    pending.result()
+    no_room = mock.patch("jtbe._src.checkpoint.array_files.write", side_effect=OSError("No space"))
+    with no_room if host == "1" else nullcontext(), pytest.raises(ValueError, match="No space"):
+        jtbe.checkpoint.save(f"{folder}/failed", later, background=True).result()
+
+    mesh = tables.layout.mesh_config.mesh
+    server = jtbe.quant.quantize(jtbe.checkpoint.load(f"{folder}/link", mesh=mesh), "int8")
+    server = server.with_changes(later.changes(since=3, names=["a", "c"]), donate=True)
+    afresh = jtbe.quant.quantize(later, "int8").state_dict()["tables"]
+    for name in "ac":
+        jax.tree.map(assert_array_equal, server.state_dict()["tables"][name], afresh[name])
+    weight = np.asarray(later.weight("a"))
+    _, ids = jtbe.top_k(later, "a", np.ones(6), 3)
+    assert_array_equal(ids, np.argsort(-weight.sum(axis=1))[:3])
+    assert jtbe.health(later)["a"]["max_norm"] == pytest.approx(
+        np.linalg.norm(weight, axis=1).max()
+    )
+
+    specs = {
+        "a": jtbe.TableSpec(406, 6, sharding=P("x")),
+        "c": replace(tables.specs["c"], rows=3072),
+    }
+    grown = jtbe.init(1, specs, optimizer=jtbe.optim.sgd(1), mesh=mesh)
+    grown, _ = jtbe.checkpoint.warm_start(f"{folder}/link", grown, grow="tile")
+    assert_array_equal(grown.weight("a"), np.tile(tables.weight("a"), (2, 1)))
+    assert grown.stats()["c"]["size"] == tables.stats()["c"]["size"]
+
+
 def save_through_orbax(folder, tables):
     with ocp.CheckpointManager(f"{folder}/manager") as manager:
         manager.save(3, args=ocp.args.Composite(tables=jtbe.checkpoint.Save(tables)))
+        in_background = jtbe.checkpoint.Save(tables, base=f"{folder}/2", background=True)
+        manager.save(4, args=ocp.args.Composite(tables=in_background))
     ocp.v1.save_checkpointables(f"{folder}/v1", {"tables": jtbe.checkpoint.Save(tables)})
 
 
@@ -137,6 +177,7 @@ if __name__ == "__main__":
             jtbe.checkpoint.save(f"{folder}/3", tables)
         raises_on_both_hosts(folder, tables, host)
         save_through_orbax(folder, tables)
+        lives_on(folder, tables, host)
         # With no mesh, each host has tables of its own.
         jtbe.checkpoint.save(f"{folder}/own", make().with_weight("b", np.full((50, 3), int(host))))
         Path(folder, f"host{host}").write_bytes(msgpack_serialize(last_state(tables)))

@@ -31,6 +31,12 @@ def save(path, number, by_manager=False):
         manager.save(1, args=ocp.args.Composite(tables=checkpoint.Save(tables)))
 
 
+def save_changes(path, base):
+    """Saves the tables of `base` in the background, with a weight of 7 in one row."""
+    tables = checkpoint.load(base).with_weight("b", np.full((1, 4), 7), [9])
+    checkpoint.save(path, tables, base=base, background=True).result()
+
+
 def restore(path):
     """Returns the distinct numbers among the step and the weights."""
     state = checkpoint.restore(path, TABLES).state_dict()

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import xxhash
 
-from jtbe._src.base import exact_counter
+from jtbe._src.base import checks, exact_counter
 from jtbe._src.base.types import Array
 from jtbe._src.formats.row_formats import Format
 
@@ -190,6 +190,22 @@ class Changes:
             ) from None
 
 
+def _require_consistent(source: Source, arrays: Mapping[str, np.ndarray]) -> None:
+    """Raises unless a table's arrays hold rows of its format, as a faulty writer's may not."""
+    rows = arrays[ROWS]
+    expected = source.format.arrays(len(rows), checks.count(source.dim, "dim"))
+    expected[ROWS] = jax.ShapeDtypeStruct((len(rows),), np.int32)
+    for name, wanted in expected.items():
+        if (arrays[name].shape, arrays[name].dtype) != (wanted.shape, wanted.dtype):
+            raise ValueError
+    checks.flag(source.is_dynamic, "is_dynamic")
+    is_within = (rows >= 0) & (rows < checks.count(source.rows, "rows"))
+    if not (is_within.all() and source.largest >= 0 and isinstance(source.optimizer, str)):
+        raise ValueError
+    if any(len(array) != len(rows) for array in arrays.values()):
+        raise ValueError
+
+
 def _parsed(header: Mapping[str, Any], data: memoryview) -> Changes:
     """Returns the changes that a header describes, whose arrays follow each other in `data`."""
     tables, offset = {}, 0
@@ -199,8 +215,11 @@ def _parsed(header: Mapping[str, Any], data: memoryview) -> Changes:
             rows = np.frombuffer(data, jnp.dtype(dtype), math.prod(shape), offset)
             arrays[key], offset = rows.reshape(shape), offset + rows.nbytes
         source = Source(**{**table["source"], "format": Format(**table["source"]["format"])})
+        _require_consistent(source, arrays)
         counters = {kind: exact_counter.on_host(n) for kind, n in table["counters"].items()}
         tables[name] = TableChanges(source, padded(arrays), counters)
+    if offset != len(data):
+        raise ValueError
     largest = None if header["max_counter"] is None else np.array(header["max_counter"], np.float32)
     return Changes(
         tables,
