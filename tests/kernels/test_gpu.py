@@ -30,6 +30,7 @@ def test_every_kernel_in_one_small_run(backend):
         run_every_kernel(backend)
         scenarios.every_exchange_kernel(backend)
         scenarios.every_index_kernel(backend)
+        scenarios.listed_and_stamped_rows(backend)
         column_shards.check_steps(backend, ["partial_lamb"], "int8", 13, 2, bags=300, steps=1)
         if backend == "cuda":
             scenarios.row_that_ends_with_a_stretch_of_chunks(backend)

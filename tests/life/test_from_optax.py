@@ -16,7 +16,7 @@ from numpy.testing import assert_array_equal
 import jtbe
 from jtbe import optim
 from jtbe._src.sharded import unfused_update
-from support import life_cases, meshes, sweeps
+from support import life_cases, meshes, scenarios, sweeps
 from support.cases import assert_close, assert_same_state, constant_tables, jit_step, step_with
 from support.dynamic_cases import one_table, use
 
@@ -98,6 +98,10 @@ def test_several_chunks_change_nothing_and_are_in_place(memory, monkeypatch):
     tables = jtbe.init(0, specs, optimizer=optim.from_optax(optax.scale_by_adam(), 1, name="adam"))
     for count in (8, 200):
         jtbe.assert_in_place(jax.jit(step_with, donate_argnums=0), tables, {"t": np.arange(count)})
+
+
+def test_hot_rows_and_wide_ones(backend):
+    scenarios.listed_and_stamped_rows(backend)
 
 
 def test_the_state_is_slots():

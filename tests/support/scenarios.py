@@ -112,3 +112,14 @@ def every_index_kernel(backend):
     case.set_weights("a")
     case.check()
     assert case.models["a"].stats["evicted"] > 0
+
+
+def listed_and_stamped_rows(backend):
+    """Steps tracked tables with a fused rule and with optax's, on a row that spans many chunks."""
+    tables = {"a": (40, 5, "optax"), "b": (300, 132, "optax"), "c": (300, 8, "ftrl")}
+    features = {name: (name, "mean") for name in tables}
+    case = Case(0, tables, features, backend, spec={"track_changes": True})
+    inputs = {name: case.dense(name, (300, 50 if name == "a" else 1)) for name in tables}
+    case.check_dict(inputs)
+    for name, rows in case.tables.changes(since=0).rows.items():
+        assert rows.tolist() == sorted(case.models[name].slots)
