@@ -91,6 +91,7 @@ class Runner {
     }
     if (call_.bounds == Bounds::kError) WaitForBoundsCheck();
     if (sizes_.entries > 0) SortAndStep();
+    if (call_.lists_gradients) LaunchClearSpareSums(stream_, work_, call_.stacks[0].dim);
   }
 
   // Runs a call on dynamic tables, whose IndexSpace takes the room of the partial sums.

@@ -37,6 +37,7 @@ void LaunchPlainStep(cudaStream_t stream, const Work& work, int64_t tiles);
 void LaunchGeneralStep(cudaStream_t stream, const Work& work, int64_t tiles);
 void LaunchColumnStep(cudaStream_t stream, const Work& work, int64_t tiles);
 void LaunchNorm(cudaStream_t stream, const Work& work, int64_t tiles);
+void LaunchClearSpareSums(cudaStream_t stream, const Work& work, int32_t dim);
 void LaunchLocate(cudaStream_t stream, const Work& work, int64_t tiles);
 void LaunchQueue(cudaStream_t stream, const Work& work, int64_t tiles);
 

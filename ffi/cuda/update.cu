@@ -2,6 +2,26 @@
 #include "cuda/chunks.cuh"
 
 namespace jtbe::cuda {
+namespace {
+
+// Zeroes the sums that no row has taken, since XLA reads them along with the others.
+// Grid: any size.
+__global__ void __launch_bounds__(kThreads)
+    ClearSpareSumsKernel(const RowGradients list, int32_t dim) {
+  const int64_t first = int64_t{Clamp(*list.count, 0, list.room)} * dim;
+  for (int64_t i = first + int64_t{blockIdx.x} * kThreads + threadIdx.x;
+       i < int64_t{list.room} * dim; i += int64_t{gridDim.x} * kThreads) {
+    list.sums[i] = 0.0f;
+  }
+}
+
+}  // namespace
+
+void LaunchClearSpareSums(cudaStream_t stream, const Work& work, int32_t dim) {
+  const int64_t tiles = int64_t{work.gradients.room} * dim / (4 * kThreads) + 1;
+  Launch<ClearSpareSumsKernel>("spare_sums", Blocks(tiles, work.tuning), kThreads, stream,
+                               work.gradients, dim);
+}
 
 void LaunchPlainStep(cudaStream_t stream, const Work& work, int64_t tiles) {
   LaunchPasses<Job::kPlainStep>(stream, work, tiles);

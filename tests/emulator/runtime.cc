@@ -132,7 +132,7 @@ XLA_FFI_Error* Emulate(XLA_FFI_CallFrame* host) {
 // There must be one for each handler.
 constexpr auto kEmulated = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
   return std::array{Emulate<kIndex>...};
-}(std::make_index_sequence<18>());
+}(std::make_index_sequence<19>());
 
 const char* Keep(std::string text) {
   thread_local std::string kept;

@@ -167,7 +167,8 @@ class Request {
     const bool changes_state = op_ == "admit" || op_ == "column_update";
     const bool has_token =
         op_ == "update" || op_ == "claim" || op_ == "add_initial" || op_ == "initial_grad";
-    Need(alias < 0 || op_ == "move" || (has_token && results.size() >= 2) ||
+    Need(alias < 0 || op_ == "move" ||
+         ((has_token || op_ == "row_gradients") && results.size() >= 2) ||
          (changes_state && results.size() >= 4));
     void* data = alias < 0 ? storage_.emplace_back(given).data() : operands[alias].buffer.data;
     return {{XLA_FFI_Buffer_STRUCT_SIZE, nullptr, XLA_FFI_DataType(type), data, std::ssize(dims),

@@ -50,7 +50,7 @@ def initial_value(seed, name, raw_id, dim, scale=None):
 class Table(reference.Table):
     """Its `grads` go by raw id until the step. `dynamic` is a `jtbe.Dynamic`, for its fields."""
 
-    def __init__(self, name, rows, dim, seed, dynamic, *args, **options):
+    def __init__(self, name, rows, dim, seed, dynamic, /, *args, **options):
         super().__init__(np.zeros((0, dim)), *args, **options)
         self.name, self.seed, self.dynamic = name, seed, dynamic
         self.reads_zeros = False

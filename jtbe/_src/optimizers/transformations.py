@@ -84,7 +84,7 @@ class Transformation:
             initial = _numbers(leaves[i]).astype(slots[name].dtype)
             leaves[i] = _like(leaves[i], jnp.where(steps == 0, initial, slots[name]))
         direction, state = self.tx.update(grad, jax.tree.unflatten(structure, leaves), weight)
-        if jax.tree.structure(state) != structure:
+        if str(jax.tree.structure(state)) != str(structure):
             raise ValueError(
                 f"the transformation {self.name!r} returns a state of another structure than its "
                 "init, so no fixed slots can hold it."
