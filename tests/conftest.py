@@ -41,7 +41,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--sample",
         type=int,
-        help="run only so many cases of each backend test, if another run has them all",
+        help="run only so many cases of each backend test or sweep, if another run has them all",
     )
 
 

@@ -14,7 +14,7 @@ from jtbe import optim, quant
 from jtbe._src.storage import blocking
 from jtbe.checkpoint import save, warm_start
 from support import meshes, sweeps
-from support.cases import assert_close, make_optimizer
+from support.cases import assert_close, jit_step, make_optimizer
 from support.life_cases import (
     ADAM,
     DIM,
@@ -163,6 +163,7 @@ CHANGES_OF_OPTIMIZER = [
 ]
 
 
+@sweeps.each_value()
 @pytest.mark.parametrize(("old", "new", "fates"), CHANGES_OF_OPTIMIZER)
 def test_slots_and_the_step_are_kept_where_they_mean_the_same(old, new, fates, tmp_path):
     trained, given = train(make(optimizer=old, seed=1), 0, 1), make(optimizer=new)
@@ -194,6 +195,38 @@ def test_the_decay_that_rows_owe_is_applied_when_its_record_is_dropped(rate, tmp
     assert "owed decay applied" in report.tables["fixed"]["notes"]
 
 
+@pytest.mark.parametrize(("saved_step", "given_step"), [(1000, 0), (0, 1000), (2**31, 0)])
+def test_no_row_ages_when_two_runs_are_joined(saved_step, given_step, tmp_path):
+    def run(step, seed):
+        return train(make(optimizer=make_optimizer("global"), seed=seed).with_step(step), 0, 1, 2)
+
+    saved, given = run(saved_step, 1), run(given_step, 2)
+    specs = {"fixed": saved.specs["fixed"]}
+    state = saved.state_dict()
+    state["tables"] = {"fixed": state["tables"]["fixed"]}
+    save(tmp_path / "c", jtbe.init(0, specs).with_state_dict(state))
+    tables, _ = warm_start(tmp_path / "c", given)
+    assert tables.step_count == max(saved_step, given_step) + 3
+    for name, source in [("fixed", saved), ("small", given), ("dynamic", given)]:
+        assert_close(looked_up(tables, name)[0], looked_up(source, name)[0], name)
+    sizes = [each.expire("dynamic", 1).stats()["dynamic"]["size"] for each in (tables, given)]
+    assert sizes[0] == sizes[1] > 0
+
+
+@pytest.mark.parametrize("old", [optim.adagrad(0.1), optim.ftrl(1, l1=0.5)])
+def test_ftrl_goes_on_from_the_weights_that_it_takes(old, tmp_path):
+    trained = train(make(optimizer=old), 0, 1)
+    save(tmp_path / "c", trained)
+    given = make(optimizer=optim.ftrl(optax.constant_schedule(0.01), l1=0.1, l2=2, beta=1))
+    tables, report = warm_start(tmp_path / "c", given)
+    assert report.tables["fixed"]["slots"]["linear"] == "converted"
+    stepped = jit_step(tables, inputs(1), 0.0)
+    for name in given.specs:
+        assert_close(stepped.weight(name), trained.weight(name))
+    _, report = warm_start(tmp_path / "c", make(optimizer=old))
+    assert set(report.tables["fixed"]["slots"].values()) == {"kept"}
+
+
 def test_to_and_from_quantized_tables(trained, saved, tmp_path):
     served, _ = warm_start(saved, quant.quantize(make(), "int4"))
     assert_same_bits(served, quant.quantize(trained, "int4"))
@@ -221,6 +254,7 @@ def test_errors(saved):
     grown = with_rows(given, fixed=400)
     with pytest.raises(ValueError, match=r"multiple of the saved 301 rows.*table 'fixed'"):
         warm_start(saved, grown, grow="tile")
+    assert "the last 99 fresh" in str(warm_start(saved, grown, grow={"small": "tile"})[1])
     with pytest.raises(ValueError, match=r"rows 301 .* use jtbe\.checkpoint\.warm_start"):
         jtbe.checkpoint.restore(saved, grown)
     with pytest.raises(TypeError, match="real ones"):

@@ -45,6 +45,7 @@ def differing_rows(a, b, name):
     return np.flatnonzero(np.any(differs, axis=0))
 
 
+@sweeps.sample(1, on=["xla", *sweeps.CPU_BUILDS])
 @sweeps.each_value()
 @pytest.mark.parametrize("dtype", DTYPES[::2])
 @pytest.mark.parametrize("optimizer", ["adam", "sgd", "optax"])
@@ -103,6 +104,7 @@ def test_an_import_changes_every_row():
     assert len(imported.changes(since=0).rows["t"]) == 9
 
 
+@sweeps.sample(1, on=sweeps.CPU_BUILDS)
 @pytest.mark.parametrize("step", [2**31 - 2, 2**32 - 2, 2**40 + 5])
 def test_late_steps(backend, step):
     tables = train(make(backend=backend).with_step(step), 0, 1, 2)
@@ -110,6 +112,7 @@ def test_late_steps(backend, step):
     assert found == set(inputs(2)["fixed"].ravel()) - {-1}
 
 
+@sweeps.sample(5, on=None)
 @sweeps.each_value()
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("memory", MEMORIES)
@@ -200,6 +203,23 @@ def test_a_gap_warns_and_the_next_changes_heal_it(apply, caplog):
         assert_same_bits(apply(replica, tables.changes(replica.step_count)), tables)
         jax.effects_barrier()
         assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    "options",
+    [[{"part": (i, 3)} for i in range(3)], [{"names": ["fixed"]}, {"names": ["small", "dynamic"]}]],
+)
+def test_the_count_waits_for_changes_that_come_in_parts(options):
+    server, tables = quant.quantize(make(), "int8"), train(make(), 0, 1)
+    tables = WHOLE_WRITES["with_weight"](tables)
+    for option in options:
+        changes = jtbe.Changes.from_bytes(bytes(tables.changes(server.step_count, **option)))
+        assert len(changes.rows.get("fixed", ())) <= (101 if "part" in option else 301)
+        server = server.with_changes(changes)
+        assert server.step_count == 0
+    assert_same_bits(server.with_step(changes.step_count), quant.quantize(tables, "int8"))
+    with pytest.raises(ValueError, match=r"part=\(3, 3\) does not exist"):
+        tables.changes(0, part=(3, 3))
 
 
 def test_untracked_tables_are_never_left_out_silently(caplog):

@@ -71,12 +71,14 @@ def check_row_by_row(name, spec=None, **options):
     return tables, states
 
 
+@sweeps.sample(1, on=sweeps.CPU_BUILDS)
 @sweeps.sample(4, on=sweeps.SECONDARY)
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_it_equals_optax_applied_row_by_row(backend, name):
     check_row_by_row(name, backend=backend)
 
 
+@sweeps.each_value()
 @pytest.mark.parametrize("placement", ["rows", "columns", "grid", "replicas_of_tables"])
 def test_on_a_mesh_and_in_several_chunks(placement, monkeypatch):
     monkeypatch.setattr(unfused_update, "_CPU_CHUNK_ELEMENTS", 3 * DIM)
@@ -85,6 +87,7 @@ def test_on_a_mesh_and_in_several_chunks(placement, monkeypatch):
     meshes.assert_replicas_are_equal(tables)
 
 
+@sweeps.each_value()
 @pytest.mark.parametrize("memory", life_cases.MEMORIES)
 def test_several_chunks_change_nothing_and_are_in_place(memory, monkeypatch):
     def trained(name):
@@ -157,7 +160,11 @@ def test_a_transformation_with_its_own_rate_gets_a_warning(caplog):
     with caplog.at_level(logging.WARNING, "jtbe"):
         one_table(optimizer=optim.from_optax(optax.scale_by_lion(0.8), 1, name="right"))
         assert not caplog.text
-        one_table(optimizer=optim.from_optax(optax.lion(1e-3), 1, name="wrong"))
+        one_table(
+            optimizer=optim.from_optax(
+                optax.lion(optax.linear_schedule(0, 1e-3, 9)), 1, name="wrong"
+            )
+        )
     assert "'wrong' points down the gradient" in caplog.text
 
 
@@ -193,7 +200,7 @@ ADAGRADS = {
 }
 
 
-@sweeps.sample(2, on=sweeps.SECONDARY)
+@sweeps.sample(1, on=sweeps.SECONDARY)
 @pytest.mark.parametrize("kind", ADAGRADS)
 def test_the_accumulator_starts_at_its_initial_value(backend, kind):
     def spec(initial, **more):

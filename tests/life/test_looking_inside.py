@@ -143,6 +143,20 @@ def test_health_does_not_guess():
         jax.jit(jtbe.health)(tables)
 
 
+def test_the_share_of_trained_rows_after_a_restore_with_other_settings(tmp_path):
+    def share(saved, like):
+        jtbe.checkpoint.save(tmp_path / saved.specs["small"].optimizer.kind, train(saved, 0))
+        restored = jtbe.checkpoint.restore(tmp_path / saved.specs["small"].optimizer.kind, like)
+        return jtbe.health(restored)["fixed"]["trained_share"]
+
+    assert (
+        share(make(optimizer=optim.sgd(1), track_changes=False), make(optimizer=optim.sgd(1)))
+        is None
+    )
+    resumed = make(optimizer=optim.adagrad(1, initial_accumulator=0.1))
+    assert 0 < share(make(optimizer=optim.adagrad(1)), resumed) <= 24 / 301
+
+
 def test_quantized_tables_print_their_format():
     served = quant.quantize(make(), {"fixed": "int4", "small": "fp8", "dynamic": "int8_training"})
     assert repr(served) == (

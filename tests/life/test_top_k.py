@@ -39,6 +39,7 @@ def check(tables, name, k, shape=(8,), excluded=3):
     assert (np.asarray(found_scores)[..., count:] == -np.inf).all()
 
 
+@sweeps.sample(5, on=None)
 @sweeps.each_value()
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("memory", MEMORIES)
@@ -128,6 +129,30 @@ def test_it_needs_under_a_tenth_of_the_table(queries, k):
     tables = jax.eval_shape(lambda: jtbe.init(0, specs, optimizer=optim.sgd(1)))
     compiled = top_k.lower(tables, "t", np.zeros((queries, 64), np.float32), k).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 2_000_000 * 64 * 2 / 10
+
+
+@pytest.mark.parametrize("sharding", [None, P("x")])
+def test_queries_that_are_sharded_along_any_explicit_axis(sharding):
+    mesh, rows = meshes.make(2, explicit=True), np.arange(40).reshape(20, 2)
+    spec = {"sharding": sharding}
+    tables = constant_tables(rows, optim.sgd(1), "auto", spec=spec, mesh=sharding and mesh)
+    for spec in (P("x"), P(None, "x")):
+        queries = jax.device_put(np.ones((2, 4, 2), np.float32), jax.NamedSharding(mesh, spec))
+        assert_array_equal(
+            jtbe.top_k(tables, "t", queries, 1, exclude=[19])[1], np.full((2, 4, 1), 18)
+        )
+
+
+def test_it_exports_and_transfers_nothing():
+    tables = constant_tables([1, 3, 2], optim.sgd(1), "xla", bounds="ignore")
+    queries, seen = jnp.ones((2, 1)), jnp.array([1])
+    with jax.transfer_guard("disallow"):
+        _, ids = jtbe.top_k(tables, "t", queries, 1, exclude=seen)
+    assert ids.tolist() == [[2], [2]]
+    export = jax.export.export(jax.jit(lambda queries: jtbe.top_k(tables, "t", queries, 1)[1]))
+    assert export(queries).call(queries).tolist() == [[1], [1]]
+    with pytest.raises(ValueError, match="fixed batch size"):
+        export(jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 1"), jnp.float32))
 
 
 def test_no_queries_and_errors():

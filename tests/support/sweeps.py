@@ -88,11 +88,11 @@ def mark_the_rest(items):
 
 
 def beyond_a_sample(items, count):
-    """Returns the cases of each backend test but for `count` evenly spaced ones on each backend."""
+    """Returns the cases of each backend test or sweep, but for `count` on each backend."""
     sweeps = collections.defaultdict(list)
     for item in items:
-        if item.get_closest_marker("backend"):
-            sweeps[item.function, item.callspec.params["backend"]].append(item)
+        if item.get_closest_marker("backend") or item.get_closest_marker("thinned"):
+            sweeps[item.function, item.callspec.params.get("backend")].append(item)
     rest = []
     for sweep in sweeps.values():
         kept = evenly_spaced(sweep, count)

@@ -1,16 +1,18 @@
 """Decides what a warm start takes of one saved table, and converts that block by block."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from jtbe._src.checkpoint import descriptions
 from jtbe._src.formats import packing, row_formats
 from jtbe._src.layout import index
 from jtbe._src.layout.stack_arrays import COUNT, ID_HIGH, ID_LOW, LAST, Role
 from jtbe._src.layout.structure import Layout, Stack, Table
+from jtbe._src.optimizers import step_stamps
 from jtbe._src.optimizers.record import DECAY_SLOT
 from jtbe._src.storage import local_rows, owed_decay
 from jtbe._src.tables.pytree import Tables
@@ -31,12 +33,16 @@ class Carry:
       old: the table among those.
       layout: that of the new tables.
       new: the table in that.
+      step: the step count of the new tables.
+      rate: the new table's learning rate for its next step.
     """
 
     saved: Tables
     old: Table
     layout: Layout
     new: Table
+    step: int = 0
+    rate: float = 0.0
 
     @property
     def old_stack(self) -> Stack:
@@ -84,12 +90,21 @@ class Carry:
         """Whether rows must take the global decay that they owe, since its record is dropped."""
         return self.old_stack.decays and not self.new_stack.decays
 
+    @property
+    def solves_slots(self) -> bool:
+        """Whether slots must be worked out, without which a step would forget the weights."""
+        old, new = self.old.optimizer, self.new.optimizer
+        has_same_rate = np.float32(descriptions.rate_at(self.old, 0)) == np.float32(self.rate)
+        is_same = has_same_rate and (old.kind, old.settings) == (new.kind, new.settings)
+        return new.rule.slots_for_weights is not None and self.rate > 0 and not is_same
+
     def names(self) -> list[str]:
         """Returns the names of the per-row arrays that `convert` gives."""
         stack = self.new_stack
         if self.new.dynamic is not None:  # The rows change hands, so none of their state can stay.
             return stack.saved_names(per_row=True)
-        return stack.names(Role.WEIGHT, Role.SCALE) + self.kept_slots()
+        slots = stack.names(Role.SLOT) if self.solves_slots else self.kept_slots()
+        return stack.names(Role.WEIGHT, Role.SCALE) + slots
 
     def _weights(self, stored: Mapping[str, np.ndarray], first_row: int) -> dict[str, np.ndarray]:
         old_format, stack = self.old_stack.format, self.new_stack
@@ -106,10 +121,12 @@ class Carry:
         on_one_device = dataclasses.replace(self.saved.layout, backend=self.layout.backend)
         return jax.device_get(dict(_encoded(on_one_device, stack.alone(self.new), values)))
 
-    def _index(self, stored: Mapping[str, np.ndarray], step: int) -> dict[str, np.ndarray]:
-        """Returns some rows of the new index, for tables that have taken so many steps."""
+    def _index(self, stored: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Returns some rows of the new index, whose ids are as idle as they were."""
         is_held = index.join(stored[ID_HIGH], stored[ID_LOW]) != index.NO_ID
-        old_now, now = (np.uint32(count % 2**32) for count in (int(self.saved.step_count), step))
+        old_now, now = (
+            np.uint32(count % 2**32) for count in (int(self.saved.step_count), self.step)
+        )
         idle = old_now - stored[LAST] if LAST in stored else np.zeros_like(stored[ID_LOW])
         return {
             ID_HIGH: stored[ID_HIGH],
@@ -118,20 +135,31 @@ class Carry:
             COUNT: stored.get(COUNT, is_held.astype(np.uint32)),
         }
 
-    def empty_rows(self, count: int) -> dict[str, np.ndarray]:
+    def empty_rows(self, count: int, but: Collection[str] = ()) -> dict[str, np.ndarray]:
         """Returns so many rows of each array of `names`, with their initial values."""
-        arrays = [self.new_stack.declared[name] for name in self.names()]
+        arrays = [self.new_stack.declared[name] for name in self.names() if name not in but]
         return {a.name: np.full((count, *a.row_shape), a.initial, a.dtype) for a in arrays}
 
-    def convert(
-        self, stored: Mapping[str, np.ndarray], first_row: int, step: int
-    ) -> dict[str, np.ndarray]:
+    def convert(self, stored: Mapping[str, np.ndarray], first_row: int) -> dict[str, np.ndarray]:
         """Returns a block of the saved table's stored rows as the new table's."""
         rows = self._weights(stored, first_row)
         for name in self.kept_slots():
             rows[name] = stored[name].astype(self.new_stack.declared[name].dtype, copy=False)
+        if DECAY_SLOT in rows:
+            saved_step = int(self.saved.step_count)
+            rows[DECAY_SLOT] = step_stamps.delayed(
+                rows[DECAY_SLOT], saved_step, self.step - saved_step
+            )
+        rows = rows | self.empty_rows(len(rows["weight"]), but=rows)
+        stack = self.new_stack
+        if self.solves_slots and stack.rule.slots_for_weights is not None:
+            weights = {name: rows[name] for name in stack.weights()}
+            values = np.asarray(row_formats.decode(stack.format, weights, stack.dim))
+            rows |= stack.rule.slots_for_weights(
+                dict(self.new.optimizer.settings), self.rate, values, rows
+            )
         if self.new.dynamic is not None:
-            rows = self.empty_rows(len(rows["weight"])) | rows | self._index(stored, step)
+            rows |= self._index(stored)
         return {name: rows[name] for name in self.names()}
 
     def outcome(self) -> dict[str, Any]:
@@ -154,5 +182,10 @@ class Carry:
             if name in kept:
                 is_same = old.declared[name].dtype == new.declared[name].dtype
                 slots[name] = "kept" if is_same else "converted"
+        if self.solves_slots:
+            slots[new.names(Role.SLOT)[-1]] = "converted"
+            notes.append("slots fitted to the weights")
+        elif new.rule.slots_for_weights is not None and not kept:
+            notes.append("at a rate of zero no slots fit, so a step will forget the weights")
         weights = "converted" if old.format != new.format or self.applies_decay else "kept"
         return {"source": self.old.name, "weights": weights, "slots": slots, "notes": notes}

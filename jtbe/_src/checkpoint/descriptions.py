@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 
 from jtbe._src.base import checks, exact_counter
 from jtbe._src.formats.row_formats import Format
@@ -57,7 +58,7 @@ def of_table(layout: Layout, table: Table) -> dict[str, object]:
     }
 
 
-def _settings_of(layout: Layout, table: Table, rate: float) -> dict[str, object]:
+def _settings_of(layout: Layout, table: Table, step: int) -> dict[str, object]:
     entry, optimizer = entry_of(layout, table), table.optimizer
     placement, is_scheduled = (
         layout.stacks[table.stack].placement,
@@ -65,7 +66,7 @@ def _settings_of(layout: Layout, table: Table, rate: float) -> dict[str, object]
     )
     is_unknown = getattr(optimizer.learning_rate, "at_save", 0) is None
     optimizer_settings = {
-        "learning_rate": rate if is_scheduled else optimizer.learning_rate,
+        "learning_rate": rate_at(table, step),
         "is_scheduled": is_scheduled,
         "settings": dict(optimizer.settings),
         "refresh_every": optimizer.refresh_every,
@@ -82,24 +83,20 @@ def _settings_of(layout: Layout, table: Table, rate: float) -> dict[str, object]
     }
 
 
-def _rate_now(table: Table, step: jax.Array) -> float:
-    """Returns the value of a table's schedule for the coming step, or zero if it has none."""
+def rate_at(table: Table, step: int) -> float:
+    """Returns the rate of a table's optimizer after so many steps, or zero if that is not known."""
     rate = table.optimizer.learning_rate
     if isinstance(rate, UnknownRate):
         return rate.at_save or 0.0
-    return float(hyperparams.scheduled_rate(rate, step)) if callable(rate) else 0.0
+    if not callable(rate):
+        return rate
+    return float(hyperparams.scheduled_rate(rate, jnp.int32(min(step, checks.INT32_MAX))))
 
 
 def of_collection(tables: Tables) -> dict[str, object]:
     """Returns all else that it takes to open the tables with no template."""
-    layout, step = (
-        tables.layout,
-        exact_counter.saturated(exact_counter.encode(int(tables.step_count))),
-    )
-    by_table = {
-        name: _settings_of(layout, table, _rate_now(table, step))
-        for name, table in layout.tables.items()
-    }
+    layout, step = tables.layout, int(tables.step_count)
+    by_table = {name: _settings_of(layout, table, step) for name, table in layout.tables.items()}
     for kind in change_stamps.COUNTERS if layout.tracked_tables else ():
         times = exact_counter.decode(tables.counters[kind])
         for name in layout.tracked_tables:

@@ -6,25 +6,24 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from jtbe._src.base import checks, exact_counter, transfers
 from jtbe._src.base.text_table import render
-from jtbe._src.base.types import Arrays
-from jtbe._src.checkpoint import all_hosts, chains, folders, index_file, loading, saving
-from jtbe._src.checkpoint.all_hosts import Failures
+from jtbe._src.checkpoint import (
+    chains,
+    folders,
+    index_file,
+    loading,
+    saving,
+)
 from jtbe._src.checkpoint.carried_tables import Carry
-from jtbe._src.checkpoint.chains import Chain, TableReader
 from jtbe._src.checkpoint.descriptions import UnknownRate
 from jtbe._src.checkpoint.index_file import Index
+from jtbe._src.checkpoint.warm_writing import Writer
 from jtbe._src.layout import stacking
-from jtbe._src.layout.stack_arrays import LAST, Role
+from jtbe._src.layout.stack_arrays import Role
 from jtbe._src.layout.structure import Layout
 from jtbe._src.mesh import spmd
-from jtbe._src.storage import blocking, index_counters, resizing, state_dicts
-from jtbe._src.storage.streaming import TableSource, TableStream
-from jtbe._src.storage.table_rows import TableRows
 from jtbe._src.tables import id_checks
 from jtbe._src.tables.pytree import Tables, rewritten
 from jtbe._src.tables.validation import require_tables
@@ -94,106 +93,21 @@ def _require_tiling(carry: Carry) -> None:
     if new.dynamic is None and new.rows % old.rows:
         raise ValueError(
             f"grow='tile' needs a multiple of the saved {old.rows:,} rows, so that each hashed id "
-            f"keeps its value, but {new} has none. Change its rows, or use grow='append'."
+            f"keeps its value, but {new} has none. Change its rows, or let it append with "
+            "a dict of grow=."
         )
 
 
-def _read_tiled(reader: TableReader, rows: int, span: slice) -> dict[str, np.ndarray]:
-    """Returns the rows `span` of a table in which the saved `rows` repeat."""
-    start, count = span.start % rows, span.stop - span.start
-    if start + count <= rows:
-        return reader.read_stored(slice(start, start + count))
-    if count >= rows:
-        numbers = np.arange(start, start + count) % rows
-        return {name: array[numbers] for name, array in reader.read_stored(slice(0, rows)).items()}
-    parts = [
-        reader.read_stored(slice(start, rows)),
-        reader.read_stored(slice(0, start + count - rows)),
-    ]
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+def _tiled_tables(layout: Layout, grow: str | Mapping[str, str]) -> set[str]:
+    """Checks `grow`, and returns the names of the tables that it tiles."""
+    by_table = grow if isinstance(grow, Mapping) else dict.fromkeys(layout.tables, grow)
+    for name, how in by_table.items():
+        checks.known("table", name, layout.tables)
+        checks.known("value of grow", how, ("append", "tile"))
+    return {name for name, how in by_table.items() if how == "tile"}
 
 
-class _Writer:
-    """Writes saved tables into the arrays of new ones, which it uses up."""
-
-    def __init__(self, chain: Chain, step: int, grow: str) -> None:
-        self._chain, self._step, self._grow = chain, step, grow
-
-    def _stream(self, carry: Carry, reader: TableReader, arrays: Arrays, rows: int) -> Arrays:
-        """Writes the first `rows` rows, for which each host reads only its share."""
-        saved_rows, failures = carry.old_stack.stored_rows(carry.old), Failures()
-
-        def read_block(span: slice) -> Mapping[str, np.ndarray | None]:
-            with failures.catching():
-                stored = _read_tiled(reader, saved_rows, span)
-                return carry.convert(stored, span.start % saved_rows, self._step)
-            # This host has failed, and goes on with zeros for the sake of the collectives.
-            return dict.fromkeys(carry.names())
-
-        stream = TableStream(carry.layout, carry.new, rows=rows)
-        arrays = stream.write(arrays, TableSource(read_block, carry.names()))
-        failures.finish()
-        for name in carry.new_stack.saved_names(per_row=False):
-            with all_hosts.together():
-                whole = reader.read_whole(name)
-            arrays[name] = spmd.replicated(carry.layout.mesh_config, jnp.array(whole))
-        return arrays
-
-    def _rehome(self, carry: Carry, reader: TableReader, arrays: Arrays) -> tuple[Arrays, int]:
-        """Writes a dynamic table of another size, as `Tables.resized` would, and counts ids."""
-        old, new, stack = carry.old, carry.new, carry.new_stack
-        with all_hosts.together():
-            names = [state_dicts.IDS, LAST] if LAST in reader.stored_names else [state_dicts.IDS]
-            index = reader.read_logical(names, slice(0, old.rows))
-        last = index.get(LAST, np.zeros(old.rows, np.uint32))
-        old_rows, new_rows = resizing.moves(
-            index[state_dicts.IDS], last, int(carry.saved.step_count), new.rows
-        )
-        targets = np.full(old.rows, -1, np.int32)
-        targets[old_rows] = new_rows
-
-        empty = TableSource(lambda span: carry.empty_rows(span.stop - span.start), carry.names())
-        arrays = TableStream(carry.layout, new).write(arrays, empty)
-        for block in blocking.blocks(old.rows, old.dim):
-            with all_hosts.together():
-                stored = carry.convert(reader.read_stored(block), block.start, self._step)
-            rows = TableRows(carry.layout, new, {stack.key: arrays})
-            arrays |= jax.block_until_ready(
-                rows.write(targets[block], stored=stored, in_place=True)
-            )
-        return arrays, int((new_rows >= 0).sum())
-
-    def write(self, carry: Carry, arrays: Arrays) -> tuple[Arrays, int, list[str]]:
-        """Returns the arrays with one table written, its count of ids, and notes on its rows."""
-        old, new = carry.old, carry.new
-        reader = TableReader(self._chain, carry.old_stack, old)
-        size = int(index_counters.sizes(carry.saved.counters)[old.index]) if old.dynamic else 0
-        if new.rows == old.rows:
-            return self._stream(carry, reader, arrays, carry.new_stack.stored_rows(new)), size, []
-        note = f"{old.rows:,} to {new.rows:,} rows"
-        if new.dynamic is not None:
-            arrays, kept = self._rehome(carry, reader, arrays)
-            return (
-                arrays,
-                kept,
-                [f"{note}, {size - kept:,} of {size:,} ids dropped" if kept < size else note],
-            )
-        if self._grow == "tile":
-            return self._stream(carry, reader, arrays, new.rows), 0, [f"{note}, tiled"]
-        rest = "fresh" if new.rows > old.rows else "dropped"
-        note += f", the last {abs(new.rows - old.rows):,} {rest}"
-        return self._stream(carry, reader, arrays, min(old.rows, new.rows)), 0, [note]
-
-
-def _keeps_step(carries: list[Carry]) -> bool:
-    """Returns whether the saved step still counts the steps of some table's optimizer."""
-    trained = [carry for carry in carries if not carry.new.frozen]
-    return any(carry.continues_optimizer for carry in trained) if trained else bool(carries)
-
-
-def _scalars(
-    index: Index, saved: Tables, tables: Tables, carries: list[Carry]
-) -> dict[str, jax.Array]:
+def _scalars(index: Index, saved: Tables, tables: Tables, carries: list[Carry]) -> dict[str, Any]:
     """Returns the other fields of the saved tables that go with what is taken."""
     fields = {}
     if carries and index.seed and not saved.layout.read_only:
@@ -222,7 +136,7 @@ def warm_start(
     tables: Tables,
     *,
     rename: Mapping[str, str] | None = None,
-    grow: str = "append",
+    grow: str | Mapping[str, str] = "append",
 ) -> tuple[Tables, Report]:
     """Takes what fits from a checkpoint, and keeps the values of `tables` for the rest.
 
@@ -238,7 +152,7 @@ def warm_start(
       grow: what a fixed table with more rows does. With `"append"`, each id keeps its row, and the
         further rows are those of `tables`. With `"tile"`, the saved rows repeat, so that every id
         from `jtbe.hash_ids` keeps its value. A table with fewer rows takes the first. A dynamic one
-        moves its ids as `Tables.resized(..., drop=True)` does.
+        moves its ids as `Tables.resized(..., drop=True)` does. A dict chooses by table.
 
     Returns:
       The new tables, and a report that prints as a table. Its `tables` has for each the name of its
@@ -270,7 +184,7 @@ def warm_start(
         raise TypeError(
             "warm_start keeps some values of its tables, so give it real ones, outside jax.jit."
         )
-    checks.known("value of grow", grow, ("append", "tile"))
+    tiled = _tiled_tables(tables.layout, grow)
     saving.wait_for_background()
     chain = chains.read(folder, index_file.subject_of(tables.layout))
     saved, layout = _saved_tables(chain[-1]), tables.layout
@@ -282,15 +196,16 @@ def warm_start(
         if reason := carry.obstacle():
             outcomes[name] = _fresh(tables, name, reason)
             continue
-        if grow == "tile":
+        if name in tiled:
             _require_tiling(carry)
         carries.append(carry)
 
-    keeps_step = _keeps_step(carries)
-    result = tables.with_step(saved.step_count) if keeps_step else tables
-    # No array is shared with `tables`, so a step that donates the result leaves those whole.
-    result = jax.tree.map(jnp.copy, result)
-    writer = _Writer(chain, int(result.step_count), grow)
+    keeps_step = warm_steps.keeps_step(saved, tables, carries)
+    step = int((saved if keeps_step else tables).step_count)
+    result, writer = warm_steps.at_step(tables, step), Writer(chain, tiled)
+    carries = [
+        dataclasses.replace(c, step=step, rate=warm_steps.next_rate(result, c.new)) for c in carries
+    ]
     for carry in carries:
         arrays, size, notes = writer.write(carry, result.stacks[carry.new.stack])
         result = result._with_arrays(carry.new, arrays)

@@ -57,11 +57,12 @@ def _require_plain(name: str, spec: TableSpec) -> None:
         or any(axes_of(spec.sharding))
         or spec.memory != "device"
         or spec.dynamic is not None
+        or spec.track_changes
     ):
         raise ValueError(
             f"table {name!r} of a DenseEmbeddingBag must be float32 and have no optimizer, "
-            "sharding or host memory, nor be dynamic, since optax trains it. For those, use "
-            "jtbe.EmbeddingBag."
+            "sharding or host memory, nor be dynamic or tracked, since optax trains it. For "
+            "those, use jtbe.EmbeddingBag."
         )
 
 

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jtbe._src.base import checks
+from jtbe._src.base import checks, transfers
 from jtbe._src.base.arrays import ceil_div, take
 from jtbe._src.base.types import Array, Arrays, Axes
 from jtbe._src.inputs import raw
@@ -59,7 +59,7 @@ class _Best(NamedTuple):
 
 
 def _select(best: _Best, k: int) -> _Best:
-    """Returns each query's `k` best, best first. A NaN is best, and a tie goes to the earlier."""
+    """Returns each query's `k` best, best first. A NaN is +inf, and a tie goes to the earlier."""
     # `top_k` would tell zeros apart by their signs, and NaNs too.
     keys = jnp.where(best.scores == 0, 0, jnp.where(jnp.isnan(best.scores), jnp.inf, best.scores))
     keys = jnp.where(best.ids < 0, -jnp.inf, jnp.maximum(keys, jnp.finfo(jnp.float32).min))
@@ -267,11 +267,14 @@ def _top_k(
     stack, count = layout.stacks[table.stack], math.prod(leading_shape)
     if count == 0:
         scores, ids = (array.reshape(*leading_shape, k) for array in _nothing(0, k))
-        return scores, RawIds(
-            ids.astype(jnp.uint32), ids.astype(jnp.uint32)
-        ) if table.dynamic else ids
+        padding = ids.astype(jnp.uint32)
+        return scores, (RawIds(padding, padding) if table.dynamic else ids)
 
     def by_query(array: Array) -> jax.Array:
+        sharding = jax.typeof(array).sharding
+        # Explicit axes belong to an array's type, and only those on the first axis can stay.
+        if any(sharding.spec[1:] if layout.mesh_config else sharding.spec):
+            array = jax.sharding.reshard(array, jax.NamedSharding(sharding.mesh, jax.P()))
         return jnp.broadcast_to(array, (*leading_shape, array.shape[-1])).reshape(count, -1)
 
     names = stack.read_by_lookup() + stack.names(Role.INDEX)
@@ -288,6 +291,7 @@ def _top_k(
     return jax.tree.map(lambda array: array.reshape(*leading_shape, k), results)
 
 
+@transfers.explicit()
 def _checked_exclusions(
     table: Table, exclude: ArrayLike | RawIds | None, leading_shape: tuple[int, ...]
 ) -> _Ids | None:
@@ -321,7 +325,8 @@ def top_k(
 
     The search is exact, in float32, on the values that `jtbe.lookup` gives. Each device scores its
     own rows a block at a time, so nothing is as large as the table. It works under `jit`, and gives
-    no gradient. A tie goes to the lower id, or in a dynamic table the lower row. A NaN ranks first.
+    no gradient. A tie goes to the lower id, or in a dynamic table the lower row. A NaN ranks as
+    +inf does.
 
     Args:
       tables: trained or quantized tables.
@@ -352,5 +357,10 @@ def top_k(
     if k > table.rows:
         raise ValueError(f"k={k:,} is more than {table} has. Ask for at most its rows.")
     shape = (*np.shape(queries)[:-1], table.dim)
+    if any(map(jax.export.is_symbolic_dim, shape)):
+        raise ValueError(
+            f"top_k sizes its blocks by its queries, so their shape {shape} cannot be symbolic. "
+            "Export it for a fixed batch size."
+        )
     queries = value_checks.real(queries, shape, f"the queries of table {name!r}")
     return _top_k(tables, table, k, queries, _checked_exclusions(table, exclude, shape[:-1]))

@@ -1,9 +1,11 @@
 """FTRL-Proximal, from McMahan et al., "Ad Click Prediction: a View from the Trenches" (2013)."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jtbe._src.base import checks
 from jtbe._src.optimizers import record
@@ -35,12 +37,25 @@ def _ftrl(
     return jnp.where(is_taken, new_weights, weights)
 
 
+def _slots_for_weights(
+    settings: Mapping[str, float], rate: float, weights: np.ndarray, slots: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """Solves the rule's last line for `linear`. A weight of zero leaves that free up to `l1`."""
+    l1, stiffness = (
+        settings["l1"],
+        (np.sqrt(slots["sum"]) + settings["beta"]) / rate + settings["l2"],
+    )
+    linear = -weights * stiffness - np.sign(weights) * l1
+    return {"linear": np.where(weights == 0, slots["linear"].clip(-l1, l1), linear)}
+
+
 _FTRL = record.register(
     Rule(
         name="ftrl",
         slots=(Slot("sum"), Slot("linear")),
         settings=_FtrlSettings,
         update=_ftrl,
+        slots_for_weights=_slots_for_weights,
     )
 )
 

@@ -150,6 +150,9 @@ class Rule(Generic[Settings]):
         `jtbe.migrate` may move them.
       matches_dense_torch: whether torch.optim or torchrec.optim keeps its slots too, under the same
         names.
+      slots_for_weights: if its step computes a row from its slots, this returns the slots under
+        which some rows keep their weights. It is called as `slots_for_weights(settings, rate,
+        weights, slots)` in NumPy, and gives a new last slot.
       is_fused: whether the update's kernel takes its steps. If not, XLA runs `update` on every
         backend, on whole rows, and the kernels know only the first slot.
     """
@@ -165,6 +168,7 @@ class Rule(Generic[Settings]):
     max_counter_slot: str | None = None
     matches_torchrec: bool = False
     matches_dense_torch: bool = False
+    slots_for_weights: Callable[..., dict[str, np.ndarray]] | None = None
     is_fused: bool = True
 
     @property

@@ -71,3 +71,10 @@ def recorded_steps(stamps: np.ndarray, step: int) -> np.ndarray:
         return unsigned
     behind = (step - unsigned + 2**30) % 2**31 - 2**30
     return np.where(stamps >= 0, unsigned, step - behind)
+
+
+def delayed(stamps: np.ndarray, step: int, delay: int) -> np.ndarray:
+    """Returns the stamps of tables that have taken `step` steps, as if each were so much later."""
+    steps = recorded_steps(stamps, step) + delay
+    low_bits = steps % 2**31 + np.where(steps >= 2**31, 2**31, 0)
+    return np.where(stamps == 0, 0, low_bits.astype(np.uint32).view(np.int32))

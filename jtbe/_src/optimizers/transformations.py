@@ -25,6 +25,8 @@ from jtbe._src.optimizers.record import LearningRate, NoSettings, Optimizer, Rul
 # `init`, which may depend on the row. So whatever resets this slot resets the row's whole state.
 STEPS = Slot("steps", "count")
 
+_TRIAL_STEPS = 8
+
 # The other arrays that a table may have, in its stack, its state dict or a checkpoint.
 _RESERVED_NAMES = re.compile(
     r"steps|weight|scale|bias|scale_bias|encoding|remap|uses|ids|id_high|id_low|last|count"
@@ -84,7 +86,7 @@ class Transformation:
             initial = _numbers(leaves[i]).astype(slots[name].dtype)
             leaves[i] = _like(leaves[i], jnp.where(steps == 0, initial, slots[name]))
         direction, state = self.tx.update(grad, jax.tree.unflatten(structure, leaves), weight)
-        if str(jax.tree.structure(state)) != str(structure):
+        if len({structure, jax.tree.structure(state)}) > 1:
             raise ValueError(
                 f"the transformation {self.name!r} returns a state of another structure than its "
                 "init, so no fixed slots can hold it."
@@ -157,13 +159,21 @@ def _slot(name: str, leaf: jax.Array, dim: int) -> Slot:
     return Slot(name, "other", initial, dtype="float32" if is_float else "int32", size=numbers.size)
 
 
+def _travel(transformation: Transformation, weight: jax.Array, grad: float) -> jax.Array:
+    """Returns the sum of a row's directions over several steps, since a warm-up starts at zero."""
+    state, total = transformation.initial_state(weight), jnp.zeros((), jnp.float32)
+    for _ in range(_TRIAL_STEPS):
+        direction, state = transformation.tx.update(jnp.full_like(weight, grad), state, weight)
+        if jnp.shape(direction) != weight.shape:
+            raise ValueError(
+                f"its update of a row {weight.shape} has shape {jnp.shape(direction)}."
+            )
+        total += jnp.sum(direction)
+    return total
+
+
 def _warn_if_it_ascends(transformation: Transformation, weight: jax.Array) -> None:
-    state, grad = transformation.initial_state(weight), jnp.full_like(weight, 0.01)
-    along, _ = transformation.tx.update(grad, state, weight)
-    against, _ = transformation.tx.update(-grad, state, weight)
-    if jnp.shape(along) != weight.shape:
-        raise ValueError(f"its update of a row {weight.shape} has shape {jnp.shape(along)}.")
-    if (along - against).sum() < 0:
+    if _travel(transformation, weight, 0.01) < _travel(transformation, weight, -0.01):
         logger.warning(
             "The transformation %r points down the gradient, and from_optax subtracts it, so the "
             "loss will rise. Give it one with no learning rate, such as optax.scale_by_lion() in "
@@ -244,6 +254,8 @@ def from_optax(
       >>> jtbe.init(0, {"item": jtbe.TableSpec(100, 8)}, optimizer=lion).slot("item", "mu").shape
       (100, 8)
     """
+    if isinstance(tx, optax.MultiSteps):
+        tx = tx.gradient_transformation()
     if not isinstance(tx, optax.GradientTransformation):
         raise TypeError(
             "tx must be an optax.GradientTransformation, as in optax.scale_by_lion(), not a "

@@ -156,9 +156,8 @@ def export(tables: TablesState) -> dict[str, Any]:
         stack = layout.stacks[table.stack]
         stored = TableRows(layout, table, tables.stacks).to_host()
         by_table[name] = logical = _encoding(stack) | to_logical(stack, stored)
-        if (
-            LAST in logical
-        ):  # An empty row's is the time of its removal, which serves only `changes`.
+        if LAST in logical:
+            # An empty row's is the time of its removal, which serves only `changes`.
             logical[LAST][logical[IDS] == index.NO_ID] = 0
     return {**export_scalars(tables), "tables": by_table}
 

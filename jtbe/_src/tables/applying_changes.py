@@ -156,7 +156,10 @@ def apply(tables: TablesState, changes: object, donate: bool) -> dict[str, Any]:
             if not is_traced:  # Waiting keeps blocks from piling up behind the writes.
                 jax.block_until_ready(stacks[table.stack])
 
+    # The count says what the tables are up to date with, so it waits for whatever is missing.
     has_gap = exact_counter.is_less(tables.step, changes.first_step)
+    if layout.tables.keys() & set(changes.incomplete):
+        has_gap = exact_counter.is_less(tables.step, changes.step)
     fields = {
         "step": jnp.where(has_gap, tables.step, changes.step),
         "counters": _counters(tables, changes),

@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 
 from jtbe._src.base import checks, exact_counter
+from jtbe._src.base.arrays import ceil_div
 from jtbe._src.base.types import Array
 from jtbe._src.formats.row_formats import Format
 
@@ -27,6 +28,8 @@ _VERSION = 1
 _PREFIX = struct.Struct(f"<{len(_MAGIC)}sIQQ")
 # Arrays have at least so many rows, so that all small changes share their programs.
 _FEWEST_ROWS = 256
+# Beyond so many, padding adds at most a quarter.
+_MANY_ROWS = 1 << 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,9 +70,11 @@ class TableChanges:
 
 
 def padded(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Pads a table's changes with row -1 to a power of two, so that few programs serve."""
+    """Pads a table's changes with row -1 to one of a few sizes, so that few programs serve."""
     count = len(arrays[ROWS])
-    spare = max(1 << (count - 1).bit_length(), _FEWEST_ROWS) - count
+    power_of_two = max(1 << (count - 1).bit_length(), _FEWEST_ROWS)
+    unit = power_of_two if count <= _MANY_ROWS else power_of_two // 8
+    spare = ceil_div(max(count, 1), unit) * unit - count
     result = {}
     for name, rows in arrays.items():
         padding = np.full((spare, *rows.shape[1:]), -1 if name == ROWS else 0, rows.dtype)
@@ -90,6 +95,8 @@ class Changes:
     first_step: Array  # These two are exact counters.
     step: Array
     max_counter: Array | None
+    # The tracked tables of which they have only some rows, or none.
+    incomplete: tuple[str, ...] = dataclasses.field(metadata={"static": True})
 
     @property
     def since(self) -> int:
@@ -143,7 +150,9 @@ class Changes:
             parts += [rows.tobytes() for rows in arrays.values()]
         largest = None if self.max_counter is None else float(self.max_counter)
         steps = {"since": self.since, "step": self.step_count}
-        header = json.dumps({**steps, "max_counter": largest, "tables": tables}).encode()
+        header = json.dumps(
+            {**steps, "max_counter": largest, "incomplete": self.incomplete, "tables": tables}
+        ).encode()
         checksum = xxhash.xxh3_64(header)
         for part in parts:
             checksum.update(part)
@@ -221,9 +230,5 @@ def _parsed(header: Mapping[str, Any], data: memoryview) -> Changes:
     if offset != len(data):
         raise ValueError
     largest = None if header["max_counter"] is None else np.array(header["max_counter"], np.float32)
-    return Changes(
-        tables,
-        exact_counter.on_host(header["since"]),
-        exact_counter.on_host(header["step"]),
-        largest,
-    )
+    steps = exact_counter.on_host(header["since"]), exact_counter.on_host(header["step"])
+    return Changes(tables, *steps, largest, tuple(map(str, header["incomplete"])))

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from jtbe._src.base import exact_counter
+from jtbe._src.base import checks, exact_counter
 from jtbe._src.base.logs import logger
 from jtbe._src.formats import packing, row_formats
 from jtbe._src.layout import change_stamps, index
@@ -48,8 +48,24 @@ def _covered_tables(layout: Layout, names: Collection[str] | None) -> list[Table
     return tables
 
 
+def _rows_of_part(table: Table, part: tuple[int, int]) -> range:
+    """Returns one of several equal ranges of a table's rows. A dynamic one's are whole groups."""
+    unit, (number, parts) = index.GROUP_ROWS if table.dynamic else 1, part
+    start, stop = (table.rows // unit * n // parts * unit for n in (number, number + 1))
+    return range(start, stop)
+
+
+def _checked_part(part: object) -> tuple[int, int]:
+    if not isinstance(part, tuple | list) or len(part) != 2:
+        raise TypeError(f"part must be a pair such as (0, 8), for the first of 8, not {part!r}.")
+    number, parts = checks.count(part[0], "part[0]"), checks.count(part[1], "part[1]", minimum=1)
+    if number >= parts:
+        raise ValueError(f"part={part!r} does not exist. They count from (0, {parts}).")
+    return number, parts
+
+
 def _changed_rows(
-    tables: TablesState, table: Table, times: Mapping[str, int], since: int
+    tables: TablesState, table: Table, times: Mapping[str, int], since: int, among: range
 ) -> np.ndarray:
     """Returns the rising numbers of the rows that a lookup may see as changed.
 
@@ -57,16 +73,16 @@ def _changed_rows(
       times: the table's `change_stamps.COUNTERS`.
     """
     if since < times[REWRITTEN_AT]:
-        return np.arange(table.rows, dtype=np.int32)
+        return np.arange(among.start, among.stop, dtype=np.int32)
     stack, rows = tables.layout.stacks[table.stack], TableRows(tables.layout, table, tables.stacks)
     step, stamps = exact_counter.decode(tables.step), LAST if table.dynamic else CHANGED_AT
     has_early_times = table.dynamic is not None and since < times[SET_AT]
     names = [stamps, ID_HIGH, ID_LOW] if has_early_times else [stamps]
     if stack.decays:
         names.append(DECAY_SLOT)
-    found = []
-    for block in blocking.blocks(table.rows, stack.dim):
-        numbers = blocking.ids_of(block)
+    found = [np.zeros(0, np.int32)]
+    for block in blocking.blocks(len(among), stack.dim):
+        numbers = among.start + blocking.ids_of(block)
         stored = rows.read_on_host(names, numbers)
         is_changed = change_stamps.are_after(stored[stamps], since, step)
         if has_early_times:
@@ -88,18 +104,22 @@ def _bound(stack: Stack, arrays: dict[str, np.ndarray]) -> float:
     return next((bound for bound in _BOUNDS if largest <= bound), np.inf)
 
 
-def _table_changes(tables: TablesState, table: Table, since: int, slots: bool) -> TableChanges:
+def _table_changes(
+    tables: TablesState, table: Table, since: int, part: tuple[int, int], slots: bool
+) -> TableChanges:
     stack, rows = tables.layout.stacks[table.stack], TableRows(tables.layout, table, tables.stacks)
     kinds = [*change_stamps.COUNTERS, index_counters.SIZE] if table.dynamic else [REWRITTEN_AT]
     counters = {kind: np.array(tables.counters[kind])[table.index] for kind in kinds}
     times = {kind: exact_counter.decode(counter) for kind, counter in counters.items()}
-    numbers = _changed_rows(tables, table, times, since)
+    numbers = padded(
+        {ROWS: _changed_rows(tables, table, times, since, _rows_of_part(table, part))}
+    )[ROWS]
 
     unwanted = [] if slots else stack.names(Role.SLOT)
     names = [name for name in stack.moved_names() if name not in unwanted]
-    arrays = padded({ROWS: numbers, **rows.read_on_host(names, numbers)})
+    arrays = {ROWS: numbers, **rows.read_on_host(names, numbers)}
     if stack.decays:
-        prev_iter = padded({ROWS: numbers, **rows.read_on_host([DECAY_SLOT], numbers)})[DECAY_SLOT]
+        prev_iter = rows.read_on_host([DECAY_SLOT], numbers)[DECAY_SLOT]
         arrays[OWED] = owed_decay.factors(tables, table, prev_iter)
     is_dynamic = table.dynamic is not None
     source = Source(
@@ -108,7 +128,9 @@ def _table_changes(tables: TablesState, table: Table, since: int, slots: bool) -
     return TableChanges(source, arrays, counters)
 
 
-def find(tables: TablesState, since: object, names: Collection[str] | None, slots: bool) -> Changes:
+def find(
+    tables: TablesState, since: object, names: Collection[str] | None, part: object, slots: bool
+) -> Changes:
     """Does `Tables.changes`."""
     if id_checks.is_traced((tables, since)):
         raise TypeError("the size of changes depends on the data. Ask for them outside jax.jit.")
@@ -119,7 +141,10 @@ def find(tables: TablesState, since: object, names: Collection[str] | None, slot
             f"since={since:,} lies ahead of these tables' step_count, {step:,}. If they have gone "
             "back to a checkpoint, make the replica anew from them."
         )
-    covered = _covered_tables(tables.layout, names)
-    by_table = {table.name: _table_changes(tables, table, since, slots) for table in covered}
+    covered, part = _covered_tables(tables.layout, names), _checked_part(part)
+    by_table = {table.name: _table_changes(tables, table, since, part, slots) for table in covered}
     max_counter = None if tables.max_counter is None else np.array(tables.max_counter)
-    return Changes(by_table, first_step, np.array(tables.step), max_counter)
+    incomplete = [
+        name for name in tables.layout.tracked_tables if name not in by_table or part[1] > 1
+    ]
+    return Changes(by_table, first_step, np.array(tables.step), max_counter, tuple(incomplete))

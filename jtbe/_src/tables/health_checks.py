@@ -12,7 +12,7 @@ from jtbe._src.base.arrays import ceil_div
 from jtbe._src.base.text_table import render
 from jtbe._src.base.types import Array, Arrays
 from jtbe._src.layout import change_stamps
-from jtbe._src.layout.change_stamps import REWRITTEN_AT
+from jtbe._src.layout.change_stamps import REWRITTEN_AT, SET_AT
 from jtbe._src.layout.stack_arrays import CHANGED_AT, Role
 from jtbe._src.layout.structure import Layout, Table
 from jtbe._src.mesh import collectives, spmd
@@ -81,7 +81,8 @@ def _tally_block(
     has_bad_slot = has_moved = has_stamp = jnp.zeros_like(is_row)
     for name in stack.names(Role.SLOT):
         slot, initial = state[name], stack.local.declared[name].full(1)
-        is_bad, differs = ~jnp.isfinite(slot), slot != initial
+        # Zero counts as untouched too, since a run may resume with an initial_accumulator.
+        is_bad, differs = ~jnp.isfinite(slot), (slot != initial) & (slot != 0)
         if stack.declared[name].splits_columns:
             is_bad, differs = scan.without_padding(is_bad), scan.without_padding(differs)
         has_bad_slot |= in_any_column(is_bad)
@@ -121,9 +122,17 @@ def _trained_rows(tables: Tables, table: Table, tally: _Tally) -> int | None:
         return int(tally.trained_by_slots.sum())
     if not stack.has_stamps or table.frozen:
         return None
-    # The stamps say nothing of the steps before the whole table was last written.
-    rewritten_at = exact_counter.decode(tables.counters[REWRITTEN_AT])[table.index]
-    return int(tally.trained_by_stamps.sum()) if rewritten_at <= 1 else None
+    # The stamps say nothing of the steps before the whole table was last written, nor of those
+    # before a checkpoint that had none, which sets both counters.
+    times = {
+        kind: exact_counter.decode(tables.counters[kind])[table.index]
+        for kind in change_stamps.COUNTERS
+    }
+    return (
+        int(tally.trained_by_stamps.sum())
+        if times[REWRITTEN_AT] <= 1 and not times[SET_AT]
+        else None
+    )
 
 
 def _figures(tables: Tables, table: Table) -> dict[str, Any]:

@@ -230,7 +230,12 @@ class Tables:
     @_outside_loss
     @transfers.explicit()
     def changes(
-        self, since: int, *, names: Collection[str] | None = None, slots: bool = True
+        self,
+        since: int,
+        *,
+        names: Collection[str] | None = None,
+        part: tuple[int, int] = (0, 1),
+        slots: bool = True,
     ) -> Changes:
         """Returns the rows that a step, a setter or an eviction has written since an earlier count.
 
@@ -242,6 +247,8 @@ class Tables:
           since: an earlier `step_count`, such as that of the tables which are to take the changes.
           names: the tables to cover. The default is all that track their changes, with a warning
             if another one trains.
+          part: `(i, n)` covers only the `i`th of `n` equal ranges of each table's rows, from 0. It
+            bounds the memory that it takes to send a table of which most has changed.
           slots: whether to include the optimizer's slots, which a server does not need.
 
         Returns:
@@ -257,7 +264,7 @@ class Tables:
           >>> tables.reset_rows("item", [3, 7]).changes(since=0)
           Changes(since=0, step_count=0, rows={'item': 2})
         """
-        return finding_changes.find(self, since, names, checks.flag(slots, "slots"))
+        return finding_changes.find(self, since, names, part, checks.flag(slots, "slots"))
 
     @_outside_loss
     @transfers.explicit()
@@ -269,7 +276,9 @@ class Tables:
         does.
 
         If the changes begin after this `step_count`, some are missing. That logs a warning, and the
-        count stays, so that `changes(since=step_count)` brings all that is needed.
+        count stays, so that `changes(since=step_count)` brings all that is needed. It also stays if
+        they have only a `part`, or their `names` leave out one of these tables that is tracked.
+        After the last of those, call `with_step(changes.step_count)`.
 
         Args:
           changes: from tables of the same names and shapes.
