@@ -9,13 +9,7 @@ import jax
 
 from jtbe._src.base import checks, exact_counter, transfers
 from jtbe._src.base.text_table import render
-from jtbe._src.checkpoint import (
-    chains,
-    folders,
-    index_file,
-    loading,
-    saving,
-)
+from jtbe._src.checkpoint import chains, folders, index_file, loading, saving, warm_steps
 from jtbe._src.checkpoint.carried_tables import Carry
 from jtbe._src.checkpoint.descriptions import UnknownRate
 from jtbe._src.checkpoint.index_file import Index
