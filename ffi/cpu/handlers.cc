@@ -116,19 +116,29 @@ void MoveRows(const Move move, int64_t first, int64_t end) {
       Fetch(move.To(entries[at + ahead]) + byte);
       Fetch(move.From(entries[at + ahead]) + byte);
     }
-    if (at >= 0) memcpy(move.To(entries[at]), move.From(entries[at]), move.row_bytes);
+    if (at < 0) continue;
+    // One number per row is common, and a copy of a constant size is no call.
+    if (move.row_bytes == 4) {
+      memcpy(move.To(entries[at]), move.From(entries[at]), 4);
+    } else {
+      memcpy(move.To(entries[at]), move.From(entries[at]), move.row_bytes);
+    }
   }
 }
 
 ffi::Error HandleMove(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results) {
   return Guarded([&] {
-    for (const Move& move : ReadMoves(args, results)) {
-      // A row costs a cache line or two, however short it is.
-      const Threads threads(pool, move.count * (move.row_bytes / 4 + 32));
-      threads.For(CeilDiv(move.count, kMoveTaskRows), [&](int64_t task) {
-        MoveRows(move, task * kMoveTaskRows, Min((task + 1) * kMoveTaskRows, move.count));
-      });
-    }
+    const std::vector<Move> moves = ReadMoves(args, results);
+    const int64_t count = moves.empty() ? 0 : moves[0].count;
+    int64_t cost = 0;
+    // A row costs a cache line or two, however short it is.
+    for (const Move& move : moves) cost += count * (move.row_bytes / 4 + 32);
+    // A task takes its entries of every array, so that the threads meet only once.
+    Threads(pool, cost).For(CeilDiv(count, kMoveTaskRows), [&](int64_t task) {
+      for (const Move& move : moves) {
+        MoveRows(move, task * kMoveTaskRows, Min((task + 1) * kMoveTaskRows, count));
+      }
+    });
   });
 }
 
