@@ -36,6 +36,7 @@ def test_loaded_tables_are_of_the_saved_type_and_train_on(placement, memory, dty
 def test_every_fused_optimizer_and_the_features(tmp_path):
     optimizers = {key: make_optimizer(key) for key in KINDS if key != "optax"}
     optimizers["narrow"] = optim.adam(1, moment_dtype=jnp.bfloat16)
+    optimizers["numpy"] = optim.rowwise_adagrad(1, decay_mode="global", lower_bound=np.float32(1))
     specs = {key: jtbe.TableSpec(5, 2, optimizer=value) for key, value in optimizers.items()}
     features = {"z": jtbe.FeatureSpec("ftrl", "sqrtn"), "a": jtbe.FeatureSpec("ftrl", None)}
     tables = jtbe.init(0, specs, features, bounds="error", output_dtype=jnp.bfloat16)

@@ -19,7 +19,7 @@ from jtbe._src.layout.stack_arrays import COUNT, LAST, REMAP
 from jtbe._src.layout.stacking import Entry, entry_of, rounds
 from jtbe._src.layout.structure import Layout, Table
 from jtbe._src.optimizers.record import Optimizer, Slot
-from jtbe._src.storage import state_dicts
+from jtbe._src.storage import state_dicts, value_checks
 from jtbe._src.tables.pytree import Tables
 
 
@@ -68,7 +68,7 @@ def _settings_of(layout: Layout, table: Table, step: int) -> dict[str, object]:
     optimizer_settings = {
         "learning_rate": rate_at(table, step),
         "is_scheduled": is_scheduled,
-        "settings": dict(optimizer.settings),
+        "settings": {name: value_checks.item(value) for name, value in optimizer.settings},
         "refresh_every": optimizer.refresh_every,
         "slots": [dataclasses.asdict(slot) for slot in optimizer.slots],
     }

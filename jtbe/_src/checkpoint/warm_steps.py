@@ -6,9 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe._src.checkpoint import (
-    descriptions,
-)
+from jtbe._src.checkpoint import descriptions
 from jtbe._src.checkpoint.carried_tables import Carry
 from jtbe._src.inputs import raw
 from jtbe._src.inputs.raw import RawIds
@@ -30,9 +28,12 @@ def keeps_step(saved: Tables, tables: Tables, carries: list[Carry]) -> bool:
     if saved.step_count < tables.step_count:
         # A slot cannot record a step before the first, so rows that stay cannot go back in time.
         replaced = {
-            c.new.name for c in carries if c.new.rows <= c.old.rows and DECAY_SLOT in c.names()
+            carry.new.name
+            for carry in carries
+            if carry.new.rows <= carry.old.rows and DECAY_SLOT in carry.names()
         }
-        if any(_has_step_stamps(t) for n, t in tables.layout.tables.items() if n not in replaced):
+        staying = [table for name, table in tables.layout.tables.items() if name not in replaced]
+        if any(map(_has_step_stamps, staying)):
             return False
     trained = [carry for carry in carries if not carry.new.frozen]
     return any(carry.continues_optimizer for carry in trained) if trained else bool(carries)

@@ -7,9 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jtbe._src.base.types import Arrays
-from jtbe._src.checkpoint import (
-    all_hosts,
-)
+from jtbe._src.checkpoint import all_hosts
 from jtbe._src.checkpoint.all_hosts import Failures
 from jtbe._src.checkpoint.carried_tables import Carry
 from jtbe._src.checkpoint.chains import Chain, TableReader
@@ -95,11 +93,9 @@ class Writer:
         note = f"{old.rows:,} to {new.rows:,} rows"
         if new.dynamic is not None:
             arrays, kept = self._rehome(carry, reader, arrays)
-            return (
-                arrays,
-                kept,
-                [f"{note}, {size - kept:,} of {size:,} ids dropped" if kept < size else note],
-            )
+            if kept < size:
+                note += f", {size - kept:,} of {size:,} ids dropped"
+            return arrays, kept, [note]
         if new.name in self._tiled:
             return self._stream(carry, reader, arrays, new.rows), 0, [f"{note}, tiled"]
         rest = "fresh" if new.rows > old.rows else "dropped"

@@ -149,9 +149,8 @@ class _Search:
         """Returns the best rows of each query's runs."""
         count, offsets = len(queries), jnp.arange(self._run, dtype=jnp.int32)
         # The runs rise, so that a tie goes to the lower id.
-        positions = (jnp.sort(runs, axis=1)[..., None] * self._run + offsets[None, None]).reshape(
-            count, -1
-        )
+        starts = jnp.sort(runs, axis=1) * self._run
+        positions = (starts[..., None] + offsets[None, None]).reshape(count, -1)
 
         def score(columns: jax.Array) -> _Best:
             located = self._scan.locate(positions[:, columns].ravel())

@@ -119,8 +119,9 @@ def step(
     elif mesh_config is not None:
         state = spmd.in_chunks(mesh_config, count[0], chunk, room, take_chunk, state)
     else:
-        chunks = ceil_div(count[0], chunk)
-        state = jax.lax.fori_loop(
-            jnp.int32(0), chunks, lambda i, s: take_chunk(i * chunk, s), state
-        )
+
+        def take_nth_chunk(index: jax.Array, state: _State) -> _State:
+            return take_chunk(index * chunk, state)
+
+        state = jax.lax.fori_loop(jnp.int32(0), ceil_div(count[0], chunk), take_nth_chunk, state)
     return state[0]
