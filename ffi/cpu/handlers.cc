@@ -130,13 +130,16 @@ ffi::Error HandleMove(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remain
   return Guarded([&] {
     const std::vector<Move> moves = ReadMoves(args, results);
     const int64_t count = moves.empty() ? 0 : moves[0].count;
-    int64_t cost = 0;
+    int64_t entry_cost = 1;
     // A row costs a cache line or two, however short it is.
-    for (const Move& move : moves) cost += count * (move.row_bytes / 4 + 32);
-    // A task takes its entries of every array, so that the threads meet only once.
-    Threads(pool, cost).For(CeilDiv(count, kMoveTaskRows), [&](int64_t task) {
+    for (const Move& move : moves) entry_cost += move.row_bytes / 4 + 32;
+    // A task takes its entries of every array, so that the threads meet only once. It takes fewer
+    // of wide rows, so that threads can share a call that is small enough to stay in the cache.
+    constexpr int64_t kTaskCost = 1 << 16;
+    const int64_t task_rows = Clamp<int64_t>(kTaskCost / entry_cost, 32, kMoveTaskRows);
+    Threads(pool, count * entry_cost).For(CeilDiv(count, task_rows), [&](int64_t task) {
       for (const Move& move : moves) {
-        MoveRows(move, task * kMoveTaskRows, Min((task + 1) * kMoveTaskRows, count));
+        MoveRows(move, task * task_rows, Min((task + 1) * task_rows, count));
       }
     });
   });

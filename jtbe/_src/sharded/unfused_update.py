@@ -21,7 +21,7 @@ from jtbe._src.mesh import collectives, spmd
 from jtbe._src.storage import column_split, residency
 
 # The elements of a chunk. On a CPU its arrays must stay in the cache from the read to the write.
-_CPU_CHUNK_ELEMENTS = 1 << 17
+_CPU_CHUNK_ELEMENTS = 1 << 16
 # On a GPU each turn of a loop waits for the host, so there most steps take a single chunk.
 _GPU_CHUNK_ELEMENTS = 1 << 26
 
