@@ -131,8 +131,7 @@ ffi::Error HandleMove(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remain
     const std::vector<Move> moves = ReadMoves(args, results);
     const int64_t count = moves.empty() ? 0 : moves[0].count;
     int64_t entry_cost = 1;
-    // A row costs a cache line or two, however short it is.
-    for (const Move& move : moves) entry_cost += move.row_bytes / 4 + 32;
+    for (const Move& move : moves) entry_cost += RowCost(move.row_bytes / 4);
     // A task takes its entries of every array, so that the threads meet only once. It takes fewer
     // of wide rows, so that threads can share a call that is small enough to stay in the cache.
     constexpr int64_t kTaskCost = 1 << 16;

@@ -131,7 +131,7 @@ void WorkList::Cut(const Span& span) {
 // so its sum does not depend on the threads.
 void WorkList::Slice(const Span& span, int32_t bag) {
   const Range whole = span.Bag(bag);
-  const auto ids = Max(static_cast<int32_t>(kPieceCost / RowCost(span)), kLeastSliceIds);
+  const auto ids = Max(static_cast<int32_t>(kPieceCost / RowCost(span.dim)), kLeastSliceIds);
   const auto first_piece = static_cast<int32_t>(pieces_.size());
   for (int32_t begin = whole.begin; begin < whole.end; begin += ids) {
     Span& slice = slices_.emplace_back(span);

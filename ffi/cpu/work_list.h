@@ -11,7 +11,7 @@ namespace jtbe::cpu {
 
 // Returns the cost of one row, in floats moved. Fetching a row costs a cache line or two, however
 // short it is.
-inline int64_t RowCost(const Span& span) { return span.dim + 32; }
+inline int64_t RowCost(int64_t floats) { return floats + 32; }
 
 // Consecutive bags of one span, or a slice of one long bag. A slice has a span of its own, in which
 // it is the only bag and is sum-pooled.
@@ -22,7 +22,7 @@ struct Piece {
   float scale = 1.0f;  // The pooling scale of a slice's whole bag.
 
   Range positions() const { return {span->Start(bags.begin), span->Start(bags.end)}; }
-  int64_t cost() const { return (int64_t{positions().size()} + bags.size()) * RowCost(*span); }
+  int64_t cost() const { return (int64_t{positions().size()} + bags.size()) * RowCost(span->dim); }
 };
 
 // A bag that is cut into slices, so that threads can share it.
