@@ -15,7 +15,7 @@ import jtbe
 from jtbe import optim, quant
 from jtbe._src.checkpoint import array_files
 from jtbe._src.storage import blocking
-from jtbe.checkpoint import Restore, Save, restore, save
+from jtbe.checkpoint import Restore, Save, load, restore, save, warm_start
 from support import sweeps
 from support.cases import jit_step, step_with
 from support.life_cases import DIM, DTYPES, MEMORIES, assert_same_bits, inputs, make, train
@@ -59,6 +59,22 @@ def test_a_chain_is_written_and_read_on_any_plan(
         names = list(tables.specs) if tracked else ["dynamic"]
         rows = [each.changes(since, names=names).rows for each in (restored, tables)]
         jax.tree.map(assert_array_equal, *rows)
+
+
+def test_each_backend_writes_a_chain_and_goes_on_from_it(backend, tmp_path):
+    tables = train(make(backend=backend), 0)
+    save(tmp_path / "0", tables)
+    tables = train(tables, 1, 2)
+    save(tmp_path / "1", tables, base=tmp_path / "0", background=True).result()
+    unbroken = train(tables, 3)
+    restored = restore(tmp_path / "1", make(seed=1, backend=backend))
+    loaded = load(tmp_path / "1", backend=backend)
+    warmed, _ = warm_start(tmp_path / "1", make(seed=1, backend=backend))
+    for resumed in (restored, loaded, warmed):
+        assert_same_bits(train(resumed, 3), unbroken)
+
+    narrow, _ = warm_start(tmp_path / "1", make(backend=backend, dtype="bfloat16"))
+    assert_array_equal(narrow.weight("fixed"), np.asarray(tables.weight("fixed"), "bfloat16"))
 
 
 @pytest.mark.parametrize("dynamic", [None, jtbe.Dynamic("lfu")])
