@@ -43,7 +43,9 @@ struct LocalIndex : TableIndex {
 // word of the row whose low word matches. A pass for each step keeps many loads in flight, and the
 // compiler vectorizes those that only compute.
 JTBE_INLINE void FindRun(const LocalIndex& index, const RawBatch raw, int32_t count) {
-  constexpr int32_t kAhead = 32;
+  // Most ids of a skewed batch are cached and take a few cycles, so a miss needs a long lead.
+  constexpr int32_t kAhead = 128;
+  const int32_t ahead = Min(kAhead, count);
   const uint32_t *const low = index.arrays.low, *const high = index.arrays.high;
   // An id of another shard looks in the first set, which does not hold it.
   int32_t firsts[kRunIds + kAhead], seconds[kRunIds + kAhead];
@@ -52,7 +54,7 @@ JTBE_INLINE void FindRun(const LocalIndex& index, const RawBatch raw, int32_t co
     firsts[i] = Max(home.first, 0);
     seconds[i] = Max(home.second, 0);
   }
-  for (int32_t i = 0; i < kAhead; ++i) {
+  for (int32_t i = 0; i < ahead; ++i) {
     firsts[count + i] = seconds[count + i] = 0;
     Fetch(low + firsts[i]);
     Fetch(low + seconds[i]);
@@ -61,8 +63,8 @@ JTBE_INLINE void FindRun(const LocalIndex& index, const RawBatch raw, int32_t co
   uint32_t alike[kRunIds], highs[kRunIds];
   int32_t places[kRunIds];
   for (int32_t i = 0; i < count; ++i) {
-    Fetch(low + firsts[i + kAhead]);
-    Fetch(low + seconds[i + kAhead]);
+    Fetch(low + firsts[i + ahead]);
+    Fetch(low + seconds[i + ahead]);
     const Home home{firsts[i], seconds[i]};
     alike[i] = Match(low, home, raw.low[i]);
     places[i] = home.Place(LowestBit(alike[i] | 1u << 31));
@@ -97,7 +99,8 @@ void Find(const TableIndex& shared, const RawBatch& raw, Range positions) {
 
 int32_t Touch(const TableIndex& shared, GroupShare share, const int32_t* rows, const RawBatch& raw,
               Range run) {
-  constexpr int32_t kAhead = 48;
+  constexpr int32_t kAhead = 256;
+  const int32_t ahead = Min(kAhead, run.size());
   const LocalIndex index(shared);
   const uint32_t time = index.policy->time;
   uint32_t *const last = index.arrays.last, *const uses = index.arrays.uses;
@@ -108,15 +111,15 @@ int32_t Touch(const TableIndex& shared, GroupShare share, const int32_t* rows, c
     const int32_t place = index.PlaceOf(rows[run.begin + i]);
     stamps[i] = share.Has(place) ? last + place : &unused;
   }
-  for (int32_t i = 0; i < kAhead; ++i) {
+  for (int32_t i = 0; i < ahead; ++i) {
     stamps[run.size() + i] = &unused;
     Fetch(stamps[i]);
   }
 
   int32_t hits = 0;
   for (int32_t i = 0; i < run.size(); ++i) {
-    Fetch(stamps[i + kAhead]);
-    if (uses && stamps[i + kAhead] != &unused) Fetch(uses + (stamps[i + kAhead] - last));
+    Fetch(stamps[i + ahead]);
+    if (uses && stamps[i + ahead] != &unused) Fetch(uses + (stamps[i + ahead] - last));
     if (uses && stamps[i] != &unused) {
       uint32_t& count = uses[stamps[i] - last];
       count = Min(index.Aged(count, *stamps[i]) + raw.Count(run.begin + i), kMaxUses);
@@ -127,10 +130,27 @@ int32_t Touch(const TableIndex& shared, GroupShare share, const int32_t* rows, c
   return hits;
 }
 
+// Returns the place of the first candidate that has been idle for longest.
+JTBE_INLINE int32_t LeastRecentlyUsed(const TableIndex& index, Home home) {
+  const uint32_t* last = index.arrays.last;
+  int32_t longest = INT32_MIN;
+  // The compiler vectorizes this loop only if it has not unrolled it.
+#pragma GCC unroll 1
+  for (int way = 0; way < kSetRows; ++way) {
+    longest = Max(longest, index.Idle(last[home.first + way]));
+    longest = Max(longest, index.Idle(last[home.second + way]));
+  }
+  return home.Place(LowestBit(Match(last, home, index.policy->time - longest)));
+}
+
 // Returns the place of the row that a newcomer evicts, or -1.
 JTBE_INLINE int32_t Victim(const TableIndex& index, Home home) {
   // In order of place, so that the first of the lowest rank is the one to go.
   home = {Min(home.first, home.second), Max(home.first, home.second)};
+  if (!index.arrays.uses) {
+    const int32_t place = LeastRecentlyUsed(index, home);
+    return index.Rank(place) == kInUse ? -1 : place;
+  }
   uint64_t lowest = kInUse;
   int32_t victim = -1;
   for (int candidate = 0; candidate < 2 * kSetRows; ++candidate) {
@@ -148,7 +168,7 @@ JTBE_INLINE void FetchSets(const uint32_t* array, Home home) {
 }
 
 void Admit(const TableIndex& shared, Newcomer* newcomers, int32_t count, int32_t* counters) {
-  constexpr int32_t kAhead = 8;
+  constexpr int32_t kAhead = 16;
   const LocalIndex index(shared);
   const auto note = [&](IndexCounter counter)
                         JTBE_LAMBDA { ++counters[static_cast<int>(counter)]; };
@@ -200,17 +220,38 @@ JTBE_INLINE void WriteWeights(const FreshRow& row, const Policy& policy, RawId i
   for (int32_t i = width; i < row.dim(); ++i) StoreCodes<float, Codec::kBits>(weights.data, i, 0);
 }
 
+// An initialization fetches this many rows at a time.
+constexpr int32_t kFreshRows = 16;
+
+// Starts to load the rows of up to kFreshRows newcomers. They are cold and far apart, so each needs
+// a walk of the page table, and only prefetches that follow each other closely walk at once.
+JTBE_INLINE void FetchFreshRows(const Operands& in, const Table& table, Slots slots,
+                                const Newcomer* newcomers, int32_t count) {
+  constexpr int32_t kMostBytes = 1024;
+  const char *weights[kFreshRows], *first_slots[kFreshRows];
+  for (int32_t i = 0; i < count; ++i) {
+    const FreshRow row(in, table, slots, Max(newcomers[i].place, 0));
+    weights[i] = row.weights().data;
+    first_slots[i] = row.FirstSlot();
+  }
+  const int32_t bytes = Min(in.stacks[table.stack].weights.row_bytes, kMostBytes);
+  for (int32_t i = 0; i < count; ++i) {
+    Prefetch(weights[i], bytes);
+    Fetch(first_slots[i]);
+  }
+}
+
 void Initialize(const Operands& in, const Table& table, const Policy& shared,
                 const Newcomer* newcomers, int32_t count, float* scratch) {
   const Policy policy = shared;
   const Slots slots = SlotsOf(in, table);
-  const Storage& all = in.stacks[table.stack].weights;
-  const int32_t bytes_ahead = Min(all.row_bytes, 1024), ahead = Clamp(2048 / bytes_ahead, 4, 16);
-  VisitTrainable(all.format, [&]<class Codec>(Codec) {
-    for (int32_t i = 0; i < count; ++i) {
-      const FreshRow later(in, table, slots, Max(newcomers[Min(i + ahead, count - 1)].place, 0));
-      Prefetch(later.weights().data, bytes_ahead);
-      Fetch(later.FirstSlot());
+  VisitTrainable(in.stacks[table.stack].weights.format, [&]<class Codec>(Codec) {
+    for (int32_t i = 0, fetched = 0; i < count; ++i) {
+      while (fetched < Min(i + 1 + kFreshRows, count)) {
+        const int32_t more = Min(kFreshRows, count - fetched);
+        FetchFreshRows(in, table, slots, newcomers + fetched, more);
+        fetched += more;
+      }
       if (newcomers[i].place < 0) continue;
       const FreshRow row(in, table, slots, newcomers[i].place);
       WriteWeights<Codec>(row, policy, newcomers[i].id, scratch);
