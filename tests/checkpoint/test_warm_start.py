@@ -248,6 +248,7 @@ def test_errors(saved):
         ({"rename": {"fixed": "small", "small": "small"}}, ValueError, "both 'fixed' and 'small'"),
         ({"rename": [("fixed", "small")]}, TypeError, "rename must be a dict"),
         ({"grow": "pad"}, ValueError, "unknown value of grow"),
+        ({"grow": {"dynamic": "tile"}}, ValueError, "table 'dynamic', which is dynamic"),
     ]:
         with pytest.raises(error, match=message):
             warm_start(saved, given, **options)

@@ -98,6 +98,11 @@ def _tiled_tables(layout: Layout, grow: str | Mapping[str, str]) -> set[str]:
     for name, how in by_table.items():
         checks.known("table", name, layout.tables)
         checks.known("value of grow", how, ("append", "tile"))
+        if isinstance(grow, Mapping) and how == "tile" and layout.tables[name].dynamic is not None:
+            raise ValueError(
+                f"grow gives 'tile' to table {name!r}, which is dynamic, so its ids keep their "
+                "values without that. Leave it out of grow."
+            )
     return {name for name, how in by_table.items() if how == "tile"}
 
 
@@ -156,8 +161,8 @@ def warm_start(
 
     Raises:
       FileNotFoundError: if there is no whole checkpoint at `path`, or at a base that it needs.
-      ValueError: if the checkpoint is damaged, `rename` has an unknown name, or under `"tile"` a
-        table's rows are no multiple of the saved ones.
+      ValueError: if the checkpoint is damaged, `rename` has an unknown name, under `"tile"` a
+        table's rows are no multiple of the saved ones, or a dict tiles a dynamic table.
       TypeError: if the tables are traced, or hold only shapes.
 
     Example:
