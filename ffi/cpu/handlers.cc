@@ -109,7 +109,7 @@ void MoveRows(const Move move, int64_t first, int64_t end) {
     entries[count] = i;
     count += move.IsWithin(i) ? 1 : 0;
   }
-  const int64_t fetched_bytes = Min<int64_t>(move.row_bytes, 1024);
+  const int64_t fetched_bytes = Min<int64_t>(move.row_bytes, kMostBytesAhead);
   const int64_t ahead = Clamp<int64_t>(4096 / fetched_bytes, 4, 32);
   for (int64_t at = -ahead; at < count; ++at) {
     for (int64_t byte = 0; at + ahead < count && byte < fetched_bytes; byte += 64) {

@@ -227,14 +227,13 @@ constexpr int32_t kFreshRows = 16;
 // a walk of the page table, and only prefetches that follow each other closely walk at once.
 JTBE_INLINE void FetchFreshRows(const Operands& in, const Table& table, Slots slots,
                                 const Newcomer* newcomers, int32_t count) {
-  constexpr int32_t kMostBytes = 1024;
   const char *weights[kFreshRows], *first_slots[kFreshRows];
   for (int32_t i = 0; i < count; ++i) {
     const FreshRow row(in, table, slots, Max(newcomers[i].place, 0));
     weights[i] = row.weights().data;
     first_slots[i] = row.FirstSlot();
   }
-  const int32_t bytes = Min(in.stacks[table.stack].weights.row_bytes, kMostBytes);
+  const int32_t bytes = Min(in.stacks[table.stack].weights.row_bytes, kMostBytesAhead);
   for (int32_t i = 0; i < count; ++i) {
     Prefetch(weights[i], bytes);
     Fetch(first_slots[i]);
@@ -279,7 +278,7 @@ JTBE_INLINE void ReadAbsentId(const Span& span, const RawBatch& raw, const Polic
 }
 
 void ReadAbsent(const Span& shared, const RawBatch& raw, const Policy& shared_policy, Range bags) {
-  constexpr int32_t kAhead = 8, kMostBytesAhead = 1024;
+  constexpr int32_t kAhead = 8;
   const Span span = shared;
   const Policy policy = shared_policy;
   const int32_t end = span.Start(bags.end);

@@ -147,6 +147,9 @@ JTBE_DECLARE_KERNELS(avx512)
 JTBE_DECLARE_KERNELS(neon)
 #undef JTBE_DECLARE_KERNELS
 
+// The most bytes of one row that a loop fetches ahead, so that wide rows do not flood the cache.
+inline constexpr int32_t kMostBytesAhead = 1024;
+
 // Starts a load from memory into the L2 cache. A core can have more of those in flight than of
 // loads into L1: on a Zen 4, that takes 40% off a step with uniform ids.
 JTBE_INLINE void Fetch(const void* line) {

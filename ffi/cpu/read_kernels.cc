@@ -182,7 +182,7 @@ JTBE_INLINE void VisitFloats(Format format, F f) {
 template <class F>
 JTBE_INLINE void ForBagData(const Span& span, Range bags, F f) {
   VisitFloats(span.data_format, [&](auto codec) JTBE_LAMBDA {
-    constexpr int32_t kBagsAhead = 16, kMostBytesAhead = 1024;
+    constexpr int32_t kBagsAhead = 16;
     const int32_t bytes = Min(span.dim * span.element_bytes, kMostBytesAhead);
     for (int32_t bag = bags.begin; bag < bags.end; ++bag) {
       // In a wide output each bag lies on a page of its own, so no hardware prefetcher follows
@@ -214,7 +214,7 @@ __attribute__((flatten)) void LoadBags(const Span& shared, Range bags, float* fl
 // Starts to load a later row of a window whose rows lie apart, where no hardware prefetcher
 // follows.
 JTBE_INLINE void PrefetchLaterRow(const Rows& window, int32_t row, Range rows, int32_t columns) {
-  constexpr int32_t kRowsAhead = 8, kMostBytesAhead = 1024;
+  constexpr int32_t kRowsAhead = 8;
   const int32_t bytes = columns * ElementBytes(window.format);
   if (window.stride_bytes == bytes) return;
   Prefetch(window.Row(row + Min(kRowsAhead, rows.end - 1 - row)), Min(bytes, kMostBytesAhead));
