@@ -117,16 +117,19 @@ struct Home {
   // Returns whether this shard has the id's group.
   JTBE_INLINE bool IsHere() const { return first >= 0; }
 
-  // Returns the place of one of the id's 2 * kSetRows candidates, the first set's first.
-  JTBE_INLINE int32_t Place(int candidate) const {
-    return (candidate < kSetRows ? first : second) + candidate % kSetRows;
+  // Returns the place of one of the id's 2 * kSetRows candidates, the first set's first. Either set
+  // is as likely, so this and Vacancy choose by arithmetic: g++ makes a branch of a condition, which
+  // is mispredicted half the time, and only once the set has come from memory.
+  JTBE_INLINE int32_t Place(uint32_t candidate) const {
+    const auto set = static_cast<int32_t>(candidate / kSetRows);
+    return first + set * (second - first) + static_cast<int32_t>(candidate % kSetRows);
   }
 
   // Returns the place that an id takes, given a bit for each empty candidate. One must be set.
   JTBE_INLINE int32_t Vacancy(uint32_t empty) const {
     constexpr uint32_t kFirstSet = (1u << kSetRows) - 1;
-    const bool takes_first = CountBits(empty & kFirstSet) >= CountBits(empty & ~kFirstSet);
-    return Place(LowestBit(empty & (takes_first ? kFirstSet : ~kFirstSet)));
+    const int32_t set = CountBits(empty & kFirstSet) < CountBits(empty & ~kFirstSet) ? 1 : 0;
+    return Place(LowestBit(empty & kFirstSet << set * kSetRows));
   }
 };
 

@@ -25,12 +25,6 @@ struct ClaimTask {
   std::array<int32_t, kIndexCounters> counters;
 };
 
-// An occurrence of an id that its table does not hold.
-struct Miss {
-  Newcomer newcomer;
-  int32_t* row;
-};
-
 class GroupClaimer {
  public:
   GroupClaimer(const IndexCall& call, const IndexKernels& kernels, ClaimTask& task)
@@ -84,13 +78,10 @@ class GroupClaimer {
   void TakeRun(const int32_t* rows, const RawBatch& raw, Range run) {
     task_.counters[static_cast<int>(IndexCounter::kHits)] +=
         kernels_.touch(index_, task_.groups, rows, raw, run);
-    int32_t absent[kRunIds];
-    for (const int32_t p : std::span(absent, ListAbsent(rows, run, absent))) {
-      const RawId id = raw.Id(p);
-      const Home home = index_.HomeOf(IdHash::Of(id));
-      if (id.IsNone() || !task_.groups.Has(home.first)) continue;
-      (*scratch_).misses.push_back({{id, raw.Count(p), home, -1}, raw.rows + p});
-    }
+    Miss listed[kRunIds];
+    const int32_t count = kernels_.list_misses(index_, task_.groups, rows, raw, run, listed);
+    std::vector<Miss>& misses = (*scratch_).misses;
+    misses.insert(misses.end(), listed, listed + count);
   }
 
   // Returns a key for each miss, in order of group and then of id.
@@ -98,11 +89,25 @@ class GroupClaimer {
     ClaimScratch& scratch = *scratch_;
     const std::vector<Miss>& misses = scratch.misses;
     const auto count = static_cast<int32_t>(misses.size());
+    // Comparing ids is slow, so the radix sort takes some of each id's leading bits after its
+    // group. They give about 16 buckets for each miss, which leaves few in one bucket.
+    uint64_t lowest = UINT64_MAX, highest = 0;
+    for (const Miss& miss : misses) {
+      lowest = Min(lowest, miss.newcomer.id.Value());
+      highest = Max(highest, miss.newcomer.id.Value());
+    }
+    const int64_t groups = index_.policy->groups;
+    const int id_bits = Max(Min(BitWidth(count) + 4, 31) - BitWidth(groups - 1), 1);
+    const int shift = Max(BitWidth(highest - lowest) - id_bits, 0);
+
     Key* keys = scratch.keys.Reserve(count);
     for (int32_t i = 0; i < count; ++i) {
-      keys[i] = MakeKey(misses[i].newcomer.home.first / kRowsPerGroup, i);
+      const Newcomer& newcomer = misses[i].newcomer;
+      const int32_t group = newcomer.home.first / kRowsPerGroup;
+      const auto leading = static_cast<int32_t>((newcomer.id.Value() - lowest) >> shift);
+      keys[i] = MakeKey(group << id_bits | leading, i);
     }
-    keys = SortByRow(keys, scratch.spare.Reserve(count), count, index_.policy->groups);
+    keys = SortByRow(keys, scratch.spare.Reserve(count), count, groups << id_bits);
     const auto by_id = [&](Key a, Key b) {
       return misses[SourceOf(a)].newcomer.id.Value() < misses[SourceOf(b)].newcomer.id.Value();
     };

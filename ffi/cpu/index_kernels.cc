@@ -8,7 +8,13 @@ namespace {
 
 // Returns a bit for each of an id's candidates whose entry in an array equals `word`.
 JTBE_INLINE uint32_t Match(const uint32_t* array, Home home, uint32_t word) {
-#ifdef __AVX2__
+#if defined(__AVX512F__)
+  const auto equal = [&](int32_t place) JTBE_LAMBDA -> uint32_t {
+    return _mm512_cmpeq_epi32_mask(_mm512_loadu_si512(array + place),
+                                   _mm512_set1_epi32(static_cast<int>(word)));
+  };
+  return equal(home.first) | equal(home.second) << kSetRows;
+#elif defined(__AVX2__)
   const auto equal = [&](int32_t place) JTBE_LAMBDA {
     const __m256i words = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(array + place));
     return _mm256_cmpeq_epi32(words, _mm256_set1_epi32(static_cast<int>(word)));
@@ -27,6 +33,20 @@ JTBE_INLINE uint32_t Match(const uint32_t* array, Home home, uint32_t word) {
   }
   return bits;
 #endif
+}
+
+// Lists those of some positions whose id is absent, and returns their count.
+JTBE_INLINE int32_t ListAbsent(const int32_t* rows, Range positions, int32_t* absent) {
+  int32_t count = 0, p = positions.begin;
+  // Match compares two sets' worth of words at once.
+  for (; positions.end - p >= 2 * kSetRows; p += 2 * kSetRows) {
+    uint32_t bits = Match(reinterpret_cast<const uint32_t*>(rows + p), {0, kSetRows}, kAbsent);
+    for (; bits != 0; bits &= bits - 1) absent[count++] = p + LowestBit(bits);
+  }
+  for (; p < positions.end; ++p) {
+    if (rows[p] == kAbsent) absent[count++] = p;
+  }
+  return count;
 }
 
 // A copy of an index and its policy, which stays in registers across the stores.
@@ -128,6 +148,25 @@ int32_t Touch(const TableIndex& shared, GroupShare share, const int32_t* rows, c
     *stamps[i] = time;
   }
   return hits;
+}
+
+int32_t ListMisses(const TableIndex& shared, GroupShare share, const int32_t* rows,
+                   const RawBatch& raw, Range run, Miss* misses) {
+  const LocalIndex index(shared);
+  int32_t absent[kRunIds];
+  const int32_t count = ListAbsent(rows, run, absent);
+  // The ids are gathered first, so that their loads overlap and the compiler vectorizes the hash.
+  RawId ids[kRunIds];
+  Home homes[kRunIds];
+  for (int32_t i = 0; i < count; ++i) ids[i] = raw.Id(absent[i]);
+  for (int32_t i = 0; i < count; ++i) homes[i] = index.HomeOf(IdHash::Of(ids[i]));
+
+  int32_t listed = 0;
+  for (int32_t i = 0; i < count; ++i) {
+    misses[listed] = {{ids[i], raw.Count(absent[i]), homes[i], -1}, raw.rows + absent[i]};
+    listed += !ids[i].IsNone() & share.Has(homes[i].first) ? 1 : 0;
+  }
+  return listed;
 }
 
 // Returns the place of the first candidate that has been idle for longest.
@@ -303,6 +342,6 @@ void ReadAbsent(const Span& shared, const RawBatch& raw, const Policy& shared_po
 
 }  // namespace
 
-const IndexKernels kIndex = {Find, Touch, Admit, Initialize, ReadAbsent};
+const IndexKernels kIndex = {Find, Touch, ListMisses, Admit, Initialize, ReadAbsent};
 
 }  // namespace jtbe::cpu::JTBE_ISA

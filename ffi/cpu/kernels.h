@@ -83,6 +83,12 @@ struct Newcomer {
   int32_t place;  // The place that it takes, or -1.
 };
 
+// An occurrence of an id that its table does not hold.
+struct Miss {
+  Newcomer newcomer;
+  int32_t* row;
+};
+
 // Some of a table's groups: those whose index in their shard is `part` modulo `parts`, a power
 // of 2.
 struct GroupShare {
@@ -97,18 +103,6 @@ struct GroupShare {
 // The most positions that the kernels of dynamic tables take in one run.
 inline constexpr int32_t kRunIds = 1024;
 
-// Lists those of some positions whose id is absent, and returns their count.
-JTBE_INLINE int32_t ListAbsent(const int32_t* rows, Range positions, int32_t* absent) {
-  int32_t count = 0;
-  // The compiler vectorizes this loop, which is usually the only one to run.
-  for (int32_t p = positions.begin; p < positions.end; ++p) count += rows[p] == kAbsent ? 1 : 0;
-  for (int32_t p = positions.begin, listed = 0; listed < count; ++p) {
-    absent[listed] = p;
-    listed += rows[p] == kAbsent ? 1 : 0;
-  }
-  return count;
-}
-
 // The kernels of dynamic tables.
 struct IndexKernels {
   // Writes the row of the id at each of some positions.
@@ -116,6 +110,9 @@ struct IndexKernels {
   // Records the use of a share's held ids in a run of positions. Returns the count of hits.
   int32_t (*touch)(const TableIndex& index, GroupShare share, const int32_t* rows,
                    const RawBatch& raw, Range run);
+  // Lists a share's absent ids in a run of positions. Returns their count.
+  int32_t (*list_misses)(const TableIndex& index, GroupShare share, const int32_t* rows,
+                         const RawBatch& raw, Range run, Miss* misses);
   // Gives places to newcomers in turn, and adds to the table's IndexCounters.
   void (*admit)(const TableIndex& index, Newcomer* newcomers, int32_t count, int32_t* counters);
   // Writes the initial rows of the newcomers that have a place. `scratch` has room for a whole row.
