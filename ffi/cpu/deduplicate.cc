@@ -9,28 +9,50 @@
 namespace jtbe::cpu {
 namespace {
 
-// Sorts the keys by each word in turn, from the least significant.
-void BySorting(const Deduplication& work) {
+// Gives places to sorted keys that share their first word, after the `distinct` keys before them.
+// `values` has their other words. Returns the new count of distinct keys.
+int32_t KeepSorted(const Deduplication work, uint32_t first_word, std::span<const Key> keys,
+                   const uint64_t* values, int32_t distinct) {
+  uint64_t previous = ~values[SourceOf(keys[0])];
+  // A repeat writes its key again, since a branch would often be mispredicted.
+  for (const Key key : keys) {
+    uint64_t value = values[SourceOf(key)];
+    distinct += value != previous ? 1 : 0;
+    previous = value;
+    if (distinct > work.room) break;
+    work.entries[SourceOf(key)] = distinct - 1;
+    work.distinct[0][distinct - 1] = first_word;
+    for (int word = work.num_words - 1; word > 0; --word, value >>= 32) {
+      work.distinct[word][distinct - 1] = static_cast<uint32_t>(value);
+    }
+  }
+  return distinct;
+}
+
+// Sorts the keys by their first word, and then by the others, which fit one 64-bit value.
+void BySorting(const Deduplication work) {
+  static_assert(kMaxKeyWords <= 3);
   thread_local Scratch<Key> first_scratch, second_scratch;
+  thread_local Scratch<uint64_t> value_scratch;
   Key *keys = first_scratch.Reserve(work.size), *spare = second_scratch.Reserve(work.size);
+  uint64_t* values = value_scratch.Reserve(work.size);
+  std::fill_n(values, work.size, 0);
+  for (int word = 1; word < work.num_words; ++word) {
+    for (int32_t i = 0; i < work.size; ++i) values[i] = values[i] << 32 | work.words[word][i];
+  }
+  std::fill_n(work.entries, work.size, -1);
   int32_t count = 0;
   for (int32_t i = 0; i < work.size; ++i) {
-    work.entries[i] = -1;
-    if (work.IsKey(i)) keys[count++] = MakeKey(0, i);
+    if (work.IsKey(i)) keys[count++] = MakeKey(work.words[0][i], i);
   }
-  for (int word = work.num_words - 1; word >= 0; --word) {
-    for (Key& key : std::span(keys, count)) {
-      key = MakeKey(work.words[word][SourceOf(key)], SourceOf(key));
-    }
-    const int64_t values = int64_t{work.largest[word]} + 1;
-    if (SortByRow(keys, spare, count, values) != keys) std::swap(keys, spare);
-  }
-  for (int32_t at = 0, place = -1; at < count; ++at) {
-    const int32_t i = SourceOf(keys[at]);
-    if (at == 0 || !work.AreEqual(i, SourceOf(keys[at - 1]))) {
-      if (++place < work.room) work.Keep(place, i);
-    }
-    if (place < work.room) work.entries[i] = place;
+  if (SortByRow(keys, spare, count, int64_t{work.largest[0]} + 1) != keys) std::swap(keys, spare);
+
+  // The keys with one first word are finished together, while their values are still cached.
+  for (int32_t begin = 0, end = 0, distinct = 0; begin < count; begin = end) {
+    const int32_t first_word = RowOf(keys[begin]);
+    while (end < count && RowOf(keys[end]) == first_word) ++end;
+    SortByValue(keys + begin, spare, end - begin, [&](int32_t i) { return values[i]; });
+    distinct = KeepSorted(work, first_word, {keys + begin, keys + end}, values, distinct);
   }
 }
 

@@ -89,32 +89,19 @@ class GroupClaimer {
     ClaimScratch& scratch = *scratch_;
     const std::vector<Miss>& misses = scratch.misses;
     const auto count = static_cast<int32_t>(misses.size());
-    // Comparing ids is slow, so the radix sort takes some of each id's leading bits after its
-    // group. They give about 16 buckets for each miss, which leaves few in one bucket.
-    uint64_t lowest = UINT64_MAX, highest = 0;
-    for (const Miss& miss : misses) {
-      lowest = Min(lowest, miss.newcomer.id.Value());
-      highest = Max(highest, miss.newcomer.id.Value());
-    }
+    const auto id_of = [&](int32_t i) { return misses[i].newcomer.id.Value(); };
+    // A group has few misses, so one sort takes both the group and some of the id's leading bits.
+    // They give about 16 buckets for each miss, which leaves few ties.
     const int64_t groups = index_.policy->groups;
     const int id_bits = Max(Min(BitWidth(count) + 4, 31) - BitWidth(groups - 1), 1);
-    const int shift = Max(BitWidth(highest - lowest) - id_bits, 0);
-
-    Key* keys = scratch.keys.Reserve(count);
+    const LeadingBits leading(count, id_of, id_bits);
+    Key *keys = scratch.keys.Reserve(count), *spare = scratch.spare.Reserve(count);
     for (int32_t i = 0; i < count; ++i) {
-      const Newcomer& newcomer = misses[i].newcomer;
-      const int32_t group = newcomer.home.first / kRowsPerGroup;
-      const auto leading = static_cast<int32_t>((newcomer.id.Value() - lowest) >> shift);
-      keys[i] = MakeKey(group << id_bits | leading, i);
+      const int32_t group = misses[i].newcomer.home.first / kRowsPerGroup;
+      keys[i] = MakeKey(group << id_bits | leading(id_of(i)), i);
     }
-    keys = SortByRow(keys, scratch.spare.Reserve(count), count, groups << id_bits);
-    const auto by_id = [&](Key a, Key b) {
-      return misses[SourceOf(a)].newcomer.id.Value() < misses[SourceOf(b)].newcomer.id.Value();
-    };
-    for (int32_t begin = 0, end = 0; begin < count; begin = end) {
-      while (end < count && RowOf(keys[end]) == RowOf(keys[begin])) ++end;
-      if (end - begin > 1) std::sort(keys + begin, keys + end, by_id);
-    }
+    if (SortByRow(keys, spare, count, groups << id_bits) != keys) std::swap(keys, spare);
+    BreakTies(keys, spare, count, id_of);
     return keys;
   }
 

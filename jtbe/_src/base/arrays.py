@@ -27,8 +27,9 @@ def find_last(starts: Array | Sequence[int], values: jax.Array) -> jax.Array:
 
 def count_below(rising: jax.Array, edges: jax.Array) -> jax.Array:
     """Returns how many of the rising values `[n]` lie below each of a few edges, as int32."""
-    # Comparing all is one small kernel. A search is less work, but takes long to compile.
-    method = "compare_all" if rising.size * edges.size <= 1 << 22 else "scan_unrolled"
+    # Comparing all is one small kernel, which takes a CPU over a nanosecond for each pair. A search
+    # is less work, but takes long to compile.
+    method = "compare_all" if rising.size * edges.size <= 1 << 17 else "scan_unrolled"
     return jnp.searchsorted(rising, edges, method=method).astype(jnp.int32)
 
 
