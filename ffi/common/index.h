@@ -118,8 +118,8 @@ struct Home {
   JTBE_INLINE bool IsHere() const { return first >= 0; }
 
   // Returns the place of one of the id's 2 * kSetRows candidates, the first set's first. Either set
-  // is as likely, so this and Vacancy choose by arithmetic: g++ makes a branch of a condition, which
-  // is mispredicted half the time, and only once the set has come from memory.
+  // is as likely, so this and Vacancy choose by arithmetic: g++ makes a branch of a condition,
+  // which is mispredicted half the time, and only once the set has come from memory.
   JTBE_INLINE int32_t Place(uint32_t candidate) const {
     const auto set = static_cast<int32_t>(candidate / kSetRows);
     return first + set * (second - first) + static_cast<int32_t>(candidate % kSetRows);

@@ -6,33 +6,28 @@
 namespace jtbe::cpu::JTBE_ISA {
 namespace {
 
-// Returns a bit for each of an id's candidates whose entry in an array equals `word`.
-JTBE_INLINE uint32_t Match(const uint32_t* array, Home home, uint32_t word) {
+// Returns a bit for each of a set's kSetRows entries that equals `word`.
+JTBE_INLINE uint32_t MatchSet(const uint32_t* set, uint32_t word) {
 #if defined(__AVX512F__)
-  const auto equal = [&](int32_t place) JTBE_LAMBDA -> uint32_t {
-    return _mm512_cmpeq_epi32_mask(_mm512_loadu_si512(array + place),
-                                   _mm512_set1_epi32(static_cast<int>(word)));
-  };
-  return equal(home.first) | equal(home.second) << kSetRows;
+  return _mm512_cmpeq_epi32_mask(_mm512_loadu_si512(set),
+                                 _mm512_set1_epi32(static_cast<int>(word)));
 #elif defined(__AVX2__)
-  const auto equal = [&](int32_t place) JTBE_LAMBDA {
-    const __m256i words = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(array + place));
-    return _mm256_cmpeq_epi32(words, _mm256_set1_epi32(static_cast<int>(word)));
+  const auto match_eight = [&](const uint32_t* eight) JTBE_LAMBDA {
+    const __m256i words = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(eight));
+    const __m256i equal = _mm256_cmpeq_epi32(words, _mm256_set1_epi32(static_cast<int>(word)));
+    return _mm256_movemask_ps(_mm256_castsi256_ps(equal));
   };
-  const __m256i bytes =
-      _mm256_packs_epi16(_mm256_packs_epi32(equal(home.first), equal(home.first + 8)),
-                         _mm256_packs_epi32(equal(home.second), equal(home.second + 8)));
-  // Packing works within each half of a register, so this puts the candidates back in order.
-  const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
-  return _mm256_movemask_epi8(_mm256_permutevar8x32_epi32(bytes, order));
+  return match_eight(set) | match_eight(set + 8) << 8;
 #else
   uint32_t bits = 0;
-  for (int way = 0; way < kSetRows; ++way) {
-    bits |= array[home.first + way] == word ? 1u << way : 0;
-    bits |= array[home.second + way] == word ? 1u << (kSetRows + way) : 0;
-  }
+  for (int way = 0; way < kSetRows; ++way) bits |= set[way] == word ? 1u << way : 0;
   return bits;
 #endif
+}
+
+// Returns a bit for each of an id's candidates whose entry in an array equals `word`.
+JTBE_INLINE uint32_t Match(const uint32_t* array, Home home, uint32_t word) {
+  return MatchSet(array + home.first, word) | MatchSet(array + home.second, word) << kSetRows;
 }
 
 // Lists those of some positions whose id is absent, and returns their count.
@@ -59,35 +54,45 @@ struct LocalIndex : TableIndex {
   }
 };
 
-// Finds a run of ids. Each takes up to three cache lines: the low words of its sets, and the high
-// word of the row whose low word matches. A pass for each step keeps many loads in flight, and the
-// compiler vectorizes those that only compute.
+// Finds a run of ids. Each takes two or three cache lines: the low words of its first set, those of
+// its second if none matched, and the high word of the row that did. A pass for each step keeps
+// many loads in flight, and the compiler vectorizes those that only compute.
 JTBE_INLINE void FindRun(const LocalIndex& index, const RawBatch raw, int32_t count) {
   // Most ids of a skewed batch are cached and take a few cycles, so a miss needs a long lead.
   constexpr int32_t kAhead = 128;
   const int32_t ahead = Min(kAhead, count);
   const uint32_t *const low = index.arrays.low, *const high = index.arrays.high;
   // An id of another shard looks in the first set, which does not hold it.
-  int32_t firsts[kRunIds + kAhead], seconds[kRunIds + kAhead];
+  int32_t firsts[kRunIds + kAhead], seconds[kRunIds];
   for (int32_t i = 0; i < count; ++i) {
     const Home home = index.HomeOf(IdHash::Of(raw.Id(i)));
     firsts[i] = Max(home.first, 0);
     seconds[i] = Max(home.second, 0);
   }
   for (int32_t i = 0; i < ahead; ++i) {
-    firsts[count + i] = seconds[count + i] = 0;
+    firsts[count + i] = 0;
     Fetch(low + firsts[i]);
-    Fetch(low + seconds[i]);
   }
 
   uint32_t alike[kRunIds], highs[kRunIds];
-  int32_t places[kRunIds];
+  int32_t places[kRunIds], unmatched[kRunIds], num_unmatched = 0;
+  const auto search = [&](int32_t i, int32_t set) JTBE_LAMBDA {
+    alike[i] = MatchSet(low + set, raw.low[i]);
+    places[i] = set + LowestBit(alike[i] | 1u << (kSetRows - 1));
+  };
+  // Either set is about as likely to hold an id, so this loop does not branch on which does.
   for (int32_t i = 0; i < count; ++i) {
     Fetch(low + firsts[i + ahead]);
-    Fetch(low + seconds[i + ahead]);
-    const Home home{firsts[i], seconds[i]};
-    alike[i] = Match(low, home, raw.low[i]);
-    places[i] = home.Place(LowestBit(alike[i] | 1u << 31));
+    search(i, firsts[i]);
+    const int32_t is_unmatched = alike[i] == 0 ? 1 : 0;
+    const uint32_t* const next_line[] = {high + places[i], low + seconds[i]};
+    Fetch(next_line[is_unmatched]);
+    unmatched[num_unmatched] = i;
+    num_unmatched += is_unmatched;
+  }
+  for (int32_t at = 0; at < num_unmatched; ++at) {
+    const int32_t i = unmatched[at];
+    search(i, seconds[i]);
     Fetch(high + places[i]);
   }
   for (int32_t i = 0; i < count; ++i) highs[i] = high[places[i]];

@@ -52,6 +52,32 @@ def test_one_device(backend, policy):
     assert min(case.models["b"].stats[kind] for kind in ("hits", "inserted")) > 0
 
 
+class IdsOfEverySize(DynamicCase):
+    """Most ids share their leading bits, which a sort takes first."""
+
+    def new_ids(self, count):
+        shifts = self.rng.integers(0, 56, count).tolist()
+        return [each >> shift for each, shift in zip(super().new_ids(count), shifts, strict=True)]
+
+
+class IdsWithFewLowWords(DynamicCase):
+    """A set often has an id's low word, which a search compares first, in another id's row."""
+
+    def new_ids(self, count):
+        return [each | 0xFFFFFFF0 for each in super().new_ids(count)]
+
+
+@pytest.mark.arithmetic
+@pytest.mark.asan
+@pytest.mark.parametrize("kind", [IdsOfEverySize, IdsWithFewLowWords])
+def test_ids_that_are_alike(backend, kind):
+    case = kind(0, POLICIES["lru"], "sgd", backend=backend)
+    for _ in range(3):
+        case.step()
+    case.check()
+    assert case.models["b"].stats["evicted"] > 0
+
+
 def test_the_runs_reach_every_outcome():
     case = DynamicCase(0, POLICIES["lru_idle"], "sgd")
     for _ in range(9):

@@ -156,6 +156,21 @@ def test_deduplicate(backend, kind, size, has_counts):
     assert_array_equal(np.stack(words, axis=1).view(np.uint32), np.vstack([distinct, spare]))
 
 
+@pytest.mark.parametrize("room", [100, 5000])
+def test_deduplicate_keys_of_every_size(backend, room):
+    """Most keys share their leading bits. Those past the room count as no key."""
+    rng, largest, size = np.random.default_rng(0), LARGEST["a shard and 64 bits"], 5000
+    ids = rng.integers(0, 2**64, size, np.uint64) >> rng.integers(0, 64, size, np.uint64)
+    keys = np.stack([rng.integers(0, 3, size, np.uint64), ids >> 32, ids]).astype(np.uint32)
+    entries, _, words = primitives.deduplicate(
+        layout_on(backend), list(keys.view(np.int32)), None, largest=largest, room=room
+    )
+
+    distinct, inverse = np.unique(keys, axis=1, return_inverse=True)
+    assert_array_equal(entries, np.where(inverse < room, inverse, -1).ravel())
+    assert_array_equal(np.stack(words).view(np.uint32)[:, : distinct.shape[1]], distinct[:, :room])
+
+
 @pytest.mark.arithmetic
 @pytest.mark.parametrize("is_swapped", [0, 1])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
