@@ -266,7 +266,9 @@ class ArrowColumn {
   }
 
   // Writes the ids of the cut bags, and each bag's length before the cut. Returns the ids' count.
-  int64_t Read(const IdMap& map, Cut cut, int64_t* ids, int64_t* lengths) const {
+  // With everything inlined and no aliases, its loops keep the column's fields in registers.
+  __attribute__((flatten)) int64_t Read(const IdMap& map, Cut cut, int64_t* __restrict ids,
+                                        int64_t* __restrict lengths) const {
     int64_t count = 0;
     for (const ArrowArray& chunk : chunks_) {
       const TypedArray array(schema_, chunk);

@@ -6,6 +6,7 @@ their objects has imported them.
 
 import itertools
 import operator
+import operator
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeGuard
@@ -71,7 +72,7 @@ def _is_instance(data: object, module: str, *class_names: str) -> TypeGuard[Any]
     library = sys.modules.get(module)
     if library is None:
         return False
-    return isinstance(data, tuple(getattr(library, name) for name in class_names))
+    return isinstance(data, operator.attrgetter(*class_names)(library))
 
 
 def is_sparse(data: object) -> TypeGuard[Any]:

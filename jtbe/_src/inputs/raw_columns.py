@@ -128,6 +128,7 @@ def _read_padded(
     with checks.errors_about(what):
         ids = hashing.map_ids(array, id_map)
     bags = host_arrays.from_padded(raw.from_integers(ids), weights, what)
+    bags = dataclasses.replace(bags, is_raw=id_map == hashing.KEEP_RAW)
     return ragged.truncate(bags, max_length, keep)
 
 
@@ -138,7 +139,7 @@ def _read_column(
         bags = _mapped_bags(column, id_map, max_length, keep)
     kept = None if weights is None else _kept_weights(weights, bags, max_length, keep, what)
     lengths = bags.lengths if max_length is None else np.minimum(bags.lengths, max_length)
-    return Bags(what, bags.ids, lengths, kept)
+    return Bags(what, bags.ids, lengths, kept, is_raw=id_map == hashing.KEEP_RAW)
 
 
 def read(
@@ -153,5 +154,4 @@ def read(
     table, what = layout.table_of(feature), f"feature {feature!r}"
     id_map = hashing.KEEP_RAW if table.dynamic else IdMap(table.rows, keeps_padding=True)
     reader = _read_padded if getattr(column, "ndim", None) == 2 else _read_column
-    bags = reader(column, weights, id_map, max_length, keep, what)
-    return dataclasses.replace(bags, is_raw=table.dynamic is not None)
+    return reader(column, weights, id_map, max_length, keep, what)
