@@ -6,7 +6,6 @@ their objects has imported them.
 
 import itertools
 import operator
-import operator
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeGuard
