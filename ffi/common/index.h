@@ -129,7 +129,7 @@ struct Home {
   JTBE_INLINE int32_t Vacancy(uint32_t empty) const {
     constexpr uint32_t kFirstSet = (1u << kSetRows) - 1;
     const int32_t set = CountBits(empty & kFirstSet) < CountBits(empty & ~kFirstSet) ? 1 : 0;
-    return Place(LowestBit(empty & kFirstSet << set * kSetRows));
+    return Place(LowestBit(empty & (kFirstSet << (set * kSetRows))));
   }
 };
 

@@ -93,7 +93,9 @@ class GroupClaimer {
     // A group has few misses, so one sort takes both the group and some of the id's leading bits.
     // They give about 16 buckets for each miss, which leaves few ties.
     const int64_t groups = index_.policy->groups;
-    const int id_bits = Max(Min(BitWidth(count) + 4, 31) - BitWidth(groups - 1), 1);
+    const int bucket_bits = Min(BitWidth(count) + 4, 31);  // A bucket must fit an int32.
+    // With no bit left for the id, LeadingBits could shift by 64.
+    const int id_bits = Max(bucket_bits - BitWidth(groups - 1), 1);
     const LeadingBits leading(count, id_of, id_bits);
     Key *keys = scratch.keys.Reserve(count), *spare = scratch.spare.Reserve(count);
     for (int32_t i = 0; i < count; ++i) {

@@ -33,9 +33,10 @@ JTBE_INLINE uint32_t Match(const uint32_t* array, Home home, uint32_t word) {
 // Lists those of some positions whose id is absent, and returns their count.
 JTBE_INLINE int32_t ListAbsent(const int32_t* rows, Range positions, int32_t* absent) {
   int32_t count = 0, p = positions.begin;
-  // Match compares two sets' worth of words at once.
+  // Each turn compares as many rows as its mask has bits.
   for (; positions.end - p >= 2 * kSetRows; p += 2 * kSetRows) {
-    uint32_t bits = Match(reinterpret_cast<const uint32_t*>(rows + p), {0, kSetRows}, kAbsent);
+    const auto* words = reinterpret_cast<const uint32_t*>(rows + p);
+    uint32_t bits = MatchSet(words, kAbsent) | MatchSet(words + kSetRows, kAbsent) << kSetRows;
     for (; bits != 0; bits &= bits - 1) absent[count++] = p + LowestBit(bits);
   }
   for (; p < positions.end; ++p) {
@@ -62,7 +63,7 @@ JTBE_INLINE void FindRun(const LocalIndex& index, const RawBatch raw, int32_t co
   constexpr int32_t kAhead = 128;
   const int32_t ahead = Min(kAhead, count);
   const uint32_t *const low = index.arrays.low, *const high = index.arrays.high;
-  // An id of another shard looks in the first set, which does not hold it.
+  // An id of another shard looks in this shard's set 0, which does not hold it.
   int32_t firsts[kRunIds + kAhead], seconds[kRunIds];
   for (int32_t i = 0; i < count; ++i) {
     const Home home = index.HomeOf(IdHash::Of(raw.Id(i)));
@@ -169,7 +170,7 @@ int32_t ListMisses(const TableIndex& shared, GroupShare share, const int32_t* ro
   int32_t listed = 0;
   for (int32_t i = 0; i < count; ++i) {
     misses[listed] = {{ids[i], raw.Count(absent[i]), homes[i], -1}, raw.rows + absent[i]};
-    listed += !ids[i].IsNone() & share.Has(homes[i].first) ? 1 : 0;
+    listed += (!ids[i].IsNone() & share.Has(homes[i].first)) ? 1 : 0;
   }
   return listed;
 }

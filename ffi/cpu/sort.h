@@ -90,7 +90,7 @@ void BreakTies(Key* keys, Key* spare, int32_t count, F value_of) {
     while (begin > 0 && RowOf(keys[begin - 1]) == row) --begin;
     while (end < count && RowOf(keys[end]) == row) ++end;
     SortByValue(keys + begin, spare, end - begin, value_of);
-    // The next row's keys must not take these for their own.
+    // That sort overwrote the rows. The last is put back, so that the next tie's start is found.
     keys[end - 1] = MakeKey(row, SourceOf(keys[end - 1]));
     i = end - 1;
   }
@@ -98,6 +98,7 @@ void BreakTies(Key* keys, Key* spare, int32_t count, F value_of) {
 
 // Sorts by the uint64_t value_of(source), stably and in place. It overwrites the rows. Two passes
 // over the values' leading bits tell most of them apart, where all their bits would take six.
+// It recurses on ties, whose range is at least 4 bits narrower, so at most 16 levels deep.
 template <class F>
 void SortByValue(Key* keys, Key* spare, int32_t count, F value_of) {
   const int bits = 2 * Min(kMaxDigitBits, BitWidth(count));

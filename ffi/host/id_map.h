@@ -44,6 +44,7 @@ class IdMap {
     const auto estimate =
         static_cast<uint64_t>(static_cast<unsigned __int128>(hash) * inverse_ >> 64);
     const uint64_t rest = hash - estimate * rows_;
+    // If the estimate was right, the difference wraps around and is the larger.
     return static_cast<int64_t>(std::min(rest, rest - rows_));
   }
 
