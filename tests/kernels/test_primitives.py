@@ -3,10 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from numpy.testing import assert_array_equal
 
 import jtbe
-from jtbe._src.base.arrays import group_by
+from jtbe._src.base.arrays import count_below, group_by
 from jtbe._src.formats.row_formats import Format
 from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.kernels import plain, primitives
@@ -38,6 +39,17 @@ def test_move_assign_scatter_add_and_check_bounds(backend):
     assert_array_equal(assigned, expected)
     assert_array_equal(added, [[0, 0], [0, 0], [0, 0], [6, 8], [0, 0]])
     assert_array_equal(errors, [[1, 0]])
+
+
+@pytest.mark.parametrize(
+    ("size", "num_edges"), [(0, 3), (50, 9), (10_000, 60), (10_007, 60), (10_000, 3000)]
+)
+def test_count_below_agrees_with_numpy(size, num_edges):
+    """The sizes reach each of its methods, with a last block that is full and one that is not."""
+    rng = np.random.default_rng(0)
+    rising = np.sort(rng.integers(0, 400, size, np.int32))
+    edges = np.int32([0, 399, 2**31 - 1, *rng.integers(0, 400, num_edges)])
+    assert_array_equal(jax.jit(count_below)(rising, edges), np.searchsorted(rising, edges))
 
 
 def test_group_by_agrees_with_numpy():

@@ -1,11 +1,13 @@
 """Small array operations that several packages need."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
+from jtbe._src.base.checks import INT32_MAX
 from jtbe._src.base.types import Array
 
 # A count on the host, or an array of counts.
@@ -26,11 +28,20 @@ def find_last(starts: Array | Sequence[int], values: jax.Array) -> jax.Array:
 
 
 def count_below(rising: jax.Array, edges: jax.Array) -> jax.Array:
-    """Returns how many of the rising values `[n]` lie below each of a few edges, as int32."""
-    # Comparing all is one small kernel, which takes a CPU over a nanosecond for each pair. A search
-    # is less work, but takes long to compile.
-    method = "compare_all" if rising.size * edges.size <= 1 << 17 else "scan_unrolled"
-    return jnp.searchsorted(rising, edges, method=method).astype(jnp.int32)
+    """Returns how many of the rising int32 values `[n]` lie below each of a few edges, as int32."""
+    # Comparing all is one small kernel, but takes a CPU over a nanosecond for each pair.
+    if rising.size * edges.size <= 1 << 17:
+        return jnp.searchsorted(rising, edges, method="compare_all").astype(jnp.int32)
+    # A binary search is the least work, but takes long to compile.
+    block = math.isqrt(rising.size)
+    if block * edges.size > 1 << 18:
+        return jnp.searchsorted(rising, edges, method="scan_unrolled").astype(jnp.int32)
+    # In between, compare the last value of each block, and then all of the block that has the edge.
+    block_ends = rising[None, block - 1 :: block]
+    starts = block * jnp.sum(block_ends < edges[:, None], axis=1, dtype=jnp.int32)
+    positions = starts[:, None] + jnp.arange(block, dtype=jnp.int32)
+    values = take(rising, positions, fill=INT32_MAX)
+    return starts + jnp.sum(values < edges[:, None], axis=1, dtype=jnp.int32)
 
 
 def take(array: Array, rows: Array, fill: int = 0) -> jax.Array:
