@@ -170,7 +170,7 @@ int32_t ListMisses(const TableIndex& shared, GroupShare share, const int32_t* ro
   int32_t listed = 0;
   for (int32_t i = 0; i < count; ++i) {
     misses[listed] = {{ids[i], raw.Count(absent[i]), homes[i], -1}, raw.rows + absent[i]};
-    listed += (!ids[i].IsNone() & share.Has(homes[i].first)) ? 1 : 0;
+    listed += !ids[i].IsNone() && share.Has(homes[i].first) ? 1 : 0;
   }
   return listed;
 }

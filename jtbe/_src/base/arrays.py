@@ -39,7 +39,7 @@ def count_below(rising: jax.Array, edges: jax.Array) -> jax.Array:
     # In between, compare the last value of each block, and then all of the block that has the edge.
     block_ends = rising[None, block - 1 :: block]
     starts = block * jnp.sum(block_ends < edges[:, None], axis=1, dtype=jnp.int32)
-    positions = starts[:, None] + jnp.arange(block, dtype=jnp.int32)
+    positions = starts[:, None] + jnp.arange(block, dtype=jnp.int32)[None]
     values = take(rising, positions, fill=INT32_MAX)
     return starts + jnp.sum(values < edges[:, None], axis=1, dtype=jnp.int32)
 
