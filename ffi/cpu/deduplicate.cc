@@ -51,7 +51,9 @@ void BySorting(const Deduplication work) {
   for (int32_t begin = 0, end = 0, distinct = 0; begin < count; begin = end) {
     const int32_t first_word = RowOf(keys[begin]);
     while (end < count && RowOf(keys[end]) == first_word) ++end;
-    SortByValue(keys + begin, spare, end - begin, [&](int32_t i) { return values[i]; });
+    if (work.num_words > 1) {
+      SortByValue(keys + begin, spare, end - begin, [&](int32_t i) { return values[i]; });
+    }
     distinct = KeepSorted(work, first_word, {keys + begin, keys + end}, values, distinct);
   }
 }
