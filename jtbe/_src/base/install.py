@@ -14,6 +14,7 @@ NEEDED = {
     "xxhash": "3.0",
     "orbax-checkpoint": "0.12",
     "tensorstore": "0.1.80",
+    "protobuf": "6.33",
 }
 # The advice stops at the newest JAX that is tested. Flax can lag behind a new JAX, and then an
 # upgrade of both fixes nothing.

@@ -18,6 +18,7 @@ from jtbe._src.base.types import Arrays, Axes
 from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.layout.placements import MeshConfig
 from jtbe._src.layout.structure import Layout
+from jtbe._src.mesh import loop_fences
 
 _T = TypeVar("_T")
 
@@ -139,6 +140,7 @@ def run(
     """Calls `function(*args)` on each device. Its results must be as equal as `out_specs` say."""
     if mesh_config is None:
         return function(*args)
+    loop_fences.install()
     if not is_manual(mesh_config):
         mapped = jax.shard_map(
             function, mesh=mesh_config.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False

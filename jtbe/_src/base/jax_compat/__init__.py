@@ -11,9 +11,16 @@ the installed JAX, and is the first test to run after an upgrade.
 | `manual_axes.py` | The type of an array inside a `shard_map` |
 | `lowering.py` | The MLIR module of a program that is being lowered |
 | `hlo.py` | The text of a compiled program |
+| `hlo_proto.py` | The form in which a compiler pass is given a program |
 """
 
 from jtbe._src.base.jax_compat.hlo import HloInstruction, hlo_instructions
+from jtbe._src.base.jax_compat.hlo_proto import (
+    InstructionProto,
+    ScheduledProgram,
+    add_cpu_pass,
+    result_sizes,
+)
 from jtbe._src.base.jax_compat.jaxprs import (
     Atom,
     Equation,
@@ -52,8 +59,11 @@ __all__ = [
     "Atom",
     "Equation",
     "HloInstruction",
+    "InstructionProto",
     "Op",
     "Program",
+    "ScheduledProgram",
+    "add_cpu_pass",
     "as_scan",
     "as_while",
     "call_in_remat",
@@ -75,6 +85,7 @@ __all__ = [
     "op_kind",
     "op_name",
     "remat_policy",
+    "result_sizes",
     "shape_of",
     "signature_if_on_host",
     "varying_axes",
