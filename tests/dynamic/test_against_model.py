@@ -1,9 +1,12 @@
 """Seeded runs of everything that changes a dynamic table, beside the model of its rules."""
 
+import math
+
 import pytest
 from jax import P
 
 import jtbe
+from jtbe._src.sharded import gathered_index
 from support import meshes, sweeps
 from support.cases import KINDS
 from support.dynamic_cases import DynamicCase
@@ -123,7 +126,8 @@ def test_absent_ids_may_read_zeros(backend):
     case.check_reads("a")
 
 
-ON_MESHES = [
+# Up to four devices gather all the ids, and more send each to its shard.
+ON_SMALL_MESHES = [
     pytest.param((3,), "rows"),
     pytest.param((2, 2), "grid"),
     pytest.param((2,), "tables"),
@@ -143,6 +147,14 @@ ON_MESHES = [
         ]
     ),
 ]
+ON_LARGE_MESHES = [
+    pytest.param((6,), "rows"),
+    pytest.param((2, 3), "replicas_of_tables"),
+    *(
+        pytest.param((2, 3), placement, marks=pytest.mark.slow)
+        for placement in ["grid", "replicated", "replicas_of_rows", "rows_in_group"]
+    ),
+]
 
 
 def on_mesh(shape, placement, backend, **spec):
@@ -152,14 +164,27 @@ def on_mesh(shape, placement, backend, **spec):
     return {"spec": {"sharding": sharding, **spec}, "mesh": mesh, "backend": backend}
 
 
-@pytest.mark.unpiped
-@sweeps.sample(1, on=sweeps.SECONDARY)
-@pytest.mark.parametrize(("shape", "placement"), ON_MESHES, ids=str)
-def test_meshes(backend, shape, placement):
+def run_on_mesh(backend, shape, placement):
     options = on_mesh(shape, placement, backend)
     case = DynamicCase(6, POLICIES["lfu_ageing"], "rowwise", rows=(4096, 1024), **options)
     run_at_random(case, changes_of_rows(case))
     meshes.assert_replicas_are_equal(case.tables)
+
+
+@pytest.mark.unpiped
+@sweeps.sample(1, on=sweeps.SECONDARY)
+@pytest.mark.parametrize(("shape", "placement"), ON_SMALL_MESHES, ids=str)
+def test_small_meshes(backend, shape, placement):
+    assert math.prod(shape) <= gathered_index.MOST_DEVICES
+    run_on_mesh(backend, shape, placement)
+
+
+@pytest.mark.unpiped
+@sweeps.sample(1, on=sweeps.SECONDARY)
+@pytest.mark.parametrize(("shape", "placement"), ON_LARGE_MESHES, ids=str)
+def test_large_meshes(backend, shape, placement):
+    assert math.prod(shape) > gathered_index.MOST_DEVICES
+    run_on_mesh(backend, shape, placement)
 
 
 @pytest.mark.slow

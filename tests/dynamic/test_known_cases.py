@@ -71,10 +71,12 @@ def test_the_heir_of_a_row_starts_afresh(backend):
         assert state[name][row].tolist() == array[row_alone].tolist(), name
 
 
+@pytest.mark.parametrize("devices", [4, 8])
 @pytest.mark.parametrize("placement", meshes.PLACEMENTS[1])
-def test_counts_are_the_same_on_any_mesh(placement):
+def test_counts_are_the_same_on_any_mesh(placement, devices):
     spec = {"sharding": meshes.PLACEMENTS[1][placement]}
-    tables = use(one_table(spec=spec, mesh=meshes.make(4), eviction="lfu"), [7, 7, 7, 9])
+    tables = one_table(spec=spec, mesh=meshes.make(devices), eviction="lfu")
+    tables = use(tables, [7, 7, 7, 9] + [-1] * (devices - 4))
     assert state_of(tables)["count"][rows_of(tables, [7, 9])].tolist() == [3, 1]
 
 
@@ -114,7 +116,7 @@ def test_a_refusal_is_logged_once_with_the_fix(caplog):
     assert "Tables.resized" in message
 
 
-@pytest.mark.parametrize("devices", [None, 2])
+@pytest.mark.parametrize("devices", [None, 2, 6])
 def test_an_empty_batch_is_valid(devices):
     options = {"spec": {"sharding": P("x")}, "mesh": meshes.make(devices)} if devices else {}
     tables = use(one_table(**options), np.zeros(0, np.int64))

@@ -17,6 +17,7 @@ from jax import P
 
 import jtbe
 from jtbe import quant
+from jtbe.sharding import TableWise
 from support import memory, meshes, sweeps
 from support.cases import assert_close
 from support.dynamic_cases import one_table, step_on, use
@@ -196,15 +197,50 @@ def test_ids_of_one_shard_take_several_rounds():
     probe = use(alone, np.arange(3000))
     rows = np.asarray(probe.find("t", jtbe.raw_ids(np.arange(3000))))
     ids = np.tile(np.flatnonzero(rows // 1024 == 1)[:600], 4)
-    tables = one_table(rows=4096, spec={"sharding": P("x")}, mesh=meshes.make(4), eviction="lfu")
+    tables = one_table(rows=4096, spec={"sharding": P("x")}, mesh=meshes.make(6), eviction="lfu")
     for some in (ids[: len(ids) // 2], ids):
         alone, tables = use(alone, some), use(tables, some)
     assert_same_state(tables, alone)
 
 
+@pytest.mark.unpiped
+@sweeps.sample(1, on=sweeps.SECONDARY)
+@pytest.mark.parametrize("devices", [2, 6])
+def test_one_batch_feeds_tables_of_every_placement(backend, devices):
+    """Its offsets are out of order, and one dynamic table is frozen."""
+    mesh = meshes.make(devices, platform="cuda" if backend == "cuda" else "cpu")
+    shardings = {**meshes.PLACEMENTS[1], "other_owner": TableWise("x"), "frozen": P("x")}
+
+    def tables_on(mesh):
+        specs = {"fixed": jtbe.TableSpec(40, DIM, sharding=P("x") if mesh else None)}
+        for name, sharding in shardings.items():
+            specs[name] = jtbe.TableSpec(
+                2048,
+                DIM,
+                dynamic=jtbe.Dynamic("lfu"),
+                sharding=sharding if mesh else None,
+                optimizer=jtbe.optim.frozen() if name == "frozen" else None,
+            )
+        options = {"optimizer": jtbe.optim.sgd(0.5), "bounds": "ignore", "backend": backend}
+        return jtbe.init(0, specs, mesh=mesh, **options)
+
+    rng, bags = np.random.default_rng(2), 2 * (1 + len(shardings))
+    alone, spread = tables_on(None), tables_on(mesh)
+    for _ in range(2):
+        offsets = np.tile(np.arange(0, 5 * bags + 1, 5, np.int32), (devices, 1))
+        offsets[0, 6], offsets[-1, -2] = 3, 1000
+        ids = rng.integers(-1, 40, (devices, 5 * bags + 3))
+        batch = jtbe.Batch(jtbe.raw_ids(ids), offsets)
+        alone, spread = step_on(alone, batch), step_on(spread, batch)
+    assert_same_state(spread, alone)
+    assert spread.stats() == alone.stats()
+    assert alone.stats()["other_owner"]["hits"] > 0
+
+
+@pytest.mark.parametrize("devices", [2, 6])
 @pytest.mark.parametrize("kind", ["shard_map", "explicit"])
-def test_kinds_of_mesh(kind):
-    mesh = meshes.make(2, explicit=kind == "explicit")
+def test_kinds_of_mesh(kind, devices):
+    mesh = meshes.make(devices, explicit=kind == "explicit")
     tables = make(spec={"sharding": P("x")}, mesh=mesh)
     inputs = {"mean": jtbe.Jagged.from_padded(as_raw(NUMBERS[0])), "rows": as_raw(NUMBERS[1])}
     step, specs = step_on, jtbe.sharding.specs(tables)
@@ -214,7 +250,7 @@ def test_kinds_of_mesh(kind):
     jax.tree.map(assert_close, found, step_on(make(), inputs).state_dict()["tables"])
 
 
-@pytest.mark.parametrize("devices", [None, 2])
+@pytest.mark.parametrize("devices", [None, 2, 6])
 def test_a_step_is_in_place_and_never_calls_the_host(devices):
     options = {"spec": {"sharding": P("x")}, "mesh": meshes.make(devices)} if devices else {}
     tables = one_table(rows=memory.ROWS, dim=memory.DIM, eviction="lfu", **options)

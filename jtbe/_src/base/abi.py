@@ -88,7 +88,7 @@ class Struct:
         return jnp.asarray(with_columns(rows, blocks))
 
     def replace(self, rows: Array, /, **values: Array | float) -> jax.Array:
-        """Returns `rows` `[n, words]` with each of these fields set to one value in all of them."""
+        """Returns `rows` `[n, words]` with these fields replaced, each a scalar or `[n, 1]`."""
         blocks = {
             self.columns(name).start: jnp.full((len(rows), 1), self.to_words(name, value))
             for name, value in values.items()

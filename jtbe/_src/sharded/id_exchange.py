@@ -2,6 +2,7 @@
 
 The ids travel in rounds, into room for the worst case. So one kernel sees all of a step's ids for a
 group, whatever the rounds. The rows then go through the same exchanges as a fixed table's ids.
+A small mesh uses `gathered_index.py` instead.
 """
 
 from collections.abc import Sequence

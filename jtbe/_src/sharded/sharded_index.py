@@ -17,7 +17,8 @@ from jtbe._src.kernels import policies, primitives
 from jtbe._src.layout.structure import Layout, Stack
 from jtbe._src.mesh import collectives, spmd
 from jtbe._src.mesh.collectives import AllToAll
-from jtbe._src.sharded import id_exchange, routing
+from jtbe._src.sharded import gathered_index, id_exchange, routing
+from jtbe._src.sharded.gathered_index import GatheredIds
 from jtbe._src.sharded.id_exchange import ANY_WORD, IdExchange
 from jtbe._src.storage.index_shard import IndexShard
 
@@ -91,6 +92,8 @@ def find(layout: Layout, stacks: Stacks, id_batches: Sequence[IdBatch]) -> Seque
 
     def on_device(stacks: Stacks, _: None, id_batches: Sequence[IdBatch]) -> tuple[jax.Array, ...]:
         spread = [key for key in stacks if layout.stacks[key].placement.local_shard_axes]
+        if spread and gathered_index.serves(layout):
+            return GatheredIds(layout, stacks, id_batches, split_axes).own_rows()
         whole = {key: arrays for key, arrays in stacks.items() if key not in spread}
         rows = _Rows(layout, whole, id_batches, split_axes)
         for key in spread:
@@ -113,6 +116,10 @@ def claim(
         stacks: Stacks, shared: tuple[jax.Array, Token], id_batches: Sequence[IdBatch]
     ) -> tuple[jax.Array, tuple[jax.Array, ...], Stacks]:
         all_policies, token = shared
+        if gathered_index.serves(layout):
+            gathered = GatheredIds(layout, stacks, id_batches, split_axes)
+            total, changed = gathered.claim(all_policies, token)
+            return total, gathered.own_rows(), changed
         rows, changed = _Rows(layout, {}, id_batches, split_axes), dict(stacks)
         total = jnp.zeros((len(layout.tables), len(policies.COUNTERS)), jnp.int32)
         for key, arrays in stacks.items():

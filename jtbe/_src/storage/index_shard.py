@@ -22,6 +22,20 @@ def id_batch(ids: RawIds, offsets: jax.Array | None, places: jax.Array) -> IdBat
     return IdBatch(ids, offsets, None, features, pooled=False, tables=places)
 
 
+def own_policies(stack: Stack, all_policies: Array) -> jax.Array:
+    """Returns this device's policies of a stack's tables, given those of the whole collection."""
+    placement = stack.placement
+    owners = np.array([[table.owner] for table in stack.tables], np.int32)
+    is_owned = spmd.index(placement.owner_axes) == owners
+    return abi.POLICY.replace(
+        all_policies[np.array([table.index for table in stack.tables])],
+        row_shards=placement.row_shards,
+        # No group belongs to the shard past the last, so another owner's table has none here.
+        shard=jnp.where(is_owned, spmd.index(placement.row_axes), placement.row_shards),
+        first_column=spmd.index(placement.column_axes) * stack.local.dim,
+    )
+
+
 class IndexShard:
     """One device's groups of a stack's tables. To it, an id of any other group is absent.
 
@@ -35,20 +49,10 @@ class IndexShard:
         self._layout = plain.local_layout(layout, stack)
         self._indices = np.array([table.index for table in stack.tables])
 
-    def _own(self, all_policies: Array) -> jax.Array:
-        """Returns this device's policies, given those of all the collection's tables."""
-        placement = self._stack.placement
-        return abi.POLICY.replace(
-            all_policies[self._indices],
-            row_shards=placement.row_shards,
-            shard=spmd.index(placement.row_axes),
-            first_column=spmd.index(placement.column_axes) * self._stack.local.dim,
-        )
-
     def find(self, arrays: Arrays, id_batches: Sequence[IdBatch]) -> Sequence[jax.Array]:
         """Returns each id's row in its whole table, as `primitives.find` does."""
         stacks = {self._stack.key: {name: arrays[name] for name in (ID_HIGH, ID_LOW)}}
-        own = self._own(policies.fixed(self._whole_layout))
+        own = own_policies(self._stack, policies.fixed(self._whole_layout))
         _, rows = primitives.find(self._layout, stacks, own, id_batches)
         return rows
 
@@ -65,7 +69,7 @@ class IndexShard:
         counters, rows, stacks = primitives.claim(
             self._layout,
             {stack.key: {name: arrays[name] for name in stack.written_by_claim()}},
-            self._own(all_policies),
+            own_policies(stack, all_policies),
             id_batches,
             self.find(arrays, id_batches),
             counts,
