@@ -55,11 +55,11 @@ def measure_prepared(
 ) -> list[float]:
     """Returns the seconds of each of so many calls, whose arguments are prepared off the clock.
 
-    `call` must wait for its work.
+    `call` must wait for its work. All the arguments are prepared first. Work on the host between
+    two calls slows the second, which would count against the side that has more to prepare.
     """
     samples = []
-    for _ in range(calls):
-        argument = prepare()
+    for argument in [prepare() for _ in range(calls)]:
         start = time.perf_counter()
         call(argument)
         samples.append(time.perf_counter() - start)
