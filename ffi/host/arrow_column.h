@@ -282,13 +282,17 @@ class ArrowColumn {
         });
         continue;
       }
+      // Padding is dropped in a second pass, so that no hash has to wait for the one before it.
+      int64_t* const mapped = ids + count;
       array.WithIds(map, [&](auto id_at) {
-        for (int64_t i = 0; i < array.length(); ++i) {
-          ids[count] = id_at(i);
-          *lengths = ids[count] != IdMap::kNull ? 1 : 0;
-          count += std::min(*lengths++, cut.max_length);
-        }
+        for (int64_t i = 0; i < array.length(); ++i) mapped[i] = id_at(i);
       });
+      for (int64_t i = 0; i < array.length(); ++i) {
+        const int64_t id = mapped[i];
+        ids[count] = id;
+        *lengths = id != IdMap::kNull ? 1 : 0;
+        count += std::min(*lengths++, cut.max_length);
+      }
     }
     return count;
   }

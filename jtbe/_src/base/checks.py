@@ -7,7 +7,7 @@ import contextlib
 import difflib
 import math
 import numbers
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import jax.numpy as jnp
 import numpy as np
@@ -103,10 +103,19 @@ def unused(condition: str, **options: tuple[object, object]) -> None:
             raise ValueError(f"{name}={value!r} does nothing {condition}. Leave it out.")
 
 
-@contextlib.contextmanager
-def errors_about(subject: str) -> Iterator[None]:
+class _ErrorsAbout:
+    # It is a class, since a generator would take as long as hashing a hundred ids.
+    def __init__(self, subject: str) -> None:
+        self._subject = subject
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, TypeError | ValueError):
+            raise type(error)(f"{self._subject}: {error}") from None
+
+
+def errors_about(subject: str) -> contextlib.AbstractContextManager[None]:
     """Puts `subject`, such as "table 'user'", before the message of a TypeError or ValueError."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"{subject}: {error}") from None
+    return _ErrorsAbout(subject)

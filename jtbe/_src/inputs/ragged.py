@@ -1,6 +1,5 @@
 """Cuts, splits and packs bags of ids into values and offsets, on the host."""
 
-import dataclasses
 import difflib
 import importlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -34,8 +33,7 @@ class Packed(NamedTuple):
     weights: np.ndarray | None
 
 
-@dataclasses.dataclass(frozen=True)
-class Bags:
+class Bags(NamedTuple):
     """The checked bags of one feature, with no spare capacity.
 
     Attributes:

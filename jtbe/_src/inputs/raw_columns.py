@@ -1,7 +1,6 @@
 """Reads the columns of `Batch.from_raw`: it cuts their bags, and then hashes what is left."""
 
 import contextlib
-import dataclasses
 import difflib
 import itertools
 from collections.abc import Collection, Sequence
@@ -128,7 +127,7 @@ def _read_padded(
     with checks.errors_about(what):
         ids = hashing.map_ids(array, id_map)
     bags = host_arrays.from_padded(raw.from_integers(ids), weights, what)
-    bags = dataclasses.replace(bags, is_raw=id_map == hashing.KEEP_RAW)
+    bags = bags._replace(is_raw=id_map == hashing.KEEP_RAW)
     return ragged.truncate(bags, max_length, keep)
 
 

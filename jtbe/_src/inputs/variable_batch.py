@@ -1,6 +1,5 @@
 """Works out how a Batch's bags divide among its features and, with variable batch sizes, ranks."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
@@ -163,7 +162,7 @@ def _pad_ranks(
             )
     insert_at = np.repeat(np.cumsum(sizes), np.subtract(rounded, sizes))
     lengths = np.insert(bags.lengths.reshape(num_shards, sum(sizes)), insert_at, 0, axis=1)
-    return dataclasses.replace(bags, lengths=lengths.ravel()), rounded
+    return bags._replace(lengths=lengths.ravel()), rounded
 
 
 def apply_batch_sizes(

@@ -1,6 +1,5 @@
 """Turns a `KeyedJaggedTensor` into jtbe's inputs."""
 
-import dataclasses
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeGuard
@@ -139,7 +138,7 @@ def _select_bags(
     for index in key_indices:
         bags = by_key[index]
         ids = host_arrays.to_int32(values[bags.values], bags.what)
-        selected.append(dataclasses.replace(bags, values=ids))
+        selected.append(bags._replace(values=ids))
     if batch_sizes is None:
         return selected, None
     return selected, tuple(batch_sizes[index] for index in key_indices)
