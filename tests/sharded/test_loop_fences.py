@@ -1,15 +1,16 @@
 """On a mesh of CPUs, no collective may start while a loop that holds others is still running."""
 
 import logging
-import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P, lax
+from jax.experimental import io_callback
 
 import jtbe
+from jtbe._src.base import jax_compat
 from jtbe._src.mesh import loop_fences
 from support import meshes
 from support.dynamic_cases import DynamicCase
@@ -36,19 +37,31 @@ def nested(x, n):
     return lax.fori_loop(2, n, lambda _, x: loop(x, n), x)
 
 
-def compiled(function, **options):
+def one_array(x, n):
+    """Its state is no tuple."""
+    start = 0 * x[:1]
+    return lax.while_loop(lambda count: count[0] < 3, lambda count: swap(count) + 1, start)
+
+
+def one_scalar(x, n):
+    return lax.while_loop(lambda y: y < 3, lambda y: lax.pmax(y, "x") + 1, 0 * x[0])[None]
+
+
+def compiled(function, scope="jtbe.test", **options):
     """Compiles `function(x, y, n)` for two devices."""
     loop_fences.install()
     specs = {"in_specs": (P("x"), P("x"), P()), "out_specs": P("x"), "check_vma": False}
-    mapped = jax.shard_map(jax.named_scope("jtbe.test")(function), mesh=meshes.make(2), **specs)
+    mapped = jax.shard_map(jax.named_scope(scope)(function), mesh=meshes.make(2), **specs)
     return jax.jit(mapped, **options).lower(X, X, np.int32(3)).compile()
 
 
 def schedule(program):
     """Returns the loops, branches, fences and other collectives of the entry, in their order."""
-    _, _, entry = program.as_text().partition("\nENTRY ")
-    found = re.findall(r" (while|conditional|collective-permute)\((%jtbe_fence)?", entry)
-    kinds = ["fence" if is_fence else opcode for opcode, is_fence in found]
+    kinds = [
+        "fence" if each.name.startswith("jtbe_fence") else each.opcode
+        for each in jax_compat.hlo_instructions(program.as_text())
+        if each.is_in_entry and each.opcode in ("while", "conditional", "collective-permute")
+    ]
     # A fence may take a collective for each of several results.
     return [kind for i, kind in enumerate(kinds) if kinds[i : i + 2] != ["fence", "fence"]]
 
@@ -62,6 +75,85 @@ def test_a_fence_parts_two_that_are_independent(function, opcode):
     first, second = program(X, X, np.int32(3))
     assert first.tolist() == (np.roll(X, 4) + 3).tolist()
     assert second.tolist() == (3 - np.roll(X, 4)).tolist()
+
+
+@pytest.mark.parametrize("function", [one_array, one_scalar])
+def test_a_loop_whose_state_is_one_array(function):
+    program = compiled(lambda x, y, n: (function(x, n), function(y, n)))
+    assert schedule(program) == ["while", "fence", "while"]
+    assert np.ravel(program(X, X, np.int32(0))).tolist() == [3] * 4
+
+
+COLLECTIVES = {
+    "psum": lambda x: lax.psum(x, "x"),
+    "all_gather": lambda x: lax.all_gather(x, "x").max(axis=0),
+    "all_to_all": lambda x: lax.all_to_all(x, "x", 0, 0, tiled=True),
+    "psum_scatter": lambda x: jnp.tile(lax.psum_scatter(x, "x", tiled=True), 2),
+}
+
+
+@pytest.mark.parametrize("kind", COLLECTIVES)
+def test_each_kind_of_collective(kind):
+    def step(x, y, n):
+        return [lax.fori_loop(0, n, lambda _, x: COLLECTIVES[kind](x), each) for each in (x, y)]
+
+    assert schedule(compiled(step)) == ["while", "fence", "while"]
+
+
+def test_a_fence_reads_what_the_loop_writes():
+    """The loop's other results are the bound and a large array, which it only reads."""
+
+    def counted(x, n):
+        def add(state):
+            total, count = state
+            return total + swap(total) + jnp.sin(total[0] * ODD).sum(), count + np.uint8(1)
+
+        return lax.while_loop(lambda s: s[1].astype(jnp.int32) < n, add, (x, np.uint8(0)))[0]
+
+    text = compiled(lambda x, y, n: (counted(x, n), counted(y, n))).as_text()
+    fences = [each for each in jax_compat.hlo_instructions(text) if "jtbe_fence" in each.name]
+    assert {each.type for each in fences} == {"u8[]", "s32[]"}
+
+
+def test_a_branch_that_also_gives_a_token():
+    """An ordered callback makes it give one, and a collective cannot take that."""
+    mesh, calls = meshes.make(2), []
+    specs = {"in_specs": P("x"), "out_specs": P("x"), "check_vma": False}
+    swapped = jax.named_scope("jtbe.test")(jax.shard_map(swap, mesh=mesh, **specs))
+
+    def logged(x, n):
+        def taken():
+            io_callback(lambda: calls.append(None), None, ordered=True)
+            return swapped(x)
+
+        return lax.cond(n > 0, taken, lambda: x)
+
+    def step(x, y, n):
+        return logged(x, n), lax.fori_loop(0, n, lambda _, y: swapped(swapped(y) + 1), swapped(y))
+
+    loop_fences.install()
+    x = jax.device_put(X, jax.NamedSharding(mesh, P("x")))
+    program = jax.jit(step).lower(x, x, np.int32(1)).compile()
+    assert "conditional fence" in " ".join(schedule(program))
+    assert program(x, x, np.int32(1))[0].tolist() == np.roll(X, 4).tolist()
+    jax.effects_barrier()
+    assert len(calls) == 1
+
+
+def test_a_branch_that_gives_no_array_is_reported(caplog):
+    def step(x, y, n):
+        lax.cond(n > 0, lambda: jax.debug.callback(lambda _: None, swap(x)), lambda: None)
+        return loop(swap(swap(y)), n)
+
+    with caplog.at_level(logging.WARNING, "jtbe"):
+        compiled(step)
+    assert "'jit_step'" in caplog.text
+    assert "gives no array" in caplog.text
+
+
+def test_a_program_that_does_not_use_jtbe_is_left_alone():
+    program = compiled(lambda x, y, n: (loop(x, n), loop(y, n)), scope="my_jtbe.eval")
+    assert schedule(program) == ["while", "while"]
 
 
 def test_a_fence_in_a_loop_of_the_users():
@@ -80,9 +172,10 @@ def test_a_collective_that_waits_for_the_loop_needs_none():
 
 def test_a_loop_without_collectives_needs_none():
     def step(x, y, n):
-        return [lax.fori_loop(0, n, lambda _, x: 2 * x, swap(each)) for each in (x, swap(swap(y)))]
+        # The sorts keep XLA from running each loop as one small kernel.
+        return [lax.fori_loop(0, n, lambda _, x: jnp.sort(-x), swap(each)) for each in (x, y)]
 
-    assert "fence" not in schedule(compiled(step))
+    assert schedule(compiled(step))[-2:] == ["while", "while"]
 
 
 def test_constants_keep_their_bits():

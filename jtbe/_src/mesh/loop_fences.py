@@ -3,7 +3,7 @@
 XLA's CPU runtime starts a collective once the one before it has started. A plain collective blocks,
 so that is enough. A loop or a branch that holds collectives may go on in another thread, though.
 A later collective that takes nothing from it can then overlap it, so that devices meet in different
-orders. They then hang, or take one collective for another.
+orders. They then hang, or may mix up two collectives' data.
 
 A fence is a collective that moves nothing. It comes directly after the loop and reads its result,
 so every later collective waits for the loop's end. Only XLA's final schedule says what comes next,
@@ -14,15 +14,13 @@ import functools
 from collections.abc import Iterator
 
 from jtbe._src.base import jax_compat
-from jtbe._src.base.jax_compat import InstructionProto, ScheduledProgram
+from jtbe._src.base.jax_compat import InstructionProto, Result, ScheduledProgram
 from jtbe._src.base.logs import logger
 
 _COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter")
 _CONTROL_FLOW = ("while", "conditional")
-_WARNING = (
-    "A program on a mesh of CPUs has a loop whose collectives XLA may overlap with later ones. It "
-    "could then hang, or mix up their data. jtbe cannot prevent that in a program that %s. %s."
-)
+# A program with no `jax.named_scope` of jtbe's is left alone.
+_SCOPE_PREFIX = "jtbe."
 
 
 def _overlapped(program: ScheduledProgram) -> Iterator[tuple[int, InstructionProto]]:
@@ -47,54 +45,62 @@ def _overlapped(program: ScheduledProgram) -> Iterator[tuple[int, InstructionPro
                 after_pending.add(instruction.id)
 
 
-def _written_results(program: ScheduledProgram, instruction: InstructionProto) -> list[int]:
-    """Returns the indices of some small results of a loop or a branch, of which it writes one."""
+def _written_results(program: ScheduledProgram, instruction: InstructionProto) -> list[Result]:
+    """Returns some results of a loop or a branch, of which it writes at least one."""
     if instruction.opcode == "while":
         # A loop could not end unless it wrote something that its condition reads.
-        return program.condition_reads(instruction)
-    # XLA has removed any result that no branch writes.
-    sizes = jax_compat.result_sizes(instruction)
-    not_empty = [index for index, size in enumerate(sizes) if size]
-    return sorted(not_empty, key=sizes.__getitem__)[:1]
+        return program.read_by_condition(instruction)
+    # XLA has removed any result that no branch writes, so the smallest serves.
+    return sorted(jax_compat.array_results(instruction), key=lambda result: result.size)[:1]
 
 
 def _add_fence(program: ScheduledProgram, computation: int, instruction: InstructionProto) -> None:
-    for index in _written_results(program, instruction):
-        name, shape = f"{instruction.name}.{index}", instruction.shape.tuple_shapes[index]
-        result = program.insert_after(
-            computation,
-            instruction,
-            name=f"jtbe_fenced.{name}",
-            opcode="get-tuple-element",
-            shape=shape,
-            tuple_index=index,
-        )
+    for place, shape in _written_results(program, instruction):
+        name, array = f"jtbe_fence.{instruction.name}.{place}", instruction
+        if place is not None:
+            array = program.insert_after(
+                computation,
+                instruction,
+                name=f"{name}.operand",
+                opcode="get-tuple-element",
+                shape=shape,
+                tuple_index=place,
+            )
         # It has no pairs of devices, so nothing moves.
         program.insert_after(
-            computation,
-            result,
-            name=f"jtbe_fence.{name}",
-            opcode="collective-permute",
-            shape=shape,
-            channel_id=1,
+            computation, array, name=name, opcode="collective-permute", shape=shape, channel_id=1
         )
+
+
+def _warn(program: ScheduledProgram, cause: str, fix: str) -> None:
+    logger.warning(
+        "Program %r has a loop or a branch whose collectives XLA's CPU runtime may overlap with "
+        "later ones. It could then hang, or mix up their data. jtbe cannot prevent that, since %s. "
+        "%s.",
+        program.name,
+        cause,
+        fix,
+    )
 
 
 def _with_fences(serialized: bytes) -> bytes | None:
     """Returns a program with fences, or None to leave it as it is."""
-    # This rules most programs out without parsing them, including all that do not use jtbe.
-    for words in (("jtbe",), _CONTROL_FLOW, _COLLECTIVES):
+    # This rules most programs out without parsing them.
+    for words in ((_SCOPE_PREFIX,), _CONTROL_FLOW, _COLLECTIVES):
         if not any(word.encode() in serialized for word in words):
             return None
     program = ScheduledProgram(serialized)
     overlapped = list(_overlapped(program))
-    if not overlapped:
+    if not overlapped or not program.has_scope(_SCOPE_PREFIX):
         return None
+    if not all(_written_results(program, instruction) for _, instruction in overlapped):
+        _warn(program, "it gives no array to wait for", "Return an array from it, and use that")
     if program.would_lose_donation:
-        logger.warning(_WARNING, "donates arguments on JAX 0.10", "Upgrade to JAX 0.11 or later")
-        return None
+        fix = "Upgrade to JAX 0.11 or later, or do not donate"
+        _warn(program, "the program donates arguments on JAX 0.10", fix)
     if program.would_lose_host_memory:
-        logger.warning(_WARNING, "uses host memory", 'On CPUs, give tables memory="device"')
+        _warn(program, "the program uses host memory", 'On CPUs, give tables memory="device"')
+    if program.would_lose_donation or program.would_lose_host_memory:
         return None
     for computation, instruction in overlapped:
         _add_fence(program, computation, instruction)

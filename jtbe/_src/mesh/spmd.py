@@ -184,6 +184,7 @@ def run_on_stack(
     return run(layout.mesh_config, function, (arrays, *replicated_args), in_specs, out_specs)
 
 
+@jax.named_scope("jtbe.rounds")
 def repeat_while(
     mesh_config: MeshConfig,
     condition: Callable[[_T], jax.Array],

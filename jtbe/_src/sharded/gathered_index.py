@@ -20,7 +20,7 @@ from jtbe._src.layout.structure import Layout
 from jtbe._src.mesh import collectives, spmd
 from jtbe._src.storage import index_shard
 
-# On CPUs, gathering takes less work than the exchange with 4 devices, and about as much with 8.
+# With devices that share two cores, gathering is faster than the exchange at 4, and level at 8.
 MOST_DEVICES = 4
 
 

@@ -17,9 +17,10 @@ the installed JAX, and is the first test to run after an upgrade.
 from jtbe._src.base.jax_compat.hlo import HloInstruction, hlo_instructions
 from jtbe._src.base.jax_compat.hlo_proto import (
     InstructionProto,
+    Result,
     ScheduledProgram,
     add_cpu_pass,
-    result_sizes,
+    array_results,
 )
 from jtbe._src.base.jax_compat.jaxprs import (
     Atom,
@@ -62,8 +63,10 @@ __all__ = [
     "InstructionProto",
     "Op",
     "Program",
+    "Result",
     "ScheduledProgram",
     "add_cpu_pass",
+    "array_results",
     "as_scan",
     "as_while",
     "call_in_remat",
@@ -85,7 +88,6 @@ __all__ = [
     "op_kind",
     "op_name",
     "remat_policy",
-    "result_sizes",
     "shape_of",
     "signature_if_on_host",
     "varying_axes",

@@ -5,9 +5,11 @@ untouched. A trip through HLO's text would not: it loses the sign of a constant'
 """
 
 import functools
+import itertools
 import math
+import re
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.extend.xla
@@ -21,6 +23,7 @@ _ShapeProto: TypeAlias = Message
 # Each message's fields by name, with their numbers and types. A list marks a repeated one.
 _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
     "Module": {
+        "name": (1, "string"),
         "computations": (3, ["Computation"]),
         "host_program_shape": (4, "ProgramShape"),
         "schedule": (7, "Schedule"),
@@ -32,14 +35,17 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
         "name": (1, "string"),
         "opcode": (2, "string"),
         "shape": (3, "Shape"),
+        "metadata": (7, "Metadata"),
         "tuple_index": (13, "int64"),
         "channel_id": (26, "int64"),
         "id": (35, "int64"),
         "operand_ids": (36, ["int64"]),
         "called_computation_ids": (38, ["int64"]),
     },
+    "Metadata": {"op_name": (2, "string")},
     "ProgramShape": {"parameters": (1, ["Shape"]), "result": (2, "Shape")},
     "Shape": {
+        "element_type": (2, "int32"),
         "dimensions": (3, ["int64"]),
         "tuple_shapes": (4, ["Shape"]),
         "layout": (5, "Layout"),
@@ -49,6 +55,8 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
     "SequenceEntry": {"computation_id": (1, "int64"), "sequence": (2, "Sequence")},
     "Sequence": {"instruction_ids": (1, ["int64"])},
 }
+# The element types of shapes that are no arrays.
+_TUPLE, _TOKEN = 13, 17
 
 
 @functools.cache
@@ -73,16 +81,38 @@ def _is_on_host(shape: _ShapeProto) -> bool:
     return shape.layout.memory_space != 0 or any(map(_is_on_host, shape.tuple_shapes))
 
 
+class Result(NamedTuple):
+    """An array that an instruction gives."""
+
+    place: int | None  # In the instruction's tuple, or None if it gives only this array.
+    shape: _ShapeProto
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape.dimensions)
+
+
+def array_results(instruction: InstructionProto) -> list[Result]:
+    """Returns those of an instruction's results that are arrays with any elements."""
+    shape = instruction.shape
+    results = [Result(None, shape), *itertools.starmap(Result, enumerate(shape.tuple_shapes))]
+    return [
+        each for each in results if each.shape.element_type not in (_TUPLE, _TOKEN) and each.size
+    ]
+
+
 class ScheduledProgram:
     """A program whose instructions have their order.
 
     Attributes:
+      name: as in "jit_step".
       computations: each computation's instructions in that order, by its id. A computation comes
         before those that call it.
     """
 
     def __init__(self, serialized: bytes) -> None:
         self._module = module = _module_class().FromString(serialized)
+        self.name: str = module.name
         self._protos = {computation.id: computation for computation in module.computations}
         self._orders = {
             entry.computation_id: entry.sequence.instruction_ids
@@ -105,11 +135,22 @@ class ScheduledProgram:
         signature = self._module.host_program_shape
         return any(map(_is_on_host, [*signature.parameters, signature.result]))
 
-    def condition_reads(self, loop: InstructionProto) -> list[int]:
-        """Returns the indices of the results of a `while` that its condition reads."""
+    def has_scope(self, prefix: str) -> bool:
+        """Returns whether any instruction lies in a `jax.named_scope` whose name starts so."""
+        # A transformation wraps a scope's name, as in "jit(step)/jvp(jtbe.lookup)/add".
+        scope = re.compile(rf"(^|/|(?<!jit)\(){re.escape(prefix)}")
+        instructions = itertools.chain.from_iterable(self.computations.values())
+        return any(scope.search(each.metadata.op_name) for each in instructions)
+
+    def read_by_condition(self, loop: InstructionProto) -> list[Result]:
+        """Returns the `array_results` of a `while` that its condition may read."""
         _, condition = (self.computations[key] for key in loop.called_computation_ids)
-        parameters = [each.id for each in condition if each.opcode == "parameter"]
-        return [each.tuple_index for each in condition if each.operand_ids == parameters]
+        (state,) = [each.id for each in condition if each.opcode == "parameter"]
+        readers = [each for each in condition if state in each.operand_ids]
+        if any(each.opcode != "get-tuple-element" for each in readers):
+            return array_results(loop)
+        indices = {each.tuple_index for each in readers}
+        return [result for result in array_results(loop) if result.place in indices]
 
     def insert_after(
         self, computation: int, operand: InstructionProto, **fields: object
@@ -123,11 +164,6 @@ class ScheduledProgram:
 
     def serialized(self) -> bytes:
         return self._module.SerializeToString()
-
-
-def result_sizes(instruction: InstructionProto) -> list[int]:
-    """Returns the number of elements in each array of an instruction that gives a tuple."""
-    return [math.prod(shape.dimensions) for shape in instruction.shape.tuple_shapes]
 
 
 def add_cpu_pass(name: str, transform: Callable[[bytes], bytes | None]) -> None:
