@@ -3,7 +3,6 @@
 import math
 
 import pytest
-from jax import P
 
 import jtbe
 from jtbe._src.sharded import gathered_index
@@ -159,7 +158,7 @@ ON_LARGE_MESHES = [
 
 def on_mesh(shape, placement, backend, **spec):
     """Returns a case's `spec` and `options`."""
-    mesh = meshes.make(*shape, platform="cuda" if backend == "cuda" else "cpu")
+    mesh = meshes.for_backend(backend, *shape)
     sharding = meshes.PLACEMENTS[len(shape)][placement]
     return {"spec": {"sharding": sharding, **spec}, "mesh": mesh, "backend": backend}
 
@@ -193,13 +192,13 @@ def test_a_cache_on_a_mesh():
     run_at_random(case, [*changes_of_rows(case), lambda: case.resize("b", 3072)])
 
 
-def test_a_run_that_is_saved_on_four_devices_goes_on_with_two(tmp_path):
-    spec = {"sharding": P("x")}
-    case = DynamicCase(8, POLICIES["lru"], "sgd", (3072, 1024), spec, mesh=meshes.make(4))
+@pytest.mark.unpiped
+def test_a_run_that_is_saved_on_four_devices_goes_on_with_two(backend, tmp_path):
+    case = DynamicCase(8, POLICIES["lru"], "sgd", (3072, 1024), **on_mesh((4,), "rows", backend))
     for _ in range(3):
         case.step()
     case.resize("a", 2048)
-    case.options["mesh"] = meshes.make(2)
+    case.options["mesh"] = meshes.for_backend(backend, 2)
     case.restore(tmp_path / "saved")
     evicted = case.models["a"].stats["evicted"]
     for _ in range(3):

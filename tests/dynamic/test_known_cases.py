@@ -10,7 +10,7 @@ import pytest
 from jax import P
 
 import jtbe
-from support import meshes
+from support import meshes, sweeps
 from support.cases import assert_same_state
 from support.dynamic_cases import one_table, step_on, use
 
@@ -71,17 +71,23 @@ def test_the_heir_of_a_row_starts_afresh(backend):
         assert state[name][row].tolist() == array[row_alone].tolist(), name
 
 
+@pytest.mark.unpiped
+@sweeps.sample(2, on=sweeps.SECONDARY)
 @pytest.mark.parametrize("devices", [4, 8])
 @pytest.mark.parametrize("placement", meshes.PLACEMENTS[1])
-def test_counts_are_the_same_on_any_mesh(placement, devices):
+def test_counts_are_the_same_on_any_mesh(backend, placement, devices):
     spec = {"sharding": meshes.PLACEMENTS[1][placement]}
-    tables = one_table(spec=spec, mesh=meshes.make(devices), eviction="lfu")
+    tables = one_table(
+        backend, spec=spec, mesh=meshes.for_backend(backend, devices), eviction="lfu"
+    )
     tables = use(tables, [7, 7, 7, 9] + [-1] * (devices - 4))
     assert state_of(tables)["count"][rows_of(tables, [7, 9])].tolist() == [3, 1]
 
 
-def test_multiples_of_eight_spread_over_eight_shards():
-    tables = one_table(rows=16 * 1024, spec={"sharding": P("x")}, mesh=meshes.make(8))
+@pytest.mark.unpiped
+def test_multiples_of_eight_spread_over_eight_shards(backend):
+    mesh = meshes.for_backend(backend, 8)
+    tables = one_table(backend, rows=16 * 1024, spec={"sharding": P("x")}, mesh=mesh)
     ids = 8 * np.arange(8000)
     rows = rows_of(use(tables, ids), ids)
     assert rows.min() >= 0
@@ -116,10 +122,12 @@ def test_a_refusal_is_logged_once_with_the_fix(caplog):
     assert "Tables.resized" in message
 
 
+@pytest.mark.unpiped
 @pytest.mark.parametrize("devices", [None, 2, 6])
-def test_an_empty_batch_is_valid(devices):
-    options = {"spec": {"sharding": P("x")}, "mesh": meshes.make(devices)} if devices else {}
-    tables = use(one_table(**options), np.zeros(0, np.int64))
+def test_an_empty_batch_is_valid(backend, devices):
+    mesh = meshes.for_backend(backend, devices) if devices else None
+    options = {"spec": {"sharding": P("x")}, "mesh": mesh} if mesh else {}
+    tables = use(one_table(backend, **options), np.zeros(0, np.int64))
     tables = step_on(tables, {"t": jtbe.Jagged.from_lists([jtbe.raw_ids([])] * 2)})
     assert (tables.state_dict()["step"], tables.stats()["t"]["size"]) == (2, 0)
 

@@ -208,7 +208,7 @@ def test_ids_of_one_shard_take_several_rounds():
 @pytest.mark.parametrize("devices", [2, 6])
 def test_one_batch_feeds_tables_of_every_placement(backend, devices):
     """Its offsets are out of order, and one dynamic table is frozen."""
-    mesh = meshes.make(devices, platform="cuda" if backend == "cuda" else "cpu")
+    mesh = meshes.for_backend(backend, devices)
     shardings = {**meshes.PLACEMENTS[1], "other_owner": TableWise("x"), "frozen": P("x")}
 
     def tables_on(mesh):

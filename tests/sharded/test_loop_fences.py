@@ -101,7 +101,7 @@ def test_each_kind_of_collective(kind):
 
 
 def test_a_fence_reads_what_the_loop_writes():
-    """The loop's other results are the bound and a large array, which it only reads."""
+    """The loop's condition reads its count and its bound, and not its float32 arrays."""
 
     def counted(x, n):
         def add(state):

@@ -52,7 +52,7 @@ def test_every_placement_on_every_mesh(shape, placement):
 @quick.parametrize("placement", ["grid", "rows_in_group", "replicas_of_tables"])
 @sweeps.sample(1, on=sweeps.SECONDARY)
 def test_variable_batches_on_every_backend(backend, placement):
-    mesh = meshes.make(2, 2, platform="cuda" if backend == "cuda" else "cpu")
+    mesh = meshes.for_backend(backend, 2, 2)
     case = case_on(mesh, placement, backend)
     case.check_batch(["r", "p", "q"], [[2, 0], [3, 4], [0, 1]], 6, True, 4)
     meshes.assert_replicas_are_equal(case.tables)
@@ -62,9 +62,7 @@ def test_variable_batches_on_every_backend(backend, placement):
 @sweeps.sample(1, on=sweeps.CPU_BUILDS)
 def test_two_devices_with_every_id_on_one_of_them(backend, placement):
     """Two devices swap halves, where more take an all-to-all."""
-    case = case_on(
-        meshes.make(2, platform="cuda" if backend == "cuda" else "cpu"), placement, backend
-    )
+    case = case_on(meshes.for_backend(backend, 2), placement, backend)
     ids = case.ids
     case.ids = lambda *args: ids(*args) & ~1
     case.check_dict(
@@ -106,7 +104,7 @@ def test_an_unpooled_batch_over_several_stacks():
 def test_ids_that_overflow_a_round_are_not_lost(backend, sharding):
     """All ids are for one shard, and pooled and unpooled features share rows in one Adam step."""
     tables, features = {"t": (999, 3, "partial_adam")}, {"p": ("t", "mean"), "u": ("t", None)}
-    mesh = meshes.make(2, 4, platform="cuda" if backend == "cuda" else "cpu")
+    mesh = meshes.for_backend(backend, 2, 4)
     case = Case(3, tables, features, backend, shardings={"t": sharding}, mesh=mesh)
     case.ids = lambda feature, shape: (1 + 4 * case.rng.integers(0, 240, shape)).astype(np.int32)
     case.check_dict({"p": case.ragged(["p"], 2, 40, True, 8), "u": case.dense("u", (8, 30))})

@@ -20,6 +20,11 @@ def make(*shape, explicit=False, platform="cpu"):
     return jax.sharding.Mesh(np.reshape(devices, shape), ("h", "x")[-len(shape) :], types)
 
 
+def for_backend(backend, *shape):
+    """Returns a mesh of the devices that a backend runs on."""
+    return make(*shape, platform="cuda" if backend == "cuda" else "cpu")
+
+
 def _over(axes):
     """Returns the placements that treat these mesh axes as one."""
     rows, columns = P(axes), P(None, axes)
