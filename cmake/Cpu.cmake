@@ -2,7 +2,7 @@
 
 add_library(jtbe_cpu STATIC
   ffi/cpu/handlers.cc ffi/cpu/work_list.cc ffi/cpu/read.cc ffi/cpu/update.cc ffi/cpu/route.cc
-  ffi/cpu/deduplicate.cc ffi/cpu/blocks.cc ffi/cpu/admit.cc ffi/cpu/index.cc)
+  ffi/cpu/deduplicate.cc ffi/cpu/blocks.cc ffi/cpu/move.cc ffi/cpu/admit.cc ffi/cpu/index.cc)
 target_link_libraries(jtbe_cpu PRIVATE jtbe_common)
 # As nanobind sets them for the module's own source.
 target_compile_options(jtbe_cpu PRIVATE -fno-stack-protector -ffunction-sections -fdata-sections)

@@ -70,6 +70,8 @@ inline std::vector<Move> ReadMoves(ffi::RemainingArgs args, ffi::RemainingRets r
                      .target_height = height(target),
                      .source_height = height(source),
                      .row_bytes = row_bytes});
+    Require(height(target) == moves[0].target_height && height(source) == moves[0].source_height,
+            "the arrays on each side of a move must have the same number of rows");
   }
   buffers.Finish();
   return moves;

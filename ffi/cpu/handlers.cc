@@ -100,48 +100,8 @@ ffi::Error HandleFill(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remain
   });
 }
 
-// Copies the rows of some of a move's entries, of which there are at most kMoveTaskRows.
-constexpr int64_t kMoveTaskRows = 1024;
-void MoveRows(const Move move, int64_t first, int64_t end) {
-  // Often most entries move nothing, so the others are listed first, and fetched well ahead.
-  int64_t entries[kMoveTaskRows], count = 0;
-  for (int64_t i = first; i < end; ++i) {
-    entries[count] = i;
-    count += move.IsWithin(i) ? 1 : 0;
-  }
-  const int64_t fetched_bytes = Min<int64_t>(move.row_bytes, kMostBytesAhead);
-  const int64_t ahead = Clamp<int64_t>(4096 / fetched_bytes, 4, 32);
-  for (int64_t at = -ahead; at < count; ++at) {
-    for (int64_t byte = 0; at + ahead < count && byte < fetched_bytes; byte += 64) {
-      Fetch(move.To(entries[at + ahead]) + byte);
-      Fetch(move.From(entries[at + ahead]) + byte);
-    }
-    if (at < 0) continue;
-    // One number per row is common, and a copy of a constant size is no call.
-    if (move.row_bytes == 4) {
-      memcpy(move.To(entries[at]), move.From(entries[at]), 4);
-    } else {
-      memcpy(move.To(entries[at]), move.From(entries[at]), move.row_bytes);
-    }
-  }
-}
-
 ffi::Error HandleMove(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results) {
-  return Guarded([&] {
-    const std::vector<Move> moves = ReadMoves(args, results);
-    const int64_t count = moves.empty() ? 0 : moves[0].count;
-    int64_t entry_cost = 1;
-    for (const Move& move : moves) entry_cost += RowCost(move.row_bytes / 4);
-    // A task takes its entries of every array, so that the threads meet only once. It takes fewer
-    // of wide rows, so that threads can share a call that is small enough to stay in the cache.
-    constexpr int64_t kTaskCost = 1 << 16;
-    const int64_t task_rows = Clamp<int64_t>(kTaskCost / entry_cost, 32, kMoveTaskRows);
-    Threads(pool, count * entry_cost).For(CeilDiv(count, task_rows), [&](int64_t task) {
-      for (const Move& move : moves) {
-        MoveRows(move, task * task_rows, Min((task + 1) * task_rows, count));
-      }
-    });
-  });
+  return Guarded([&] { MoveRows(pool, ReadMoves(args, results)); });
 }
 
 void RunCopyBlocks(ffi::ThreadPool pool, const CopyBlocksCall& call) {

@@ -355,7 +355,7 @@ def move(
 ) -> dict[str, jax.Array]:
     """Copies `sources[source_rows]` to distinct `arrays[rows]` in place, where both rows exist.
 
-    Either side may be in host memory.
+    Either side may be in host memory. The arrays of one side all have the same number of rows.
     """
     return dict(arrays)
 

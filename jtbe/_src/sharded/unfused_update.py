@@ -105,7 +105,9 @@ def step(
         numbers = its_rows - first_rows[its_tables]
         arrays, old = state
         old = residency.get_into(layout, stack, arrays, its_rows, old)
-        new = _step_rows(whole, old, hyper[its_tables], numbers, its_grads)
+        # XLA leaves out the words that the rule does not read only if each is gathered by itself.
+        its_hyper = jnp.stack([word[its_tables] for word in hyper.T], axis=1)
+        new = _step_rows(whole, old, its_hyper, numbers, its_grads)
         # A rule need not use every old value, and yet each must be read before any is written.
         is_read = token + ordering.token_of_results(old)
         return residency.put(layout, stack, arrays, its_rows, new, is_read), old
