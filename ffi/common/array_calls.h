@@ -1,9 +1,10 @@
 // Decodes and checks the calls that take plain arrays and no ids. For the host only.
 //
-//   fill   fills, [byte]                                  -> array
+//   fill   fills, [values]                                -> array
 //   move   target rows, source rows, (target, source)...  -> targets
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "common/buffers.h"
@@ -12,21 +13,25 @@
 
 namespace jtbe {
 
-// A call of the fill handler. With no fills, the result may be any array. Its bytes become zeros,
-// or the byte if there is one.
+// A call of the fill handler. With no fills, the result may be any array. It becomes a copy of
+// the values, which are one element or the whole array. With none, it becomes zeros.
 struct FillCall {
   explicit FillCall(Buffers buffers) {
     fills = buffers.Rows<Fill>(ffi::U32, "fills must be uint32 rows", num_fills);
     if (num_fills == 0 && buffers.HasArgs()) {
-      const auto given = buffers.Args<uint8_t>(ffi::U8, "a fill's byte must be uint8");
-      Require(given.size() == 1, "a fill takes one byte");
-      byte = given.data();
+      const ffi::AnyBuffer given = buffers.AnyArg();
+      values = {Data<char>(given), given.size_bytes()};
     }
     const ffi::AnyBuffer array = buffers.AnyResult();
     buffers.Finish();
     data = Data<char>(array);
     bytes = static_cast<int64_t>(array.size_bytes());
-    if (num_fills == 0) return;
+    if (num_fills == 0) {
+      const int64_t size = std::ssize(values);
+      Require(size == bytes || ((size == 1 || size == 2 || size == 4) && bytes % size == 0),
+              "a fill's values must be one element or the whole array");
+      return;
+    }
     const auto shape = array.dimensions();
     Require(array.element_type() == ffi::F32 && shape.size() == 2 && shape[0] <= INT32_MAX &&
                 shape[1] >= 1 && shape[1] <= kMaxDim,
@@ -36,7 +41,7 @@ struct FillCall {
 
   const Fill* fills;
   int32_t num_fills = 0;
-  const uint8_t* byte = nullptr;
+  std::span<const char> values{"", 1};  // The default is one byte of zero.
   char* data;
   int64_t bytes;
   FillTarget target{};

@@ -81,6 +81,21 @@ void RunOnIndex(ffi::ThreadPool pool, IndexCall& call) {
   }
 }
 
+// Sets so many bytes of a fill's result to its values, from `first` on.
+void SetToValues(const FillCall& call, int64_t first, int64_t bytes) {
+  if (std::ssize(call.values) == call.bytes) {
+    memcpy(call.data + first, call.values.data() + first, bytes);
+    return;
+  }
+  // A block of whole elements is copied again and again, which is fast for any size of element.
+  constexpr int64_t kBlockBytes = 4096;
+  char block[kBlockBytes];
+  for (int64_t i = 0; i < kBlockBytes; ++i) block[i] = call.values[i & (call.values.size() - 1)];
+  for (int64_t at = 0; at < bytes; at += kBlockBytes) {
+    memcpy(call.data + first + at, block, Min(kBlockBytes, bytes - at));
+  }
+}
+
 ffi::Error HandleFill(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results) {
   return Guarded([&] {
     const FillCall call({args, results});
@@ -88,8 +103,11 @@ ffi::Error HandleFill(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remain
     // A task takes several huge pages, so that threads seldom wait for the same page fault.
     constexpr int64_t kTaskBytes = 8 << 20;
     const Threads threads(pool, call.bytes / 4);
-    if (call.num_fills == 0)
-      return SetBytes(threads, call.data, call.bytes, kTaskBytes, call.byte ? *call.byte : 0);
+    if (call.num_fills == 0) {
+      return threads.For(CeilDiv(call.bytes, kTaskBytes), [&](int64_t i) {
+        SetToValues(call, i * kTaskBytes, Min(kTaskBytes, call.bytes - i * kTaskBytes));
+      });
+    }
     const FillTarget& target = call.target;
     const int64_t task_rows = CeilDiv<int64_t>(kTaskBytes / 4, target.dim);
     threads.For(CeilDiv<int64_t>(target.rows, task_rows), [&](int64_t i) {

@@ -126,6 +126,35 @@ def test_tiling_keeps_every_hashed_id_on_its_value(
     assert_array_equal(tables.weight("dynamic", ids), trained.weight("dynamic", ids))
 
 
+@sweeps.sample(1, on=sweeps.CPU_BUILDS)
+@pytest.mark.parametrize("grow", ["append", "tile"])
+def test_each_backend_renames_grows_and_changes_the_optimizer(backend, trained, saved, grow):
+    specs = {
+        "renamed": jtbe.TableSpec(602, DIM),
+        "new": jtbe.TableSpec(7, DIM),
+        "dynamic": jtbe.TableSpec(4096, DIM, dynamic=jtbe.Dynamic()),
+    }
+    given = jtbe.init(0, specs, optimizer=optim.lamb(0.1), backend=backend)
+    tables, report = warm_start(saved, given, rename={"fixed": "renamed"}, grow=grow)
+    assert (tables.step_count, report.dropped) == (2, ["small"])
+    assert_array_equal(tables.weight("new"), given.weight("new"))
+    ids = inputs(1)["dynamic"]
+    assert_array_equal(tables.weight("dynamic", ids), trained.weight("dynamic", ids))
+    assert_array_equal(
+        tables.slot("dynamic", "exp_avg", ids), trained.slot("dynamic", "exp_avg", ids)
+    )
+
+    if grow == "tile":
+        old, new = (jtbe.hash_ids(np.arange(2000), rows) for rows in (301, 602))
+    else:
+        old = new = np.arange(301)
+        assert_array_equal(tables.weight("renamed")[301:], given.weight("renamed")[301:])
+    assert_array_equal(tables.weight("renamed", new), trained.weight("fixed", old))
+    assert_array_equal(
+        tables.slot("renamed", "exp_avg", new), trained.slot("fixed", "exp_avg", old)
+    )
+
+
 def test_a_smaller_dynamic_table_reports_the_ids_that_it_drops(trained, saved):
     tables, report = warm_start(saved, with_rows(make(), dynamic=1024))
     size, kept = (each.stats()["dynamic"]["size"] for each in (trained, tables))

@@ -1,5 +1,7 @@
 """The primitives that have no public function of their own, against NumPy."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,9 +16,13 @@ from jtbe._src.kernels import plain, primitives
 from jtbe._src.layout import stacking
 
 
-def test_move_assign_scatter_add_and_check_bounds(backend):
+def layout_on(backend):
     entries = stacking.entries({"t": jtbe.TableSpec(5, 2)}, jtbe.optim.sgd(1))
-    layout = stacking.build_layout(entries, None, "ignore", backend)
+    return stacking.build_layout(entries, None, "ignore", backend)
+
+
+def test_move_assign_scatter_add_and_check_bounds(backend):
+    layout = layout_on(backend)
     source = np.arange(1, 9, dtype=np.float32).reshape(4, 2)
 
     @jax.jit
@@ -39,6 +45,61 @@ def test_move_assign_scatter_add_and_check_bounds(backend):
     assert_array_equal(assigned, expected)
     assert_array_equal(added, [[0, 0], [0, 0], [0, 0], [6, 8], [0, 0]])
     assert_array_equal(errors, [[1, 0]])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "size"),
+    [
+        ("uint8", 200, 1),
+        ("bfloat16", 0.1, 4099),
+        ("float32", 1e-6, 2**21 + 5),
+        ("uint32", 2**31, 3),
+    ],
+)
+def test_full_and_copy(backend, dtype, value, size):
+    """The sizes end within a block and within a task."""
+    layout, like = layout_on(backend), jax.ShapeDtypeStruct((size,), jnp.dtype(dtype))
+    filled = jax.jit(lambda: primitives.full(layout, like=like, value=value))()
+    assert_array_equal(filled, np.full(size, value, like.dtype), strict=True)
+    original = jnp.asarray(np.arange(size).astype(like.dtype))
+    copied = jax.jit(functools.partial(primitives.copy, layout))(original)
+    assert_array_equal(copied, original, strict=True)
+    assert copied.unsafe_buffer_pointer() != original.unsafe_buffer_pointer()
+
+
+def move(backend, *arguments):
+    return jax.jit(functools.partial(primitives.move, layout_on(backend)))(*arguments)
+
+
+@pytest.mark.parametrize(("count", "share"), [(1, 1), (9, 1), (2051, 1), (2051, 0.02)])
+@pytest.mark.parametrize("widths", [(4,), (1, 4, 6, 64, 128, 1100)])
+def test_a_move_of_rows_of_several_sizes(backend, widths, count, share):
+    """The sizes reach each way to copy a row, and the counts end within a turn and a task."""
+    rng = np.random.default_rng(0)
+    targets, sources = (
+        {str(width): rng.integers(0, 256, (height, width), np.uint8) for width in widths}
+        for height in (2100, 700)
+    )
+    rows = rng.permutation(2100)[:count].astype(np.int32)
+    source_rows = rng.integers(0, 700, count, np.int32)
+    moves = rng.random(count) < share
+    lacks_target = rng.random(count) < 0.5
+    rows[~moves & lacks_target] = 2100
+    source_rows[~moves & ~lacks_target] = -1
+
+    moved = move(backend, targets, rows, sources, source_rows)
+    for name, target in targets.items():
+        expected = target.copy()
+        expected[rows[moves]] = sources[name][source_rows[moves]]
+        assert_array_equal(moved[name], expected)
+
+
+@pytest.mark.native
+def test_a_move_refuses_arrays_of_different_heights(backend):
+    arrays = {"long": np.zeros((9, 2), np.float32), "short": np.zeros((3, 2), np.float32)}
+    rows = np.int32([8])
+    with pytest.raises(Exception, match="same number of rows"):
+        jax.block_until_ready(move(backend, arrays, rows, arrays, rows))
 
 
 @pytest.mark.parametrize(

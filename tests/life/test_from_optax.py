@@ -47,11 +47,12 @@ TRANSFORMATIONS = {
 }
 
 
-def check_row_by_row(name, spec=None, **options):
+def check_row_by_row(name, spec=None, label=None, **options):
     """Takes steps with duplicates and padding, beside a call of optax for each row."""
     tx, rng = TRANSFORMATIONS[name], np.random.default_rng(0)
     specs = {"t": jtbe.TableSpec(ROWS, DIM, **spec or {})}
-    tables = jtbe.init(0, specs, optimizer=optim.from_optax(tx, RATE, name=name), **options)
+    optimizer = optim.from_optax(tx, RATE, name=label or name)
+    tables = jtbe.init(0, specs, optimizer=optimizer, **options)
     first = np.asarray(tables.weight("t"))
     weights, states, update = first.copy(), {}, jax.jit(tx.update)
     for _ in range(4):
@@ -101,6 +102,26 @@ def test_several_chunks_change_nothing_and_are_in_place(memory, monkeypatch):
     tables = jtbe.init(0, specs, optimizer=optim.from_optax(optax.scale_by_adam(), 1, name="adam"))
     for count in (8, 200):
         jtbe.assert_in_place(jax.jit(step_with, donate_argnums=0), tables, {"t": np.arange(count)})
+
+
+def test_several_chunks_on_each_backend(backend, monkeypatch):
+    monkeypatch.setattr(unfused_update, "_CPU_CHUNK_ELEMENTS", 5 * DIM)
+    monkeypatch.setattr(unfused_update, "_GPU_CHUNK_ELEMENTS", 5 * DIM)
+    # Under another name, so that no program with one chunk is used again.
+    check_row_by_row("yogi", label="yogi in chunks", backend=backend)
+
+
+def test_tables_with_rates_of_their_own_share_a_step(backend):
+    lion = optax.scale_by_lion()
+    specs = {
+        name: jtbe.TableSpec(ROWS, DIM, optimizer=optim.from_optax(lion, rate, name="lion"))
+        for name, rate in {"slow": 0.25, "fast": 2.0}.items()
+    }
+    tables = jtbe.init(0, specs, backend=backend)
+    assert len(tables.layout.stacks) == 1
+    stepped = jit_step(tables, dict.fromkeys(specs, np.arange(ROWS, dtype=np.int32)), 1.0)
+    assert_close(stepped.weight("slow"), tables.weight("slow") - 0.25)
+    assert_close(stepped.weight("fast"), tables.weight("fast") - 2.0)
 
 
 def test_hot_rows_and_wide_ones(backend):

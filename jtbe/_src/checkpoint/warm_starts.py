@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jtbe._src.base import checks, exact_counter, transfers
+from jtbe._src.base import checks, exact_counter, tracing, transfers
 from jtbe._src.base.text_table import render
 from jtbe._src.checkpoint import chains, folders, index_file, loading, saving, warm_steps
 from jtbe._src.checkpoint.carried_tables import Carry
@@ -18,7 +18,6 @@ from jtbe._src.layout import stacking
 from jtbe._src.layout.stack_arrays import Role
 from jtbe._src.layout.structure import Layout
 from jtbe._src.mesh import spmd
-from jtbe._src.tables import id_checks
 from jtbe._src.tables.pytree import Tables, rewritten
 from jtbe._src.tables.validation import require_tables
 
@@ -179,7 +178,7 @@ def warm_start(
     """
     folder = folders.of_user(path)
     require_tables(tables)
-    if id_checks.is_traced(tables) or isinstance(tables.step, jax.ShapeDtypeStruct):
+    if tracing.is_traced(tables) or isinstance(tables.step, jax.ShapeDtypeStruct):
         raise TypeError(
             "warm_start keeps some values of its tables, so give it real ones, outside jax.jit."
         )

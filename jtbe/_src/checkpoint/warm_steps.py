@@ -14,7 +14,7 @@ from jtbe._src.layout.stack_arrays import ID_HIGH, ID_LOW, LAST
 from jtbe._src.layout.structure import Table
 from jtbe._src.optimizers import step_stamps
 from jtbe._src.optimizers.record import DECAY_SLOT
-from jtbe._src.storage import blocking
+from jtbe._src.storage import blocking, whole_stacks
 from jtbe._src.storage.table_rows import TableRows
 from jtbe._src.tables.pytree import Tables
 
@@ -42,11 +42,12 @@ def keeps_step(saved: Tables, tables: Tables, carries: list[Carry]) -> bool:
 def at_step(tables: Tables, step: int) -> Tables:
     """Returns a copy of the tables with another step count, in which no row is any older."""
     old_step = int(tables.step_count)
+    moved, layout = tables.with_step(step), tables.layout
     # No array is shared with `tables`, so a step that donates the result leaves those whole.
-    result = jax.tree.map(jnp.copy, tables.with_step(step))
+    stacks = {key: whole_stacks.copy(layout, key, arrays) for key, arrays in moved.stacks.items()}
+    result = jax.tree.map(jnp.copy, dataclasses.replace(moved, stacks={}))
     if step <= old_step:
-        return result
-    stacks = {key: dict(arrays) for key, arrays in result.stacks.items()}
+        return dataclasses.replace(result, stacks=stacks)
     for arrays in stacks.values():
         if LAST in arrays:
             is_empty = raw.is_padding(RawIds(arrays[ID_HIGH], arrays[ID_LOW]))

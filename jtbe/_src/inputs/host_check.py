@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Iterator
 from types import EllipsisType
 
-import jax
 import numpy as np
 
+from jtbe._src.base import tracing
 from jtbe._src.inputs import bounds_check, raw
 from jtbe._src.inputs.csr import IdBatch, Inputs, to_id_batches
 from jtbe._src.inputs.ragged import PADDING
@@ -24,7 +24,7 @@ def host_id_batches(layout: Layout, inputs: Inputs, caller: str) -> tuple[IdBatc
 
     `caller` is named in the error.
     """
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(inputs)):
+    if tracing.is_traced(inputs):
         raise TypeError(
             f"{caller} needs the values on the host. Call it before jax.jit, not inside."
         )

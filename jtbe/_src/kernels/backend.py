@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jtbe._src.base import abi, exact_counter, ordering
 from jtbe._src.base.types import Array, Arrays, Cotangents, Stacks, Token
@@ -207,11 +208,15 @@ class Backend(Protocol):
         shape: tuple[int, int],
     ) -> jax.Array: ...
 
-    def zeros(
-        self, layout: Layout, *, like: jax.ShapeDtypeStruct, inverted: bool = False
-    ) -> jax.Array:
-        zeros = jnp.zeros(like.shape, like.dtype)
-        return ~zeros if inverted else zeros
+    def full(self, layout: Layout, *, like: jax.ShapeDtypeStruct, value: float) -> jax.Array:
+        return self.new_array(like, np.asarray(value, like.dtype))
+
+    def copy(self, layout: Layout, array: jax.Array) -> jax.Array:
+        return self.new_array(jax.ShapeDtypeStruct(array.shape, array.dtype), array)
+
+    def new_array(self, like: jax.ShapeDtypeStruct, values: Array) -> jax.Array:
+        """Returns a new array that is set to `values`, which is a scalar or has its shape."""
+        return jnp.full(like.shape, values, like.dtype)
 
     def check_bounds(self, layout: Layout, id_batches: Sequence[IdBatch]) -> jax.Array:
         """Runs an update that has no stacks and no cotangents."""

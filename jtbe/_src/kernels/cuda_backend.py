@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jtbe._src.base import abi
+from jtbe._src.base.types import Array
 from jtbe._src.inputs import bounds_check
 from jtbe._src.kernels.backend import Backend
 from jtbe._src.kernels.ffi_backend import FfiBackend, KernelCall, shape_of
@@ -111,10 +112,8 @@ class CudaBackend(FfiBackend):
     def sorting_bytes(self, count: int) -> int:
         return self._module.sorting_bytes(count)
 
-    def zeros(
-        self, layout: Layout, *, like: jax.ShapeDtypeStruct, inverted: bool = False
-    ) -> jax.Array:
-        return Backend.zeros(self, layout, like=like, inverted=inverted)
+    def new_array(self, like: jax.ShapeDtypeStruct, values: Array) -> jax.Array:
+        return Backend.new_array(self, like, values)
 
     def count(
         self,

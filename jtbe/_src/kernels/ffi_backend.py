@@ -490,16 +490,12 @@ class FfiBackend(Backend):
         (values,) = handler(descriptors.fills(first_rows, seeds, bound))
         return values
 
-    def zeros(
-        self, layout: Layout, *, like: jax.ShapeDtypeStruct, inverted: bool = False
-    ) -> jax.Array:
-        """Makes them with the fill handler, which asks the system for huge pages."""
+    def new_array(self, like: jax.ShapeDtypeStruct, values: Array) -> jax.Array:
+        """Makes it with the fill handler, which asks the system for huge pages."""
         mesh = jax.sharding.get_abstract_mesh()
         if mesh.size > 1 and not mesh.manual_axes:  # XLA cannot partition a side effect.
-            return super().zeros(layout, like=like, inverted=inverted)
+            return super().new_array(like, values)
         # The side effect keeps XLA from merging two such calls into one array.
         handler = self.handler("fill", "ignore", [like], has_side_effect=True)
-        (zeros,) = handler(
-            np.zeros((0, abi.FILL.words), np.uint32), np.uint8(0xFF if inverted else 0)
-        )
-        return zeros
+        (array,) = handler(np.zeros((0, abi.FILL.words), np.uint32), values)
+        return array

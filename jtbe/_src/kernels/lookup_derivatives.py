@@ -88,9 +88,10 @@ def _transpose(
             _, (grad,) = primitives.weight_grad(layout, stacks, hyper, [unweighted], [cotangent])
             grads[id(id_batch.weights)] = grad
     else:
+        shapes = {key: layout.stacks[key].arrays["weight"] for key in stacks}
         zeros = {
-            key: {"weight": primitives.zeros(layout, like=layout.stacks[key].arrays["weight"])}
-            for key in stacks
+            key: {"weight": primitives.full(layout, like=shape, value=0)}
+            for key, shape in shapes.items()
         }
         for key, sums in primitives.scatter_add(layout, zeros, id_batches, cotangents).items():
             grads[id(stacks[key]["weight"])] = sums["weight"]

@@ -374,6 +374,12 @@ def fill(
 
 
 @kernel()
-def zeros(layout: Layout, *, like: jax.ShapeDtypeStruct, inverted: bool = False) -> jax.Array:
-    """Returns an array of zeros that is fit to hold a table. Integers may be `inverted` bitwise."""
+def full(layout: Layout, *, like: jax.ShapeDtypeStruct, value: float) -> jax.Array:
+    """Returns an array of one value that is fit to hold a table: on a CPU, it has huge pages."""
     return result(like.shape, like.dtype)
+
+
+@kernel()
+def copy(layout: Layout, array: jax.Array) -> jax.Array:
+    """Returns a copy of an array on the device, in memory like that of `full`."""
+    return result(array.shape, array.dtype)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jtbe._src.base import jax_compat
+from jtbe._src.base import jax_compat, tracing
 from jtbe._src.base.types import Arrays, Axes
 from jtbe._src.inputs.csr import IdBatch
 from jtbe._src.layout.placements import MeshConfig
@@ -234,7 +234,7 @@ def replicated(mesh_config: MeshConfig | None, tree: _T) -> _T:
     """Puts small arrays where a step leaves them, so that the next step is not compiled anew."""
     if mesh_config is None or is_manual(mesh_config):
         return tree
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)):
+    if tracing.is_traced(tree):
         return typed(mesh_config, jax.P(), tree)
     return jax.device_put(tree, jax.NamedSharding(mesh_config.mesh, jax.P()))
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jtbe._src.base import checks, transfers
+from jtbe._src.base import checks, tracing, transfers
 from jtbe._src.base.types import Mesh
 from jtbe._src.formats import packing
 from jtbe._src.formats.row_formats import Format
@@ -147,7 +147,7 @@ def quantize(
       (100, 8)
     """
     require_tables(tables)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tables)):
+    if tracing.is_traced(tables):
         raise TypeError("quantize encodes on the host. Call it outside jax.jit.")
     trained = tables.layout
     backend = backend or trained.backend

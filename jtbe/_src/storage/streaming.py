@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe._src.base import transfers
+from jtbe._src.base import tracing, transfers
 from jtbe._src.base.arrays import ceil_div
 from jtbe._src.base.types import Arrays, Axes, Stacks
 from jtbe._src.layout.structure import Layout, Stack, Table
@@ -226,7 +226,7 @@ class TableStream:
         Args:
           arrays: as in `local_rows.write`.
         """
-        is_traced = any(isinstance(array, jax.core.Tracer) for array in arrays.values())
+        is_traced = tracing.is_traced(arrays)
         for first in range(0, self._rows, self._round_rows):
             blocks = self._round_from(source, first, is_traced)
             arrays = _scatter_blocks(self._layout, self._key, arrays, self._span, first, blocks)
@@ -311,7 +311,7 @@ def write_tables(
             # A new cache is empty, so nothing has to be evicted.
             needed = stack.moved_names()
         else:
-            arrays = {name: jnp.copy(array) for name, array in onto[key].items()}
+            arrays = whole_stacks.copy(layout, key, onto[key])
             needed = list(arrays)
         for table in stack.tables:
             source = source_of(table)

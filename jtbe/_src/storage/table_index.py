@@ -18,7 +18,7 @@ from jtbe._src.kernels import policies, xla_index
 from jtbe._src.layout.stack_arrays import ID_HIGH, ID_LOW, LAST, Role
 from jtbe._src.layout.structure import Layout, Stack, Table
 from jtbe._src.mesh import collectives, spmd
-from jtbe._src.storage import index_shard, local_rows, residency
+from jtbe._src.storage import index_shard, local_rows, residency, whole_stacks
 from jtbe._src.storage.index_shard import IndexShard
 from jtbe._src.storage.local_rows import TableSpan
 from jtbe._src.storage.table_rows import TableRows
@@ -94,7 +94,7 @@ def _without_evicted_slots(stack: Stack, table_rows: TableRows, rows: jax.Array)
     }
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@whole_stacks.writing_to_copy
 def insert(
     layout: Layout,
     table: Table,
@@ -130,7 +130,7 @@ def insert(
     return {**arrays, **written}, counters
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@whole_stacks.writing_to_copy
 def remove(
     layout: Layout, table: Table, arrays: Arrays, step: jax.Array, ids: RawIds
 ) -> tuple[Arrays, jax.Array]:
@@ -147,7 +147,7 @@ def remove(
     return cleared, (rows >= 0).sum(dtype=jnp.int32)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@whole_stacks.writing_to_copy
 def expire(
     layout: Layout, table: Table, arrays: Arrays, step: jax.Array, older_than: jax.Array
 ) -> tuple[Arrays, jax.Array]:

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe._src.base import exact_counter, transfers
+from jtbe._src.base import exact_counter, tracing, transfers
 from jtbe._src.base.arrays import group_by
 from jtbe._src.base.types import Array, Arrays, Stacks
 from jtbe._src.layout import change_stamps
 from jtbe._src.layout.stack_arrays import CHANGED_AT, COUNT, LAST, Role
 from jtbe._src.layout.structure import Layout, Table
 from jtbe._src.mesh import collectives, spmd
-from jtbe._src.storage import blocking, column_split, local_rows, residency
+from jtbe._src.storage import blocking, column_split, local_rows, residency, whole_stacks
 from jtbe._src.storage.local_rows import NewRows, TableSpan
 from jtbe._src.storage.streaming import TableSource, TableStream
 
@@ -110,7 +110,7 @@ def _write_ids(
     return arrays
 
 
-_write_ids_to_copy = jax.jit(_write_ids, static_argnums=(0, 1))
+_write_ids_to_copy = whole_stacks.writing_to_copy(_write_ids)
 _write_ids_in_place = jax.jit(_write_ids, static_argnums=(0, 1), donate_argnums=2)
 
 
@@ -122,7 +122,7 @@ def _write_consecutive(
     return _write_distinct(layout, key, arrays, span, ids, jnp.asarray(values))
 
 
-_write_to_copy = jax.jit(_write_consecutive, static_argnums=(0, 1))
+_write_to_copy = whole_stacks.writing_to_copy(_write_consecutive)
 # This one uses up the arrays.
 write_in_place = jax.jit(_write_consecutive, static_argnums=(0, 1), donate_argnums=2)
 
@@ -245,12 +245,11 @@ class TableRows:
         """Sets every row, from float32 `[rows, dim]`."""
         layout, key, span, table = self._layout, self._key, self._span, self._table
         arrays = self._to_write(self._stack.weights())
-        is_traced = any(isinstance(array, jax.core.Tracer) for array in arrays.values())
-        is_streamed = isinstance(values, np.ndarray) and not is_traced
+        is_streamed = isinstance(values, np.ndarray) and not tracing.is_traced(arrays)
         if layout.is_in_one_memory(self._stack) and not is_streamed:
             return _write_to_copy(layout, key, arrays, span, 0, values)
 
-        arrays = jax.tree.map(jnp.copy, arrays)
+        arrays = whole_stacks.copy(layout, key, arrays)
         if is_streamed:
             source = TableSource.of_values(np.asarray(values))
             return TableStream(self._collection, table).write(arrays, source)

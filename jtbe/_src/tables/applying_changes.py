@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe._src.base import checks, exact_counter
+from jtbe._src.base import checks, exact_counter, tracing
 from jtbe._src.base.logs import logger
 from jtbe._src.base.types import Array, Arrays
 from jtbe._src.formats import packing, row_formats
@@ -15,10 +15,9 @@ from jtbe._src.layout import change_stamps
 from jtbe._src.layout.stack_arrays import Role
 from jtbe._src.layout.structure import Layout, Stack, Table
 from jtbe._src.mesh import spmd
-from jtbe._src.storage import blocking
+from jtbe._src.storage import blocking, whole_stacks
 from jtbe._src.storage.state_dicts import TablesState
 from jtbe._src.storage.table_rows import TableRows
-from jtbe._src.tables import id_checks
 from jtbe._src.tables.changes import OWED, ROWS, Changes, TableChanges
 
 
@@ -66,7 +65,7 @@ def _quantized(stack: Stack, values: Array, owed: Array | None) -> dict[str, Any
         rows = np.asarray(values) if owed is None else np.asarray(values) * np.asarray(owed)
         return packing.encode_to_arrays(rows, stack.format)
 
-    if not id_checks.is_traced(values):
+    if not tracing.is_traced(values):
         return encode(values, owed)
     return jax.pure_callback(encode, stack.format.arrays(*values.shape), values, owed)
 
@@ -134,21 +133,21 @@ def apply(tables: TablesState, changes: object, donate: bool) -> dict[str, Any]:
         _require_fit(layout, table, changed)
 
     steps = tables.step, changes.first_step, changes.step
-    if id_checks.is_traced(steps):
+    if tracing.is_traced(steps):
         jax.debug.callback(functools.partial(_warn_of_order, layout), *steps)
     else:
         _warn_of_order(layout, *steps)
 
     stacks = dict(tables.stacks)
-    is_traced = id_checks.is_traced((tables, changes))
+    is_traced = tracing.is_traced((tables, changes))
     to_write = {
         name: changed
         for name, changed in changes.tables.items()
-        if id_checks.is_traced(changed) or changed.count
+        if tracing.is_traced(changed) or changed.count
     }
     if not donate:
         for key in {layout.tables[name].stack for name in to_write}:
-            stacks[key] = jax.tree.map(jnp.copy, stacks[key])
+            stacks[key] = whole_stacks.copy(layout, key, stacks[key])
     for name, changed in to_write.items():
         table = layout.tables[name]
         for block in blocking.blocks(len(changed.arrays[ROWS]), table.dim):

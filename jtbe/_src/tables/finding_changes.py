@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from jtbe._src.base import checks, exact_counter
+from jtbe._src.base import checks, exact_counter, tracing
 from jtbe._src.base.logs import logger
 from jtbe._src.formats import packing, row_formats
 from jtbe._src.layout import change_stamps, index
@@ -15,7 +15,6 @@ from jtbe._src.optimizers.record import DECAY_SLOT
 from jtbe._src.storage import blocking, index_counters, owed_decay, value_checks
 from jtbe._src.storage.state_dicts import TablesState
 from jtbe._src.storage.table_rows import TableRows
-from jtbe._src.tables import id_checks
 from jtbe._src.tables.changes import OWED, ROWS, Changes, Source, TableChanges, padded
 
 _TRACK = "Give its TableSpec track_changes=True"
@@ -132,7 +131,7 @@ def find(
     tables: TablesState, since: object, names: Collection[str] | None, part: object, slots: bool
 ) -> Changes:
     """Does `Tables.changes`."""
-    if id_checks.is_traced((tables, since)):
+    if tracing.is_traced((tables, since)):
         raise TypeError("the size of changes depends on the data. Ask for them outside jax.jit.")
     first_step = np.array(value_checks.as_counter(since, "step count since="))
     since, step = exact_counter.decode(first_step), exact_counter.decode(tables.step)

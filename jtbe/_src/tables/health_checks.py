@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtbe._src.base import exact_counter, transfers
+from jtbe._src.base import exact_counter, tracing, transfers
 from jtbe._src.base.arrays import ceil_div
 from jtbe._src.base.text_table import render
 from jtbe._src.base.types import Array, Arrays
@@ -18,7 +18,6 @@ from jtbe._src.layout.structure import Layout, Table
 from jtbe._src.mesh import collectives, spmd
 from jtbe._src.storage import residency, table_scan
 from jtbe._src.storage.table_scan import TableScan
-from jtbe._src.tables import id_checks
 from jtbe._src.tables.pytree import Tables
 from jtbe._src.tables.validation import require_tables
 
@@ -179,6 +178,6 @@ def health(tables: Tables) -> Health:
       (2.0, 0.0)
     """
     require_tables(tables)
-    if id_checks.is_traced(tables):
+    if tracing.is_traced(tables):
         raise TypeError("health gives its figures on the host. Call it outside jax.jit.")
     return Health({name: _figures(tables, table) for name, table in tables.layout.tables.items()})

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jtbe._src.base import tracing
 from jtbe._src.base.types import Array
 from jtbe._src.inputs import raw
 from jtbe._src.inputs.csr import as_int32
@@ -16,14 +17,9 @@ def required_raw(table: Table, ids: object) -> RawIds:
     return raw.required(ids, f"the dynamic table {table.name!r}")
 
 
-def is_traced(tree: object) -> bool:
-    """Returns whether any leaf is traced, so that its values cannot be checked."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
-
-
 def require_distinct(table: Table, ids: Array | RawIds) -> None:
     """Raises if an id repeats, unless the ids are traced. Padding may."""
-    if not is_traced(ids):
+    if not tracing.is_traced(ids):
         values = raw.signed(ids)
         if np.unique(values[values != -1]).size != (values != -1).sum():
             raise ValueError(f"table {table.name!r}: ids repeat. Give each row once.")
@@ -33,7 +29,7 @@ def row_numbers(table: Table, ids: ArrayLike | RawIds, lowest: int = 0) -> Array
     """Returns the ids as int32. Unless they are traced, it raises for one outside the table."""
     if isinstance(ids, RawIds):
         words = raw.checked(ids, f"table {table.name!r}")
-        ids = raw.narrowed(words) if is_traced(words) else raw.signed(words)
+        ids = raw.narrowed(words) if tracing.is_traced(words) else raw.signed(words)
     array = as_int32(ids, f"table {table.name!r}")
     if isinstance(array, jax.core.Tracer):
         return array

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jtbe._src.base import checks, exact_counter, transfers
+from jtbe._src.base import checks, exact_counter, tracing, transfers
 from jtbe._src.base.types import Array, Arrays, Stacks
 from jtbe._src.inputs import bounds_check, host_check
 from jtbe._src.inputs.csr import Inputs, as_int32
@@ -136,7 +136,7 @@ class Tables:
             self.layout, table, self.stacks[table.stack], ids, values, self.seed, self.step
         )
         refused = counted[table.index, policies.COUNTERS.index("refused")]
-        if not id_checks.is_traced(refused) and refused > 0:
+        if not tracing.is_traced(refused) and refused > 0:
             raise ValueError(
                 f"{table} has no room for {int(refused):,} of these {ids.size:,} ids, so none was "
                 "set. Give it more rows with Tables.resized."
@@ -184,7 +184,7 @@ class Tables:
           >>> tables.with_step(7).step_count
           7
         """
-        if id_checks.is_traced(self.step):
+        if tracing.is_traced(self.step):
             return exact_counter.saturated(self.step)
         return exact_counter.decode(self.step)
 
@@ -550,7 +550,7 @@ class Tables:
         """
         table = self.layout.dynamic_table(name, "resized")
         self.layout.require_writable(name)
-        if id_checks.is_traced(self):
+        if tracing.is_traced(self):
             raise TypeError("resized places the ids on the host. Call it outside jax.jit.")
         rows, drop = checks.count(rows, "rows", minimum=1), checks.flag(drop, "drop")
         layout, stacks, size = resizing.resized(self, table, rows, drop)

@@ -1,0 +1,8 @@
+"""Tells traced values from concrete ones."""
+
+import jax
+
+
+def is_traced(tree: object) -> bool:
+    """Returns whether any leaf is traced, so that its values are not known yet."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
