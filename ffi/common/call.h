@@ -15,8 +15,8 @@
 // after its token, and the new ones after its workspace. Those, and the route's remap and optional
 // results, are empty where they are not needed.
 //
-// A row_gradients call is a norm of one stack that fills a RowGradients instead. The count, rows
-// and tables come after hyper, and change in place. The results are sums, workspace and those.
+// A row_gradients call is a norm of one stack that fills a RowGradients instead. The count comes
+// after hyper, and changes in place. The results are sums, workspace, rows, tables and the count.
 //
 // A stack is its weights, then the scales and remap that it has, then the slots that the call
 // needs, and then in an update any stamps of its changes. Under a cache, the same arrays of its
@@ -157,15 +157,11 @@ class Call {
   void ReadRowGradients(Buffers& buffers) {
     const ffi::AnyBuffer sums = buffers.Result(ffi::F32, "sums must be float32");
     workspace = buffers.Workspace();
-    const auto in_place = [&] {
-      const auto old = buffers.Args<int32_t>(ffi::S32, "a list of rows must be int32");
-      const auto result = buffers.Results<int32_t>(ffi::S32, "a list of rows must be int32");
-      Require(result.data() == old.data(), "a list of rows must alias its result");
-      return result;
-    };
-    const auto count = in_place();
-    const auto rows = in_place();
-    const auto tables = in_place();
+    const auto rows = buffers.Results<int32_t>(ffi::S32, "a list of rows must be int32");
+    const auto tables = buffers.Results<int32_t>(ffi::S32, "a list of rows must be int32");
+    const auto old_count = buffers.Args<int32_t>(ffi::S32, "a count of rows must be int32");
+    const auto count = buffers.Results<int32_t>(ffi::S32, "a count of rows must be int32");
+    Require(count.data() == old_count.data(), "a count of rows must alias its result");
     Require(stacks.size() == 1 && count.size() == 1 && tables.size() == rows.size() &&
                 Size(sums) == std::ssize(rows) * stacks[0].dim,
             "there must be one stack, one count, and a sum for each row");

@@ -80,7 +80,7 @@ struct IdBatch {
 // Where a call lists the distinct rows of one stack with their summed gradients. Threads take the
 // next free places, so the order varies from run to run.
 struct RowGradients {
-  int32_t* count;   // The places that are taken.
+  int32_t* count;   // The rows. If that passes the room, the list is of no use.
   int32_t* rows;    // [room]
   int32_t* tables;  // [room], the index of each row's table.
   float* sums;      // [room, dim]

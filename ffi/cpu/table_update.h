@@ -282,7 +282,7 @@ class TableUpdate {
   void List(const Runs& runs, float limit) const {
     const RowGradients& list = call_.gradients;
     const int32_t first = __atomic_fetch_add(list.count, runs.count, __ATOMIC_RELAXED);
-    if (!Within(first, runs.count, list.room)) return;  // Only tables that overlap can do this.
+    if (!Within(first, runs.count, list.room)) return;  // The count tells the caller.
     for (int32_t run = 0; run < runs.count; ++run) {
       list.rows[first + run] = table_.first_row + RowOf(runs.keys[runs.starts[run]]);
       list.tables[first + run] = index_;

@@ -91,7 +91,7 @@ JTBE_DEVICE void ListRow(const Chunks& chunks, int32_t row, Gradient gradient) {
   const RowGradients& list = chunks.work.gradients;
   const bool is_first_lane = chunks.group.lane == 0;
   const int32_t place = chunks.group.FromFirst(is_first_lane ? atomicAdd(list.count, 1) : 0);
-  if (!Within(place, 1, list.room)) return;  // Only tables that overlap can do this.
+  if (!Within(place, 1, list.room)) return;  // The count tells the caller.
   if (is_first_lane) {
     list.rows[place] = chunks.table.first_row + row;
     list.tables[place] = chunks.table_index;

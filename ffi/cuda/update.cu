@@ -4,7 +4,7 @@
 namespace jtbe::cuda {
 namespace {
 
-// Zeroes the sums that no row has taken, since XLA reads them along with the others.
+// Zeroes the sums, rows and tables in the spare room, since XLA reads them along with the others.
 // Grid: any size.
 __global__ void __launch_bounds__(kThreads)
     ClearSpareSumsKernel(const RowGradients list, int32_t dim) {
@@ -12,6 +12,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int64_t i = first + int64_t{blockIdx.x} * kThreads + threadIdx.x;
        i < int64_t{list.room} * dim; i += int64_t{gridDim.x} * kThreads) {
     list.sums[i] = 0.0f;
+    if (i % dim == 0) list.rows[i / dim] = list.tables[i / dim] = 0;
   }
 }
 

@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 
 import jtbe
 from jtbe import optim
-from jtbe._src.sharded import unfused_update
+from jtbe._src.sharded import gradient_lists
 from support import life_cases, meshes, scenarios, sweeps
 from support.cases import assert_close, assert_same_state, constant_tables, jit_step, step_with
 from support.dynamic_cases import one_table, use
@@ -82,7 +82,7 @@ def test_it_equals_optax_applied_row_by_row(backend, name):
 @sweeps.each_value()
 @pytest.mark.parametrize("placement", ["rows", "columns", "grid", "replicas_of_tables"])
 def test_on_a_mesh_and_in_several_chunks(placement, monkeypatch):
-    monkeypatch.setattr(unfused_update, "_CPU_CHUNK_ELEMENTS", 3 * DIM)
+    monkeypatch.setattr(gradient_lists, "_CPU_CHUNK_ELEMENTS", 3 * DIM)
     sharding = meshes.PLACEMENTS[2][placement]
     tables, _ = check_row_by_row("row_norm", {"sharding": sharding}, mesh=meshes.make(2, 2))
     meshes.assert_replicas_are_equal(tables)
@@ -96,7 +96,7 @@ def test_several_chunks_change_nothing_and_are_in_place(memory, monkeypatch):
         return life_cases.train(life_cases.make(memory=memory, optimizer=optimizer), 0, 1)
 
     whole = trained("in one chunk")
-    monkeypatch.setattr(unfused_update, "_CPU_CHUNK_ELEMENTS", 50 * life_cases.DIM)
+    monkeypatch.setattr(gradient_lists, "_CPU_CHUNK_ELEMENTS", 50 * life_cases.DIM)
     assert_same_state(trained("in several"), whole)
     specs = {"t": jtbe.TableSpec(50_000, 16, dtype=jnp.bfloat16, **life_cases.MEMORIES[memory])}
     tables = jtbe.init(0, specs, optimizer=optim.from_optax(optax.scale_by_adam(), 1, name="adam"))
@@ -105,8 +105,8 @@ def test_several_chunks_change_nothing_and_are_in_place(memory, monkeypatch):
 
 
 def test_several_chunks_on_each_backend(backend, monkeypatch):
-    monkeypatch.setattr(unfused_update, "_CPU_CHUNK_ELEMENTS", 5 * DIM)
-    monkeypatch.setattr(unfused_update, "_GPU_CHUNK_ELEMENTS", 5 * DIM)
+    monkeypatch.setattr(gradient_lists, "_CPU_CHUNK_ELEMENTS", 5 * DIM)
+    monkeypatch.setattr(gradient_lists, "_GPU_CHUNK_ELEMENTS", 5 * DIM)
     # Under another name, so that no program with one chunk is used again.
     check_row_by_row("yogi", label="yogi in chunks", backend=backend)
 

@@ -21,12 +21,15 @@ from jtbe._src.optimizers.record import ASCENT_RATE, ASSIGN
 
 
 class RowGradients(NamedTuple):
-    """The distinct rows of a stack that have a gradient, in any order and then some spare room."""
+    """The distinct rows of a stack that have a gradient, in any order.
+
+    The spare room after them holds anything, since a CPU would pay for each page that it touched.
+    """
 
     size: jax.Array  # `[1]`, how many there are.
-    rows: jax.Array  # `[room]`. The spare room holds the row past the end.
-    tables: jax.Array  # `[room]`, the index of each row's table. The spare room holds some table's.
-    sums: jax.Array  # `[room, dim]`. The spare room holds anything.
+    rows: jax.Array  # `[room]`
+    tables: jax.Array  # `[room]`, the index of each row's table.
+    sums: jax.Array  # `[room, dim]`
 
 
 class Backend(Protocol):
@@ -98,6 +101,7 @@ class Backend(Protocol):
         hyper: Array,
         id_batches: Sequence[IdBatch],
         cotangents: Cotangents,
+        is_listed: Array,
         *,
         room: int,
     ) -> RowGradients: ...

@@ -166,6 +166,13 @@ def tables(layout: Layout, stacks: Collection[str]) -> np.ndarray:
     ).view(np.int32)
 
 
+def holding_only(tables: Array, is_held: Array) -> Array:
+    """Returns a `tables` operand in which the call holds no table but those of a traced mask."""
+    column = abi.TABLE.columns("stack")
+    stack_indices = jnp.where(is_held[:, None], tables[:, column], -1)
+    return abi.with_columns(tables, {column.start: stack_indices})
+
+
 def _rule_id(stack: Stack) -> int:
     if stack.rule.native is None:
         raise NotImplementedError(

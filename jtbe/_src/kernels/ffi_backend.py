@@ -180,14 +180,19 @@ class FfiBackend(Backend):
         results: Sequence[jax.ShapeDtypeStruct],
         *update_operands: Array,
         in_place: Sequence[Array] = (),
+        is_held: Array | None = None,
     ) -> list[jax.Array]:
         """Returns the results of a handler. An update has more operands, and returns its arrays.
 
-        `in_place` are the operands that any other call changes. They are returned last.
+        Args:
+          in_place: the operands that any other call changes. They are returned last.
+          is_held: bool `[tables]`, for a call that takes only some of its stacks' tables.
         """
         layout = call.layout
         segments, labels = descriptors.segments(layout, call.id_batches)
-        tables = descriptors.tables(layout, call.stacks)
+        tables: Array = descriptors.tables(layout, call.stacks)
+        if is_held is not None:
+            tables = descriptors.holding_only(tables, is_held)
         operands = [segments, tables, call.hyper, *update_operands]
         arrays = [call.stacks[key][name] for key, name in call.arrays_in_order()]
         changing = len(arrays) if update_operands else len(in_place)
@@ -300,18 +305,17 @@ class FfiBackend(Backend):
         hyper: Array,
         id_batches: Sequence[IdBatch],
         cotangents: Cotangents,
+        is_listed: Array,
         *,
         room: int,
     ) -> RowGradients:
         (stack,) = (layout.stacks[key] for key in stacks)
         call = KernelCall("row_gradients", layout, "ignore", stacks, hyper, id_batches, cotangents)
-        empty_list = (
-            jnp.zeros(1, jnp.int32),
-            jnp.full(room, stack.rows, jnp.int32),
-            jnp.full(room, stack.tables[0].index, jnp.int32),
+        by_row = jax.ShapeDtypeStruct((room,), jnp.int32)
+        shapes = [jax.ShapeDtypeStruct((room, stack.dim), jnp.float32), by_row, by_row]
+        sums, rows, tables, size = self._run(
+            call, shapes, in_place=[jnp.zeros(1, jnp.int32)], is_held=is_listed
         )
-        shape = jax.ShapeDtypeStruct((room, stack.dim), jnp.float32)
-        sums, size, rows, tables = self._run(call, [shape], in_place=empty_list)
         return RowGradients(size, rows, tables, sums)
 
     def route(

@@ -158,10 +158,16 @@ def row_gradients(
     hyper: Array,
     id_batches: Sequence[IdBatch],
     cotangents: Cotangents,
+    is_listed: Array,
     *,
     room: int,
 ) -> RowGradients:
-    """Sums the gradient of each distinct row of one stack, which need hold no arrays."""
+    """Sums the gradient of each distinct row of some tables of one stack, which need no arrays.
+
+    Args:
+      is_listed: bool `[tables]`, whether each table of the layout is one of those.
+      room: the length of the list. If they have more rows, only the result's `size` is of use.
+    """
     _check_size(id_batches)
     (key,) = stacks
     by_row, sums = result([room], jnp.int32), result([room, layout.stacks[key].dim])

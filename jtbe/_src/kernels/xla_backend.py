@@ -260,6 +260,7 @@ class XlaBackend(Backend):
         hyper: Array,
         id_batches: Sequence[IdBatch],
         cotangents: Cotangents,
+        is_listed: Array,
         *,
         room: int,
     ) -> RowGradients:
@@ -267,11 +268,18 @@ class XlaBackend(Backend):
         coos = [CooIds(layout, id_batch) for id_batch in id_batches]
         nothing = jnp.zeros(0, jnp.int32), jnp.zeros((0, stack.dim), jnp.float32)
         rows, sums = _gradient(stack, hyper, coos, cotangents) or nothing
-        spare = room - rows.shape[0]
-        size = (rows < stack.rows).sum(dtype=jnp.int32, keepdims=True)
-        rows = jnp.pad(rows, (0, spare), constant_values=stack.rows)
+        # One more entry keeps the arrays from being empty.
+        rows, sums = (
+            jnp.pad(rows, (0, 1), constant_values=stack.rows),
+            jnp.pad(sums, [(0, 1), (0, 0)]),
+        )
         tables, _ = _tables_of_rows(stack, id_batches, rows)
-        return RowGradients(size, rows, tables, jnp.pad(sums, [(0, spare), (0, 0)]))
+        is_kept = (rows < stack.rows) & jnp.asarray(is_listed)[tables]
+        places = jnp.where(is_kept, jnp.cumsum(is_kept, dtype=jnp.int32) - 1, room)
+        entries = jnp.arange(rows.shape[0], dtype=jnp.int32)
+        kept = jnp.zeros(room, jnp.int32).at[places].set(entries, mode="drop")
+        size = is_kept.sum(dtype=jnp.int32, keepdims=True)
+        return RowGradients(size, rows[kept], tables[kept], sums[kept])
 
     def route(
         self,

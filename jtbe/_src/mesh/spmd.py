@@ -186,12 +186,12 @@ def run_on_stack(
 
 @jax.named_scope("jtbe.rounds")
 def repeat_while(
-    mesh_config: MeshConfig,
+    mesh_config: MeshConfig | None,
     condition: Callable[[_T], jax.Array],
     body: Callable[[_T], _T],
     state: _T,
 ) -> _T:
-    """Runs a loop that may hold collectives. Every device must give the same condition."""
+    """Runs a loop. If it holds collectives, every device must give the same condition."""
 
     def typed_body(state: _T) -> _T:
         return varying_everywhere(mesh_config, body(state))
