@@ -97,12 +97,10 @@ class Threads {
   const int64_t count_;
 };
 
-// Sets every byte of a buffer, in tasks of `task_bytes` each.
-inline void SetBytes(const Threads& threads, void* data, int64_t bytes, int64_t task_bytes,
-                     int value) {
+// Zeroes a buffer, in tasks of `task_bytes` each.
+inline void ZeroBytes(const Threads& threads, void* data, int64_t bytes, int64_t task_bytes) {
   threads.For(CeilDiv(bytes, task_bytes), [&](int64_t i) {
-    memset(static_cast<char*>(data) + i * task_bytes, value,
-           Min(task_bytes, bytes - i * task_bytes));
+    memset(static_cast<char*>(data) + i * task_bytes, 0, Min(task_bytes, bytes - i * task_bytes));
   });
 }
 

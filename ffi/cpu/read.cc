@@ -149,8 +149,8 @@ void Lookup(const Call& call, const WorkList& work, const ReadKernels& kernels,
 void WeightGrad(const Call& call, const WorkList& work, const ReadKernels& kernels,
                 const Threads& threads) {
   for (const IdBatch& id_batch : call.id_batches) {
-    SetBytes(threads, id_batch.weight_grads,
-             int64_t{id_batch.shards} * id_batch.capacity * sizeof(float), 1 << 18, 0);
+    ZeroBytes(threads, id_batch.weight_grads,
+              int64_t{id_batch.shards} * id_batch.capacity * sizeof(float), 1 << 18);
   }
   threads.For(work.pieces().size(), [&](size_t i) {
     const Piece& piece = work.pieces()[i];

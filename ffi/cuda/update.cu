@@ -4,7 +4,8 @@
 namespace jtbe::cuda {
 namespace {
 
-// Zeroes the sums, rows and tables in the spare room, since XLA reads them along with the others.
+// Zeroes the sums, rows and tables in the spare room. XLA reads them along with the others, and
+// though no result depends on them, a sanitizer would report each read of uninitialised memory.
 // Grid: any size.
 __global__ void __launch_bounds__(kThreads)
     ClearSpareSumsKernel(const RowGradients list, int32_t dim) {

@@ -235,3 +235,15 @@ def test_the_accumulator_starts_at_its_initial_value(backend, kind):
     for name, step in [("a", 3 / 5), ("b", 1), ("c", 3 / 5)]:
         assert_close(tables.weight(name, ids[name]) - stepped.weight(name, ids[name]), [[step] * 2])
     assert (stepped.reset_rows("a", [1]).slot("a", "sum") == 16).all()
+
+
+def test_a_slot_that_starts_at_minus_zero_gives_no_other_its_sign():
+    def slot_that_starts_at(value):
+        tx = optax.GradientTransformation(
+            lambda row: {"kept": jnp.full_like(row, value)}, lambda grad, state, _: (grad, state)
+        )
+        optimizer = optim.from_optax(tx, 1, name=f"starts at {value}")
+        return jtbe.init(0, {"t": jtbe.TableSpec(13, 7)}, optimizer=optimizer).slot("t", "kept")
+
+    assert not np.any(slot_that_starts_at(-0.0))
+    assert not np.signbit(slot_that_starts_at(0.0)).any()

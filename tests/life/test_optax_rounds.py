@@ -70,8 +70,30 @@ def test_each_row_takes_one_step(backend, lengths, lists):
     ids = ids_of(lengths)
     assert_each_row_took_one_step(jit_step(make(backend=backend), ids), ids)
     (sizes,) = lists
-    assert sizes.tables == 4
+    assert sizes.tables_per_round == 4
     assert sizes.chunk < sizes.room < 4 * ROWS
+
+
+@pytest.mark.parametrize(
+    ("crowded", "expected"),
+    [
+        (NAMES[4:8], [(0, 4), (4, 8), (4, 6), (6, 7), (7, 8), (8, 12), (12, 14)]),
+        (NAMES[10:], [(0, 4), (4, 8), (8, 12), (12, 14)]),
+        (NAMES[:4], [(0, 4), (0, 2), (2, 3), (3, 4), (4, 8), (8, 12), (12, 14)]),
+    ],
+)
+def test_only_a_round_that_does_not_fit_is_divided(crowded, expected, monkeypatch):
+    tried, list_rows = [], gradient_lists.GradientLists._list
+
+    def logged(self, first, end):
+        jax.debug.callback(lambda *ends: tried.append(tuple(map(int, ends))), first, end)
+        return list_rows(self, first, end)
+
+    monkeypatch.setattr(gradient_lists.GradientLists, "_list", logged)
+    ids = ids_of({name: 12 if name in crowded else 1 for name in NAMES})
+    assert_each_row_took_one_step(jit_step(make(backend="cpu"), ids), ids)
+    jax.effects_barrier()
+    assert tried == expected
 
 
 @sweeps.each_value()
@@ -85,7 +107,7 @@ def test_on_a_mesh_and_in_each_memory(placement, memory, lists):
     tables = jit_step(tables, ids)
     assert_each_row_took_one_step(tables, ids)
     meshes.assert_replicas_are_equal(tables)
-    assert {sizes.tables for sizes in lists} == {len(NAMES) if placement == "grid" else 4}
+    assert {sizes.tables_per_round for sizes in lists} == {len(NAMES) if placement == "grid" else 4}
 
 
 @pytest.mark.parametrize("check_vma", [False, True])
@@ -104,7 +126,7 @@ def test_dynamic_tables(lists):
     raw = {name: jtbe.raw_ids(ids[name].astype(np.int64) << 33) for name in NAMES}
     spec = {"dynamic": jtbe.Dynamic(init_scale=0), "initializer": None}
     tables = jit_step(make(spec, rows=128), raw)
-    assert lists[0].tables == 4
+    assert lists[0].tables_per_round == 4
     every_id = jtbe.raw_ids(np.arange(ROWS, dtype=np.int64) << 33)
     rows = jtbe.lookup(tables, dict.fromkeys(NAMES, every_id))
     for name in NAMES:
@@ -114,4 +136,4 @@ def test_dynamic_tables(lists):
 def test_rounds_are_in_place(lists):
     step = jax.jit(step_with, donate_argnums=0)
     jtbe.assert_in_place(step, make(rows=50_000), ids_of(CROWDED))
-    assert lists[0].tables == 4
+    assert lists[0].tables_per_round == 4

@@ -53,6 +53,20 @@ def test_tables_go_in_and_come_out_trained():
     assert step.call(after, inputs).weight("t").ravel().tolist() == [1, 2, 0]
 
 
+@pytest.mark.parametrize("setter", ["whole", "rows", "changes"])
+def test_a_setter_on_constant_tables_needs_no_kernel(setter):
+    specs = {"t": jtbe.TableSpec(3, 1, track_changes=True)}
+    tables = jtbe.init(0, specs, optimizer=optim.sgd(1), bounds="ignore")
+    ids, values = np.arange(3, dtype=np.int32), np.full((3, 1), 7, np.float32)
+    changes = tables.with_weight("t", values).changes(since=0)
+    setters = {
+        "whole": lambda: tables.with_weight("t", values),
+        "rows": lambda: tables.with_weight("t", values, ids),
+        "changes": lambda: tables.with_changes(changes),
+    }
+    assert reloaded(lambda: setters[setter]().weight("t")).call().tolist() == values.tolist()
+
+
 def test_every_setting_of_tables_survives():
     specs = {
         "z": jtbe.TableSpec(5, 4, dtype="int8", optimizer=optim.counter_adagrad(0.1, 9)),

@@ -67,6 +67,11 @@ class Slot:
     dtype: str | None = None
     size: int = 1
 
+    def __post_init__(self) -> None:
+        # The two zeros are equal, so JAX's caches could give a slot the sign of another's.
+        if self.initial == 0:
+            object.__setattr__(self, "initial", abs(self.initial))
+
 
 class Step(NamedTuple):
     """What every rule is told about the step that it takes on `n` rows.

@@ -1,8 +1,9 @@
 """Hands out a stack's distinct rows with their summed gradients, a chunk at a time.
 
 Every shape must allow for a batch whose ids all differ. Loops make the work follow the rows that
-there really are. On a CPU the tables also take turns in one short list, in rounds: XLA maps a long
-one anew in every step, and then each page that is touched costs a fault.
+there really are. On a CPU the tables also take turns in one list, in rounds. That keeps the list
+short, unless one table alone needs a long one. XLA maps a long list anew in every step, and then
+each page that is touched costs a fault.
 """
 
 import dataclasses
@@ -28,7 +29,7 @@ _CPU_CHUNK_ELEMENTS = 1 << 16
 _GPU_CHUNK_ELEMENTS = 1 << 26
 # A round is planned for about this many ids times columns.
 _ROUND_ELEMENTS = 1 << 21
-# Every round reads all the offsets, so their number must not grow with the batch.
+# Every round reads all the offsets, so the number that is planned must not grow with the batch.
 _MOST_ROUNDS = 8
 # A list has room for this many times a round's even share of the ids.
 _HEADROOM = 2
@@ -47,7 +48,7 @@ class Chunk(NamedTuple):
 class _Sizes(NamedTuple):
     chunk: int  # The rows of a chunk.
     room: int  # The rows of a list: whole chunks, and enough for any one table.
-    tables: int  # The tables of a round.
+    tables_per_round: int
 
 
 def _sizes(layout: Layout, whole: Stack, ids: int) -> _Sizes:
@@ -107,18 +108,21 @@ class GradientLists:
             return first < count
 
         def take_round(carry: tuple[jax.Array, jax.Array, _T]) -> tuple[jax.Array, jax.Array, _T]:
-            first, tables, state = carry
-            listed = self._list(first, first + tables)
-            # A round whose rows do not fit takes none of them, and the next tries half its tables.
+            # A round whose rows do not fit takes none of them. The next ones each try half of what
+            # is left of its tables, up to `crowded_end`. That ends, since any one table fits.
+            first, crowded_end, state = carry
+            half = ceil_div(crowded_end - first, 2)
+            end = jnp.minimum(first + jnp.where(half > 0, half, self._tables_per_round), count)
+            listed = self._list(first, end)
             fits = listed.size[0] <= self._room
             listed = listed._replace(size=jnp.where(fits, listed.size, 0))
             return (
-                jnp.where(fits, first + tables, first),
-                jnp.where(fits, self._tables_per_round, ceil_div(tables, 2)),
+                jnp.where(fits, end, first),
+                jnp.where(fits, crowded_end, end),
                 self._fold_list(listed, body, state),
             )
 
-        start = jnp.int32(0), jnp.int32(self._tables_per_round), state
+        start = jnp.int32(0), jnp.int32(0), state
         _, _, state = spmd.repeat_while(self.mesh_config, has_tables_left, take_round, start)
         return state
 

@@ -51,11 +51,13 @@ def copy(layout: Layout, key: str, arrays: Arrays) -> dict[str, jax.Array]:
     On a CPU, `jnp.copy` gives small pages, which make every later step up to a third slower.
     """
     stack = layout.stacks[key]
-    # The kernel has no derivative, and in a traced program XLA may need no copy at all.
+    # In a program XLA may need no copy at all, and the kernel would keep it from being exported.
+    is_eager = not tracing.is_building_program()
+    # The kernel has no derivative either.
     by_kernel = {
         name: array
         for name, array in arrays.items()
-        if not stack.declared[name].on_host and not tracing.is_traced(array)
+        if is_eager and not stack.declared[name].on_host and not tracing.is_traced(array)
     }
     copies = {name: jnp.copy(array) for name, array in arrays.items() if name not in by_kernel}
     if by_kernel:
@@ -73,7 +75,7 @@ def writing_to_copy(write: Callable[..., _T]) -> Callable[..., _T]:
 
     @functools.wraps(write)
     def write_to_copy(layout: Layout, place: Table | str, arrays: Arrays, *others: object) -> _T:
-        if tracing.is_traced((arrays, others)):
+        if tracing.is_traced((arrays, others)) or tracing.is_building_program():
             return traced(layout, place, arrays, *others)
         key = place.stack if isinstance(place, Table) else place
         return in_place(layout, place, copy(layout, key, arrays), *others)
