@@ -238,12 +238,11 @@ def test_the_accumulator_starts_at_its_initial_value(backend, kind):
 
 
 def test_a_slot_that_starts_at_minus_zero_gives_no_other_its_sign():
-    def slot_that_starts_at(value):
-        tx = optax.GradientTransformation(
-            lambda row: {"kept": jnp.full_like(row, value)}, lambda grad, state, _: (grad, state)
-        )
-        optimizer = optim.from_optax(tx, 1, name=f"starts at {value}")
-        return jtbe.init(0, {"t": jtbe.TableSpec(13, 7)}, optimizer=optimizer).slot("t", "kept")
+    def init(row):
+        return {"first": jnp.full_like(row, -0.0), "second": jnp.zeros_like(row)}
 
-    assert not np.any(slot_that_starts_at(-0.0))
-    assert not np.signbit(slot_that_starts_at(0.0)).any()
+    tx = optax.GradientTransformation(init, lambda grad, state, _: (grad, state))
+    optimizer = optim.from_optax(tx, 1, name="two zeros")
+    tables = jtbe.init(0, {"t": jtbe.TableSpec(13, 7)}, optimizer=optimizer)
+    assert not np.any(tables.slot("t", "first"))
+    assert not np.signbit(tables.slot("t", "second")).any()

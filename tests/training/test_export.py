@@ -55,10 +55,10 @@ def test_tables_go_in_and_come_out_trained():
 
 @pytest.mark.parametrize("setter", ["whole", "rows", "changes"])
 def test_a_setter_on_constant_tables_needs_no_kernel(setter):
-    specs = {"t": jtbe.TableSpec(3, 1, track_changes=True)}
+    specs = {"t": jtbe.TableSpec(3, 1, track_changes=setter == "changes")}
     tables = jtbe.init(0, specs, optimizer=optim.sgd(1), bounds="ignore")
     ids, values = np.arange(3, dtype=np.int32), np.full((3, 1), 7, np.float32)
-    changes = tables.with_weight("t", values).changes(since=0)
+    changes = tables.with_weight("t", values).changes(since=0) if setter == "changes" else None
     setters = {
         "whole": lambda: tables.with_weight("t", values),
         "rows": lambda: tables.with_weight("t", values, ids),
