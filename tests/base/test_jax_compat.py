@@ -118,6 +118,7 @@ EXAMPLES = {
     Op.BROADCAST: lambda x: jnp.broadcast_to(x, (3, 2, 2)),
     Op.TRANSPOSE: jnp.transpose,
     Op.RESHAPE: lambda x: [x.ravel(), jnp.tile(x, (2, 1))],
+    Op.SQUEEZE: lambda x: jnp.squeeze(x[:1]),
     Op.IOTA: lambda x: lax.iota(jnp.int32, 2),
     Op.GATHER: lambda x: x[np.array([1, 0, 1])],
     Op.SCATTER: lambda x: x.at[np.array([1, 0, 1])].add(1.0),

@@ -18,7 +18,7 @@ import optax
 from jtbe._src.base import transfers
 from jtbe._src.base.checks import INT32_MAX
 from jtbe._src.base.logs import logger
-from jtbe._src.optimizers import record, schedules
+from jtbe._src.optimizers import gradient_guards, record, schedules
 from jtbe._src.optimizers.record import LearningRate, NoSettings, Optimizer, Rule, Slot, Slots, Step
 
 # How many steps each row has taken. While that is zero, its state comes from the transformation's
@@ -99,8 +99,9 @@ class Transformation:
     def __call__(
         self, step: Step, settings: NoSettings, weights: jax.Array, grads: jax.Array, slots: Slots
     ) -> jax.Array:
+        step_row = functools.partial(gradient_guards.call_without_guards, self._step_row)
         with _as_optax_expects():
-            directions, new_slots = jax.vmap(self._step_row)(weights, grads, slots)
+            directions, new_slots = jax.vmap(step_row)(weights, grads, slots)
         slots.update(new_slots)
         return weights - step.rate * directions
 

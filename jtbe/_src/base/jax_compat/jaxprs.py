@@ -184,6 +184,11 @@ def evaluate_equation(
     return jax.core.eval_jaxpr(single, [], *(values[var] for var in inputs))
 
 
+def identity_equation(eqn: Equation, operand: Atom) -> Equation:
+    """Returns an equation that gives `operand` in place of `eqn`'s one result of the same type."""
+    return eqn.replace(primitive=jax.lax.copy_p, params={}, invars=[operand])
+
+
 def ones_equation(eqn: Equation) -> Equation:
     """Returns an equation that gives ones in place of a unary one's result of the same type."""
     return eqn.replace(primitive=jax.lax.integer_pow_p, params={"y": 0})

@@ -35,6 +35,7 @@ class Op(enum.Enum):
     BROADCAST = enum.auto()
     TRANSPOSE = enum.auto()
     RESHAPE = enum.auto()
+    SQUEEZE = enum.auto()
     IOTA = enum.auto()
     GATHER = enum.auto()
     SCATTER = enum.auto()
@@ -81,6 +82,7 @@ NAMES: Mapping[Op, str] = {
     Op.BROADCAST: "broadcast_in_dim",
     Op.TRANSPOSE: "transpose",
     Op.RESHAPE: "reshape tile",
+    Op.SQUEEZE: "squeeze",
     Op.IOTA: "iota",
     Op.GATHER: "gather",
     Op.SCATTER: "scatter*",
