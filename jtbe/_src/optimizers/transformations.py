@@ -18,7 +18,7 @@ import optax
 from jtbe._src.base import transfers
 from jtbe._src.base.checks import INT32_MAX
 from jtbe._src.base.logs import logger
-from jtbe._src.optimizers import gradient_guards, record, schedules
+from jtbe._src.optimizers import masked_norms, record, schedules
 from jtbe._src.optimizers.record import LearningRate, NoSettings, Optimizer, Rule, Slot, Slots, Step
 
 # How many steps each row has taken. While that is zero, its state comes from the transformation's
@@ -99,7 +99,7 @@ class Transformation:
     def __call__(
         self, step: Step, settings: NoSettings, weights: jax.Array, grads: jax.Array, slots: Slots
     ) -> jax.Array:
-        step_row = functools.partial(gradient_guards.call_without_guards, self._step_row)
+        step_row = functools.partial(masked_norms.call_unmasked, self._step_row)
         with _as_optax_expects():
             directions, new_slots = jax.vmap(step_row)(weights, grads, slots)
         slots.update(new_slots)

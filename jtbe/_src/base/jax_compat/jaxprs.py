@@ -185,7 +185,7 @@ def evaluate_equation(
 
 
 def identity_equation(eqn: Equation, operand: Atom) -> Equation:
-    """Returns an equation that gives `operand` in place of `eqn`'s one result of the same type."""
+    """Returns an equation that copies `operand` to the one result of `eqn`, which has its type."""
     return eqn.replace(primitive=jax.lax.copy_p, params={}, invars=[operand])
 
 
