@@ -1,4 +1,4 @@
-// The index of a dynamic table, which says what raw id each row holds. docs/dynamic-tables.md has
+// The index of a dynamic table, which says what raw id each row holds. docs/formats.md has
 // the rules, and jtbe/_src/layout/index.py has the same hash. Both are a stored format.
 #pragma once
 

@@ -1,4 +1,4 @@
-"""A dynamic table in plain Python, one id at a time, as docs/dynamic-tables.md describes it.
+"""A dynamic table in plain Python, one id at a time, as docs/formats.md describes it.
 
 It shares no code with jtbe. Ids are unsigned Python ints, and -1 is padding.
 """

@@ -1,4 +1,4 @@
-"""Writes and reads a checkpoint's arrays, a stored format that docs/checkpoints.md describes.
+"""Writes and reads a checkpoint's arrays, a stored format that docs/formats.md describes.
 
 Each is a Zarr array in chunks of whole rows. `name` is its name in the table's state dict.
 """

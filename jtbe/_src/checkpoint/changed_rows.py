@@ -1,4 +1,4 @@
-"""The files of a checkpoint that has a base, a stored format that docs/checkpoints.md describes.
+"""The files of a checkpoint that has a base, a stored format that docs/formats.md describes.
 
 Rows are told apart by their hashes, and not by their stamps. So such a checkpoint is right even if
 its base is from a part of the run that was later rolled back.

@@ -1,4 +1,4 @@
-"""Writes and reads a checkpoint's index, a stored format that docs/checkpoints.md describes."""
+"""Writes and reads a checkpoint's index, a stored format that docs/formats.md describes."""
 
 import contextlib
 import dataclasses

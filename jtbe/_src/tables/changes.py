@@ -1,4 +1,4 @@
-"""`Changes`, and its bytes: a stored format that docs/changes.md describes."""
+"""`Changes`, and its bytes: a stored format that docs/formats.md describes."""
 
 import dataclasses
 import json
