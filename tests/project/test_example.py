@@ -132,12 +132,49 @@ def test_sample_beats_the_dense_inputs(capsys, dtype):
     assert log_loss < 0.6
 
 
-@pytest.mark.parametrize("example", [two_tower, sequence_model], ids=lambda module: module.__name__)
 @pytest.mark.slow
-def test_retrieval_examples_learn(capsys, example):
-    example.main(["--steps", "150"])
+def test_two_towers_learn(capsys):
+    two_tower.main(["--steps", "150"])
     percent = float(re.search(r"ranks first of 32 in (\S+)%", capsys.readouterr().out)[1])
     assert percent > 25  # By chance it is 3.
+
+
+@pytest.mark.slow
+def test_sasrec_learns_an_order_that_popularity_cannot(tmp_path, capsys):
+    # Each user rates a stretch of one cycle through 200 movies, so all are about as popular.
+    rng = np.random.default_rng(0)
+    cycle = rng.permutation(200)
+    ratings = RATINGS.splitlines(keepends=True)[0] + "".join(
+        f"{user},{movie},4,{time}\n"
+        for user in range(200)
+        for time, movie in enumerate(np.roll(cycle, user)[: rng.integers(3, 50)])
+    )
+    movies = "movieId,genres\n" + "".join(f"{movie},Drama\n" for movie in cycle)
+    sequence_model.main(["--steps", "100", "--data", str(write(tmp_path, ratings, movies))])
+    popularity, sasrec = re.findall(r"HR@10 (\S+), NDCG@10 (\S+)", capsys.readouterr().out)
+    assert float(popularity[0]) < 0.15
+    assert min(map(float, sasrec)) > 0.8
+
+
+def test_sasrecs_metrics_and_baseline():
+    histories = [np.array([11, 5]), np.array([5, 11, 7]), np.array([5])]
+    popular = sequence_model.most_popular(histories, items=12)
+    assert popular[:, :3].tolist() == [[7, 0, 1], [0, 1, 2], [11, 7, 0]]
+    assert popular[1, -1] == -1  # Only nine movies are left.
+    hit_rate, ndcg = sequence_model.metrics(popular, held_out=np.array([7, 2, 10]))
+    assert (hit_rate, ndcg) == pytest.approx((2 / 3, (1 + 1 / 2 + 0) / 3))
+
+
+def test_sasrec_cannot_read_the_order_of_tied_ratings_from_their_ids():
+    ratings = pd.DataFrame({"userId": 1, "movieId": range(100), "timestamp": np.repeat([2, 1], 50)})
+    (sequence,), _ = sequence_model.make_sequences(ratings)
+    assert sorted(sequence[:50]) == list(range(50, 100))
+    assert 0.3 < np.mean(np.diff(sequence) > 0) < 0.7
+
+
+def test_sasrec_needs_enough_ratings(tmp_path):
+    with pytest.raises(SystemExit, match=r"too few ratings .* at least 10 movies \(found 3\)"):
+        sequence_model.main(["--data", str(write(tmp_path))])
 
 
 def test_a_stream_is_learnt_in_a_table_that_is_too_small(capsys, monkeypatch):
