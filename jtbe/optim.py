@@ -5,14 +5,13 @@ every use. Other rows and their slots stay as they are: no decay, no momentum. S
 unless an option says otherwise. `w` is a row, `|w|` its norm, and `t` counts the collection's
 updates, from 1.
 
-Every optimizer takes:
-  learning_rate: a float, or an optax schedule, which is called with 0 for the first update.
-  max_gradient: if given, each element of the cotangent is clamped to this size first, before
-    pooling scales, per-id weights and the sum over duplicates.
+These arguments are common to the optimizers:
 
-Those with moments take:
-  moment_dtype: `jnp.bfloat16` halves the slots of shape `[rows, dim]`. They are rounded as the
-    table's `stochastic_rounding` says.
+- `learning_rate` is a float, or an optax schedule, which is called with 0 for the first update.
+- `max_gradient`, if given, clamps each element of the cotangent to this size first, before pooling
+  scales, per-id weights and the sum over duplicates.
+- `moment_dtype=jnp.bfloat16` halves any moments of shape `[rows, dim]`. They are rounded as the
+  table's `stochastic_rounding` says.
 """
 
 from jtbe._src.optimizers.adagrad import adagrad, rowwise_adagrad

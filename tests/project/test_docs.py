@@ -12,18 +12,31 @@ import pytest
 from flax import nnx
 
 import jtbe
+from support import pages
 from support.paths import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+# test_recipes.py runs these, and checks their results.
+LESSONS = [ROOT / "docs/tutorial.md", *ROOT.glob("docs/recipes/*.md")]
 
 
-def code_of(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-
-
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if pages.code_of(page) and page not in LESSONS],
+    ids=lambda page: page.name,
+)
 def test_a_pages_code_runs(page):
-    exec(compile(code_of(page), page, "exec"), {"__name__": "page"})
+    pages.run(page)
+
+
+def test_each_lesson_has_a_test():
+    tests = (ROOT / "tests/project/test_recipes.py").read_text()
+    assert [page.name for page in LESSONS if f'{page.name}"' not in tests] == []
+
+
+def test_the_sites_menu_has_every_page():
+    menu = re.findall(r'"([\w/-]+\.md)"', (ROOT / "zensical.toml").read_text())
+    assert sorted(ROOT / "docs" / name for name in menu) == sorted(ROOT.glob("docs/**/*.md"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -31,6 +44,9 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!http)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+    if page.is_relative_to(ROOT / "docs"):  # The site has only that folder.
+        paths = [(page.parent / target).resolve() for target in targets]
+        assert [path for path in paths if not path.is_relative_to(ROOT / "docs")] == []
 
 
 def test_docstring_examples():
@@ -45,8 +61,8 @@ def test_docstring_examples():
     assert sum(result.failed for result in results) == 0
 
 
-def test_the_architecture_page_names_files_that_exist():
-    text = (ROOT / "docs/architecture.md").read_text()
+def test_the_pages_on_internals_name_files_that_exist():
+    text = (ROOT / "docs/architecture.md").read_text() + (ROOT / "docs/extending.md").read_text()
     paths = re.findall(r"`([\w/]+/\w+\.(?:py|h|cc|cu|txt))`", text)
     assert len(paths) > 50
     roots = ROOT, ROOT / "jtbe/_src"

@@ -6,15 +6,15 @@ import inspect
 import pkgutil
 import re
 
-import api
 import pytest
+import signatures
 
 from support.paths import ROOT
 
 ENTRIES = [
     entry
-    for module in api.MODULES
-    for entry in api.entries(importlib.import_module(module))
+    for module in signatures.MODULES
+    for entry in signatures.entries(importlib.import_module(module))
     if entry.signature
 ]
 
@@ -76,7 +76,7 @@ def test_at_most_a_tenth_of_the_annotated_parameters_are_any():
 
 def test_a_parameter_that_is_only_mentioned_is_undocumented():
     docstring = "Uses `c`.\n\nArgs:\n  a, b: as in\n    c: no item.\n  **options: more.\n\nd: text."
-    entry = api.Entry("f", "(a, b=1, *, c=None, d=(), **options)", docstring)
+    entry = signatures.Entry("f", "(a, b=1, *, c=None, d=(), **options)", docstring)
     assert undocumented_parameters(entry) == ["c", "d"]
 
 

@@ -108,10 +108,10 @@ def test_each_wrong_moving_average_names_the_right_one(tmp_path):
     tables = make()
     average = optax.incremental_update(train(total, tables), tables, 0.5)
     for use in (average.state_dict, lambda: jtbe.checkpoint.save(tmp_path / "a", average)):
-        with pytest.raises(ValueError, match=r"'A moving average' in docs/state\.md"):
+        with pytest.raises(ValueError, match=r"docs/recipes/moving-average\.md"):
             use()
     for wrong in (lambda: nnx.EMA(Model(), 0.5), lambda: 0.5 * tables):
-        with pytest.raises(TypeError, match=r"'A moving average' in docs/state\.md"):
+        with pytest.raises(TypeError, match=r"docs/recipes/moving-average\.md"):
             wrong()
 
 

@@ -23,7 +23,7 @@ _MASK = (1 << _BITS) - 1
 # The advice for a user who has done arithmetic on the leaves of `Tables`, counters included.
 AVERAGE = (
     "For a moving average, keep one of Tables.weight, and put it in with Tables.with_weight to "
-    "evaluate or save it: see 'A moving average' in docs/state.md."
+    "evaluate or save it: see docs/recipes/moving-average.md."
 )
 
 

@@ -62,7 +62,7 @@ def hash_ids(raw: HostData | RawIds | None, rows: int, seed: int = 0) -> Any:
 
     Args:
       raw: a scalar, rectangular nested lists, an array, or a pandas, polars or Arrow column or
-        table. It may mix strings, bytes and integers in [-2**63, 2**64). A float stands for the
+        table. It may mix strings, bytes and integers in `[-2**63, 2**64)`. A float stands for the
         integer it equals, if it is too small to have been rounded (under 2**53 for float64).
         All those are hashed on the host. `RawIds` of JAX arrays are hashed on their device, also
         under `jit`. `RawIds` count as integers, but their -1 stays padding.

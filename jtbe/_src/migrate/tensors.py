@@ -14,7 +14,7 @@ def host_array(value: object, what: str) -> np.ndarray:
     if hasattr(value, "local_shards") or hasattr(value, "full_tensor"):
         raise TypeError(
             f"{what} is a {type(value).__name__}. Gather it into one tensor first, or save a "
-            "checkpoint and convert that with dcp_to_torch_save, as in docs/migration.md."
+            "checkpoint and convert that with dcp_to_torch_save, as in docs/recipes/torchrec.md."
         )
     if not hasattr(value, "detach"):
         return np.asarray(value)

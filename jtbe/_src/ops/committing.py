@@ -202,8 +202,8 @@ def commit(tables: Tables, cotangent: Tables) -> Tables:
     gradient would be. That is right only for a loss with exactly one lookup of them. Anything that
     sums, zeroes or scales that "gradient" would corrupt the tables, so this refuses it.
 
-    Tables with integer leaves, which are int8 ones and those whose optimizer counts steps, need
-    `jax.grad(..., allow_int=True)`.
+    Tables with integer leaves need `jax.grad(..., allow_int=True)`. Those are int8, dynamic, cached
+    and tracked tables, and any whose optimizer counts steps.
 
     Args:
       tables: the tables that `jax.grad` was called on.

@@ -1,12 +1,8 @@
-"""Writes docs/api.md from the docstrings. With --signatures, prints the public signatures."""
+"""Prints every public name with its signature, as tests/project/signatures.txt pins them."""
 
 import importlib
 import inspect
-import re
-import sys
-import textwrap
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
@@ -21,7 +17,6 @@ MODULES = [
 ]
 # Users get these from a function, and never call their constructors.
 OPAQUE = {"Changes", "Optimizer", "Plan", "SparseGrad", "Tables", "TrainState"}
-PAGE = Path(__file__).parents[1] / "docs/api.md"
 
 
 class Entry(NamedTuple):
@@ -84,33 +79,6 @@ def entries(module: ModuleType) -> Iterator[Entry]:
             yield from _members(name, value)
 
 
-def markdown(docstring: str) -> str:
-    """Turns a docstring's sections into Markdown: a list for Args, a code block for Example."""
-
-    def section(match: re.Match[str]) -> str:
-        title, body = match[1], textwrap.dedent(match[2]).strip()
-        if title == "Example":
-            return f"```pycon\n{body}\n```\n\n"
-        if title not in ("Returns", "Yields"):
-            body = re.sub(r"^(\**\w[\w, ]*):", r"- `\1`:", body, flags=re.MULTILINE)
-        return f"{title}:\n\n{body}\n\n"
-
-    return re.sub(r"^(\w[\w ]*):\n((?:  .*\n|\n(?=  ))+)\n?", section, docstring + "\n", flags=re.M)
-
-
-def page() -> str:
-    """Returns the text of docs/api.md."""
-    blocks = ["# API reference", "`python scripts/api.py` writes this page from the docstrings."]
-    for module in map(importlib.import_module, MODULES):
-        blocks += [f"## {module.__name__}", markdown(inspect.getdoc(module) or "")]
-        for entry in entries(module):
-            blocks.append(f"### {entry.name}")
-            if entry.signature:
-                blocks.append(f"`{entry.name.rpartition('.')[2]}{entry.signature}`")
-            blocks.append(markdown(entry.docstring))
-    return "\n\n".join(block.strip() for block in blocks) + "\n"
-
-
 def signatures() -> str:
     """Returns each public name with its signature, one per line."""
     lines = []
@@ -120,9 +88,4 @@ def signatures() -> str:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["--signatures"]:
-        print(signatures(), end="")
-    elif sys.argv[1:]:
-        sys.exit(__doc__)
-    else:
-        PAGE.write_text(page())
+    print(signatures(), end="")
