@@ -8,6 +8,8 @@ PIP_ARGS ?=
 ARGS ?=
 # If set, the tests include those that are marked exhaustive.
 EXHAUSTIVE ?=
+# The sdist that `make wheel` builds from. By default it makes one.
+SDIST ?=
 
 BIN := $(VENV)/bin
 NATIVE := $(shell find ffi tests benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
@@ -49,7 +51,7 @@ benchmark: $(VENV)/installed $(VENV)/extra-test
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 wheel:
-	scripts/build_wheel.sh $(PYTHON)
+	scripts/build_wheel.sh $(PYTHON) $(SDIST)
 
 # Uses the Python that it is given, since a GPU machine may have no network to make another.
 gpu-check:
