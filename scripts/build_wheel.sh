@@ -2,7 +2,7 @@
 # Usage: build_wheel.sh [PYTHON [SDIST]]
 #
 # Builds a manylinux_2_28 wheel with the CPU and CUDA 12 modules into dist/, from the given sdist or
-# else from a new one. A wheel for Python 3.12 or later also serves every later version.
+# else from a new one. A wheel for Python 3.12 to 3.14 serves 3.12 and every later version.
 #
 # conda-forge supplies a compiler for an old glibc, so no container is needed, and an nvcc for
 # CUDA 12, which PyPI lacks.
