@@ -5,6 +5,7 @@ import tomllib
 import jax
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
 
 import emulator
 import jtbe
@@ -81,6 +82,14 @@ def test_the_versions_checked_are_those_declared():
     ]
     assert dict(declared) == install.NEEDED
     assert project["project"]["version"] == jtbe.__version__
+
+
+def test_pip_skips_the_jax_that_flax_fails_on_and_accepts_the_advised_one():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    (allowed,) = [r.specifier for r in map(Requirement, project["dependencies"]) if r.name == "jax"]
+    advised = install._NEWEST_TESTED["jax"]
+    versions = [advised, "0.12.2", "0.12.2.1", "0.12.2.post1", "0.12.3"]
+    assert list(allowed.filter(versions)) == [advised, "0.12.3"]
 
 
 def test_a_backend_never_serves_another_platform():
