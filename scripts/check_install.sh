@@ -1,18 +1,18 @@
 #!/usr/bin/env bash
-# Checks the jtbe that the given Python has installed, from outside the checkout: its self-check,
-# the README's example and its type marker.
+# Usage: check_install.sh PYTHON [--no-cuda]
+#
+# Checks the wheel of jtbe that PYTHON has installed, from outside the checkout: its contents, its
+# self-check and the README's example. The CUDA module must load, which takes no GPU or driver,
+# unless --no-cuda says that the wheel has none.
 set -euo pipefail
-readme=$(cd "$(dirname "$0")/.." && pwd)/README.md
+root=$(cd "$(dirname "$0")/.." && pwd)
 python=$("$1" -c 'import sys; print(sys.executable)')
+shift
 cd "$(mktemp -d)"
 trap 'rm -r "$PWD"' EXIT
 
+"$python" "$root/scripts/check_package.py" "$@"
 "$python" -m jtbe
 # shellcheck disable=SC2016  # The backticks are Markdown's.
-sed -n '/^```python$/,/^```$/p' "$readme" | grep -v '^```' > example.py
+sed -n '/^```python$/,/^```$/p' "$root/README.md" | grep -v '^```' > example.py
 "$python" example.py
-"$python" -c '
-import jtbe, pathlib
-folder = pathlib.Path(jtbe.__file__).parent
-assert "site-packages" in folder.parts, f"jtbe is imported from {folder}"
-assert (folder / "py.typed").exists(), "py.typed is missing"'
