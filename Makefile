@@ -12,6 +12,7 @@ EXHAUSTIVE ?=
 SDIST ?=
 
 BIN := $(VENV)/bin
+TORCHREC := $(abspath $(VENV))/torchrec
 NATIVE := $(shell find ffi tests benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(if $(EXHAUSTIVE),--exhaustive)
 # Unlike pip, uv fetches the packages while jtbe compiles, and can install an extra without jtbe.
@@ -19,7 +20,7 @@ INSTALL := $(BIN)/uv pip install -q --system-certs --python $(BIN)/python
 # uv compiles no bytecode, so Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all harden fuzz neon lint benchmark wheel gpu-check install
+.PHONY: demo test test-all harden fuzz neon torchrec lint docs benchmark wheel gpu-check install
 
 demo: $(VENV)/installed $(VENV)/extra-demo
 	$(BIN)/python examples/movielens.py $(ARGS)
@@ -40,12 +41,19 @@ fuzz: $(VENV)/installed $(VENV)/extra-test $(VENV)/extra-fuzz
 neon: $(VENV)/installed $(VENV)/extra-test
 	$(PYTEST) --backend=neon -m backend
 
+torchrec: $(VENV)/installed $(VENV)/extra-test $(TORCHREC)/installed
+	PYTHONPATH=$(TORCHREC) PATH="$(TORCHREC)/bin:$$PATH" $(PYTEST) -m torchrec tests/project/test_recipes.py
+
 lint: $(VENV)/extra-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+# The API reference needs scripts/docstring_style.py, which imports its neighbour.
+docs: $(VENV)/extra-docs
+	PYTHONPATH=scripts $(BIN)/zensical build --clean --strict
 
 benchmark: $(VENV)/installed $(VENV)/extra-test
 	$(BIN)/python benchmarks/run.py $(ARGS)
@@ -66,6 +74,14 @@ $(BIN)/uv:
 # The packages of one extra, without jtbe itself, so that nothing is compiled.
 $(VENV)/extra-%: pyproject.toml | $(BIN)/uv
 	$(INSTALL) -r pyproject.toml --extra $* $(PIP_ARGS)
+	@touch $@
+
+# TorchRec has a folder to itself, so that the other tests show that jtbe needs no torch. Its
+# dependencies would bring FBGEMM's build for GPUs.
+$(TORCHREC)/installed: benchmarks/against_peers/requirements.txt | $(BIN)/uv
+	rm -rf $(@D)
+	$(BIN)/python -m pip install -q --no-compile --target $(@D) -r $<
+	$(BIN)/python -m pip install -q --no-compile --target $(@D) --no-deps torchrec==1.8.0
 	@touch $@
 
 # The file `installed` holds the JTBE_CUDA that was last asked for. That stays in force for later
