@@ -131,6 +131,17 @@ def test_the_check_finds_copies(tables, step, donate):
         jtbe.assert_in_place(jax.jit(step, donate_argnums=donate), tables)
 
 
+def test_the_check_takes_equinoxs_jit(tables):
+    eqx = pytest.importorskip("equinox")
+
+    def step(tables):
+        return step_with(tables, INPUTS)
+
+    jtbe.assert_in_place(eqx.filter_jit(step, donate="all"), tables)
+    with pytest.raises(AssertionError, match="copies table"):
+        jtbe.assert_in_place(eqx.filter_jit(step), tables)
+
+
 def test_the_check_knows_a_table_from_an_array_of_its_shape(tables):
     def step(tables, ids, other):
         out, pullback = jtbe.vjp(tables, {"t": ids})

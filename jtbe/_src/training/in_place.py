@@ -61,7 +61,7 @@ def assert_in_place(step: Callable[..., object], /, *args: object, **kwargs: obj
     not run, so nothing is donated.
 
     Args:
-      step: a function from `jax.jit` or `nnx.jit`.
+      step: a function from `jax.jit`, `nnx.jit` or `equinox.filter_jit`.
       *args: its positional arguments. These or `kwargs` hold the tables, or a model that has them.
       **kwargs: its keyword arguments.
 
@@ -80,7 +80,7 @@ def assert_in_place(step: Callable[..., object], /, *args: object, **kwargs: obj
       >>> jtbe.assert_in_place(step, tables, jnp.array([3, 7]))
     """
     if not hasattr(step, "lower"):
-        raise TypeError(f"step must come from jax.jit or nnx.jit, not be {step!r}.")
+        raise TypeError(f"step must come from jax.jit, nnx.jit or filter_jit, not be {step!r}.")
     stacks: dict[str, Stack] = {}
     for tables in pytrees.tables_in((args, kwargs)):
         stacks.update(tables.layout.stacks)
@@ -89,4 +89,7 @@ def assert_in_place(step: Callable[..., object], /, *args: object, **kwargs: obj
             "the arguments hold no jtbe.Tables. Pass the tables to the step: if it closes over "
             "them, they are compiled into it as a constant."
         )
-    check_compiled(step.lower(*args, **kwargs).compile().as_text(), stacks)
+    compiled = step.lower(*args, **kwargs).compile()
+    if not hasattr(compiled, "as_text"):
+        compiled = compiled.compiled  # Equinox wraps JAX's object.
+    check_compiled(compiled.as_text(), stacks)
