@@ -8,8 +8,9 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 python=$("$1" -c 'import sys; print(sys.executable)')
 shift
-cd "$(mktemp -d)"
-trap 'rm -r "$PWD"' EXIT
+scratch=$(mktemp -d)
+trap 'rm -r "$scratch"' EXIT
+cd "$scratch"
 
 "$python" "$root/scripts/check_package.py" "$@"
 "$python" -m jtbe
