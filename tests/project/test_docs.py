@@ -34,6 +34,12 @@ def test_each_lesson_has_a_test():
     assert [page.name for page in LESSONS if f'{page.name}"' not in tests] == []
 
 
+def test_the_site_includes_each_example():
+    text = "".join(page.read_text() for page in ROOT.glob("docs/examples/*.md"))
+    included = re.findall(r'^--8<-- "(.*)"$', text, re.MULTILINE)
+    assert sorted(ROOT / path for path in included) == sorted(ROOT.glob("examples/*.py"))
+
+
 def test_the_sites_menu_has_every_page():
     menu = re.findall(r'"([\w/-]+\.md)"', (ROOT / "zensical.toml").read_text())
     assert sorted(ROOT / "docs" / name for name in menu) == sorted(ROOT.glob("docs/**/*.md"))

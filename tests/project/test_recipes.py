@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import jtbe
 from support import pages
@@ -34,7 +35,9 @@ def test_the_tutorial(capsys):
     printed = capsys.readouterr().out
     figures = [list(map(float, re.findall(r"0\.\d{3}", out))) for out in (printed, shown)]
     assert figures[0] == pytest.approx(figures[1], abs=3e-3)
-    assert str(page.report) in shown
+    # The last line is left out, since a near tie could reorder the recommended movies.
+    lines = [re.sub(r"0\.\d{3}", "", out).splitlines()[:-1] for out in (printed, shown)]
+    assert set(lines[1]) <= set(lines[0])
 
 
 def test_softmax():
@@ -83,6 +86,16 @@ def test_mixed_precision():
     *after, _ = page.train_step(params, opt_state, ids, 1e6 * labels)
     jax.tree.map(np.testing.assert_array_equal, tuple(after), before)
     jtbe.assert_in_place(page.train_step, *after, ids, labels)
+
+    def nnx_arrays():
+        state = nnx.state((page.model, page.optimizer), nnx.Not(nnx.RngState))
+        return jax.tree.map(np.array, state)
+
+    assert page.last_loss < 0.2
+    before = nnx_arrays()
+    page.nnx_step(page.model, page.optimizer, ids, 1e6 * labels)
+    jax.tree.map(np.testing.assert_array_equal, nnx_arrays(), before)
+    jtbe.assert_in_place(page.nnx_step, page.model, page.optimizer, ids, labels)
 
 
 def test_a_moving_average():

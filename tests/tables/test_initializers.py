@@ -249,3 +249,10 @@ def test_a_table_too_large_for_one_call_is_refused():
 def test_a_wrong_shape_is_refused(small_blocks):
     with pytest.raises(ValueError, match=r"(?s)shape \(100, 8\).*\(75, 8\).*with_weight.*'t'"):
         make(lambda key, shape, dtype: VECTORS)
+
+
+def test_the_default_table_of_a_key_never_changes():
+    """These values are from release 0.1.0."""
+    tables = jtbe.init(7, {"item": jtbe.TableSpec(1000, 16)}, optimizer=jtbe.optim.sgd(1))
+    values = np.asarray(tables.weight("item"))[[0, 1, 999], [0, 5, 15]]
+    assert values.tolist() == [0.025249555706977844, 0.15468169748783112, -0.1945173591375351]
