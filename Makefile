@@ -8,8 +8,6 @@ PIP_ARGS ?=
 ARGS ?=
 # If set, the tests include those that are marked exhaustive.
 EXHAUSTIVE ?=
-# The sdist that `make wheel` builds from. By default it makes one.
-SDIST ?=
 
 BIN := $(VENV)/bin
 TORCHREC := $(abspath $(VENV))/torchrec
@@ -59,7 +57,7 @@ benchmark: $(VENV)/installed $(VENV)/extra-test
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 wheel:
-	scripts/build_wheel.sh $(PYTHON) $(SDIST)
+	scripts/build_wheel.sh $(PYTHON)
 
 # Uses the Python that it is given, since a GPU machine may have no network to make another.
 gpu-check:
